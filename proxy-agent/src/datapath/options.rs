@@ -1,0 +1,82 @@
+//! How the datapath is set up on this node.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use proxy_common::Timeouts;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Options {
+    pub pin_path: PathBuf,
+    /// Where socket hooks attach; `None` for the node's cgroup v2 root.
+    pub cgroup_root: Option<PathBuf>,
+    pub xdp: XdpMode,
+    pub loopback_fallback: bool,
+    pub masquerade_all: bool,
+    pub pod_detection: PodDetection,
+    pub node_port_addresses: NodePortAddresses,
+    /// Whether the node itself reaches NodePorts on 127.0.0.1, if `node_port_addresses` holds it.
+    pub localhost_node_ports: bool,
+    pub timeouts: Timeouts,
+    pub limits: Limits,
+    /// Carry the datapath's debug messages into the log. When off, the verifier removes them.
+    pub debug_log: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum XdpMode {
+    #[default]
+    Off,
+    Native,
+    Generic,
+}
+
+/// How a pod's traffic is told from other traffic: kube-proxy's `--detect-local-mode`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PodDetection {
+    /// A family with no range here has no detection.
+    ClusterCidr(Vec<IpNet>),
+    NodeCidr,
+    BridgeInterface(String),
+    InterfaceNamePrefix(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum NodePortAddresses {
+    #[default]
+    All,
+    /// The Node object's first address in each family.
+    Primary,
+    /// A family with no range here is served on all its addresses, as by kube-proxy.
+    Within(Vec<IpNet>),
+}
+
+/// The tables' sizes: `--max-services`, `--max-endpoints` and `--max-flows`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Service ports in each family.
+    pub services: u32,
+    /// Backends in each family, summed over all sets.
+    pub endpoints: u32,
+    /// Flows in each family.
+    pub flows: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            services: 131_072,
+            endpoints: 1_048_576,
+            flows: 262_144,
+        }
+    }
+}
+
+/// What the datapath needs of the Node object.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeNetwork {
+    /// At most one in each family.
+    pub primary_addresses: Vec<IpAddr>,
+    pub pod_cidrs: Vec<IpNet>,
+}

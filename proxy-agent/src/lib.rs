@@ -1,0 +1,5 @@
+//! The agent of ebpf-proxy: it keeps the datapath's maps in step with the cluster's Services.
+
+pub mod datapath;
+
+pub mod model;

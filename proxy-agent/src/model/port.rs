@@ -1,0 +1,89 @@
+//! The model's result: what the datapath should do for each Service port.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use proxy_common::{Family, FrontendKind, Protocol, Scheduler};
+
+/// An object's `namespace/name`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ObjectName(Arc<str>);
+
+impl ObjectName {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self(format!("{namespace}/{name}").into())
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.parts().0
+    }
+
+    pub fn name(&self) -> &str {
+        self.parts().1
+    }
+
+    fn parts(&self) -> (&str, &str) {
+        self.0.split_once('/').unwrap_or(("", &self.0))
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// Tells one [`ServicePort`] from the others of its Service.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PortName {
+    /// Empty for a Service's only port. At most 63 bytes, like a namespace and a name.
+    pub name: Box<str>,
+    pub protocol: Protocol,
+    pub family: Family,
+}
+
+/// One port of one Service in one family. Every address in it is of that family.
+///
+/// Each list is sorted and holds no address twice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServicePort {
+    pub name: PortName,
+    /// Only those that this port has won: no two ports hold the same frontend.
+    pub frontends: Vec<Frontend>,
+    /// Who may use the `restricted` frontends.
+    pub source_ranges: Vec<IpNet>,
+    pub cluster: Vec<Backend>,
+    /// Empty unless a frontend has a local policy, or `prefer_local` holds.
+    pub local: Vec<Backend>,
+    /// Empty unless `prefer_local` holds and `local_max_connections` is set.
+    pub overflow: Vec<Backend>,
+    /// Every endpoint that still serves, in a set or not. UDP flows stay on these.
+    pub serving: Vec<SocketAddr>,
+    pub scheduler: Scheduler,
+    /// The Service prefers local backends, and this node has ready ones.
+    pub prefer_local: bool,
+    /// Zero for no limit.
+    pub local_max_connections: u32,
+    /// Zero for no session affinity.
+    pub affinity_seconds: u32,
+}
+
+/// An address at which a port answers. [`proxy_common::Frontend`] explains the flags.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Frontend {
+    /// The unspecified address, for a NodePort.
+    pub address: SocketAddr,
+    pub kind: FrontendKind,
+    pub local_policy: bool,
+    pub restricted: bool,
+    pub closed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Backend {
+    pub address: SocketAddr,
+    /// From 1 to 1000, and 1 unless the scheduler is weighted.
+    pub weight: u16,
+}

@@ -1,0 +1,311 @@
+//! The flow table, which the datapath writes.
+//!
+//! A flow has three tuples: as the client sent it, as the node's stack sees it, and as the backend
+//! gets it. A [`Flow`] holds them and the connection's state. Each place where a packet is
+//! rewritten has a [`Leg`], so that an established flow costs one lookup there.
+
+use crate::{Address, BackendKey, Protocol, ServiceId};
+
+/// Time in the maps: `CLOCK_MONOTONIC` in units of 2^27 ns, about an eighth of a second, so that
+/// 32 bits last 18 years.
+#[inline(always)]
+pub const fn ticks(nanoseconds: u64) -> u32 {
+    (nanoseconds >> TICK_SHIFT) as u32
+}
+
+/// Rounded up, so that nothing expires early.
+#[inline(always)]
+pub const fn seconds_to_ticks(seconds: u32) -> u32 {
+    ticks(seconds as u64 * 1_000_000_000).saturating_add(1)
+}
+
+pub const TICK_SHIFT: u32 = 27;
+
+stored_enum! {
+    pub enum Side {
+        Ingress,
+        Egress,
+    }
+
+    /// A flow's way through the node, fixed by its first packet.
+    pub enum Path {
+        /// Translated at the edges; the stack routes it, and netfilter sees client and backend.
+        Stack,
+        /// Caught on its way out, or on loopback, and routed again by us.
+        Rerouted,
+        /// From one uplink to another without the stack: by XDP, or by TC where XDP cannot.
+        Express,
+    }
+
+    pub enum Role {
+        /// A request where it is first seen.
+        FromClient,
+        /// A request that leaves the stack, for source NAT.
+        ToBackend,
+        /// A reply where it is first seen.
+        FromBackend,
+        /// A reply that leaves the stack.
+        ToClient,
+    }
+}
+
+stored! {
+    /// A packet's addresses and ports. With `side`, it is the key of `legs_v*` and `flows_v*`.
+    #[repr(align(8))]
+    pub struct Tuple<A> {
+        pub source: A,
+        pub destination: A,
+        pub source_port: u16,
+        pub destination_port: u16,
+        pub protocol: Protocol,
+        pub side: Side,
+        pub _pad: [u8; 2],
+    }
+
+    /// The way back to a client: its device, and the Ethernet addresses of a reply.
+    #[derive(Default)]
+    pub struct Hop {
+        pub device: u32,
+        pub macs: Macs,
+    }
+
+    #[derive(Default)]
+    #[repr(align(4))]
+    pub struct Macs {
+        pub destination: [u8; 6],
+        pub source: [u8; 6],
+    }
+
+    pub struct Leg<A> {
+        /// What the packet becomes.
+        pub to: Tuple<A>,
+        /// The key of its flow.
+        pub flow: Tuple<A>,
+        pub client: Hop,
+        pub service: ServiceId,
+        /// When the flow was last told of a packet here; zero to tell it of the next one.
+        pub reported: u32,
+        /// The latest TCP sequence number, against which a reset or a FIN is checked.
+        pub sequence: u32,
+        pub role: Role,
+        pub path: Path,
+        pub has_sequence: bool,
+        /// Requests go back into the bridge that they came from.
+        pub same_bridge: bool,
+    }
+
+    /// The kernel's timer, which it knows by this name. It reads as zeros from outside.
+    #[repr(align(8))]
+    pub struct bpf_timer {
+        pub opaque: [u64; 2],
+    }
+
+    /// Value of `flows_v*`, by the client's tuple.
+    pub struct Flow<A> {
+        pub timer: bpf_timer,
+        /// A request as the stack sees it: from the client to the backend.
+        pub inside: Tuple<A>,
+        /// A request as the backend gets it.
+        pub outside: Tuple<A>,
+        pub client: Hop,
+        /// Zero for a flow that is no Service's, but had to move off a tuple that one holds.
+        pub service: ServiceId,
+        pub state: State,
+        pub last_seen: u32,
+        /// Tells a retried SYN from a new connection on the same port.
+        pub initial_sequence: u32,
+        pub opened: u32,
+        pub path: Path,
+        pub same_bridge: bool,
+        pub _pad: [u8; 2],
+    }
+
+    /// What has been seen of a flow. Each CPU sets bits atomically.
+    #[derive(Default)]
+    pub struct State {
+        pub bits: u32,
+    }
+
+    /// Idle times after which a flow ends, in seconds.
+    pub struct Timeouts {
+        pub established: u32,
+        pub close_wait: u32,
+        pub udp: u32,
+        pub udp_stream: u32,
+    }
+}
+
+impl<A: Address> Tuple<A> {
+    /// The tuple of a packet that answers this one.
+    #[inline(always)]
+    pub fn reply(&self, side: Side) -> Self {
+        Self {
+            source: self.destination,
+            destination: self.source,
+            source_port: self.destination_port,
+            destination_port: self.source_port,
+            side,
+            ..*self
+        }
+    }
+
+    #[inline(always)]
+    pub fn on(&self, side: Side) -> Self {
+        Self { side, ..*self }
+    }
+
+    /// Whether addresses and ports are the same.
+    #[inline(always)]
+    pub fn is(&self, other: &Self) -> bool {
+        self.source.is(&other.source)
+            & self.destination.is(&other.destination)
+            & (self.source_port == other.source_port)
+            & (self.destination_port == other.destination_port)
+    }
+}
+
+impl Role {
+    pub const ALL: [Self; 4] = [
+        Self::FromClient,
+        Self::ToBackend,
+        Self::FromBackend,
+        Self::ToClient,
+    ];
+
+    #[inline(always)]
+    pub fn is_request(self) -> bool {
+        matches!(self, Self::FromClient | Self::ToBackend)
+    }
+}
+
+impl<A: Address> Flow<A> {
+    #[inline(always)]
+    pub fn has_source_nat(&self) -> bool {
+        !self.inside.source.is(&self.outside.source)
+    }
+
+    #[inline(always)]
+    pub fn has_leg(&self, role: Role) -> bool {
+        let stack = self.path == Path::Stack;
+        match role {
+            Role::FromClient => true,
+            Role::ToBackend => stack && self.has_source_nat(),
+            Role::FromBackend => !stack || self.same_bridge || self.has_source_nat(),
+            Role::ToClient => stack,
+        }
+    }
+
+    /// The key of a leg of this flow, whose own key is `key`.
+    #[inline(always)]
+    pub fn leg_key(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
+        match role {
+            Role::FromClient => *key,
+            Role::ToBackend => self.inside.on(Side::Egress),
+            Role::FromBackend => self.outside.reply(Side::Ingress),
+            Role::ToClient => self.inside.reply(Side::Egress),
+        }
+    }
+
+    /// What a packet becomes on a leg.
+    #[inline(always)]
+    pub fn leg_target(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
+        match (role, self.path) {
+            (Role::FromClient, Path::Stack) => self.inside,
+            (Role::FromClient | Role::ToBackend, _) => self.outside,
+            (Role::FromBackend, Path::Stack) => self.inside.reply(Side::Ingress),
+            (Role::FromBackend | Role::ToClient, _) => key.reply(Side::Egress),
+        }
+    }
+
+    #[inline(always)]
+    pub fn backend(&self) -> BackendKey<A> {
+        BackendKey::new(
+            self.service,
+            self.inside.destination,
+            self.inside.destination_port,
+        )
+    }
+}
+
+impl State {
+    pub const REPLIED: u32 = 1;
+    /// The client has spoken again after a reply, so it is no forged address.
+    pub const CONFIRMED: u32 = 1 << 1;
+    pub const CLIENT_FIN: u32 = 1 << 2;
+    pub const BACKEND_FIN: u32 = 1 << 3;
+    pub const RESET: u32 = 1 << 4;
+    /// The flow is one of its backend's `connections`. Whoever clears the bit counts it off.
+    pub const COUNTED: u32 = 1 << 5;
+    /// Whoever sets the bit removes the flow.
+    pub const ENDED: u32 = 1 << 6;
+
+    pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
+    pub const ENDING: u32 = Self::BOTH_FINS | Self::RESET;
+
+    #[inline(always)]
+    pub fn has(self, bits: u32) -> bool {
+        self.bits & bits != 0
+    }
+
+    #[inline(always)]
+    pub fn phase(self) -> Phase {
+        if self.has(Self::RESET) {
+            Phase::Reset
+        } else if self.bits & Self::BOTH_FINS == Self::BOTH_FINS {
+            Phase::Closed
+        } else if !self.has(Self::CONFIRMED) {
+            Phase::Opening
+        } else if self.has(Self::BOTH_FINS) {
+            Phase::HalfClosed
+        } else {
+            Phase::Established
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Opening,
+    Established,
+    HalfClosed,
+    Closed,
+    Reset,
+}
+
+impl Phase {
+    /// Whether ending the flow would cut a connection.
+    #[inline(always)]
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Established | Self::HalfClosed)
+    }
+
+    #[inline(always)]
+    pub fn is_over(self) -> bool {
+        matches!(self, Self::Closed | Self::Reset)
+    }
+}
+
+impl Timeouts {
+    /// kube-proxy's for TCP, and the kernel's for UDP.
+    pub const DEFAULT: Self = Self {
+        established: 86_400,
+        close_wait: 3600,
+        udp: 30,
+        udp_stream: 120,
+    };
+
+    #[inline(always)]
+    pub fn seconds(&self, protocol: Protocol, phase: Phase) -> u32 {
+        match (protocol, phase) {
+            (Protocol::Udp, Phase::Opening) => self.udp,
+            (Protocol::Udp, _) => self.udp_stream,
+            (_, Phase::Established) => self.established,
+            (_, Phase::HalfClosed) => self.close_wait,
+            // A SYN is retried after up to 64 s.
+            (_, Phase::Opening) => 70,
+            // As long as Linux stays in TIME-WAIT, so that a backend never sees a port too soon.
+            (_, Phase::Closed) => 60,
+            (_, Phase::Reset) => 10,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What the datapath knows of the node that it runs on.
+
+use crate::{Address, Family, Masquerade, Timeouts, TraceFilter, V4, V6};
+
+stored! {
+    /// Value of `devices`, by interface index.
+    pub struct Device {
+        /// Source NAT addresses, for kernels whose route lookup gives none (before Linux 6.7).
+        pub source_v4: V4,
+        pub source_v6: V6,
+        /// For a veth, the id of its peer's namespace; otherwise [`NO_NAMESPACE`].
+        pub peer_namespace: u32,
+        /// The index of the bridge that this is a port of, or zero.
+        pub bridge: u32,
+        pub has_ethernet: bool,
+        /// Our XDP program runs here, so XDP may also send here.
+        pub has_xdp: bool,
+        /// Whatever arrives here is from a pod, by `--detect-local-mode`.
+        pub leads_to_pods: bool,
+        pub _pad: u8,
+    }
+
+    /// Value of `addresses_v*`, which holds every address of this node.
+    pub struct LocalAddress {
+        pub serves_node_ports: bool,
+    }
+
+    /// The only value of `settings`.
+    pub struct Settings {
+        pub timeouts: Timeouts,
+        /// Flows in each family.
+        pub max_flows: u32,
+        /// The node's own ephemeral ports, which source NAT takes last.
+        pub ephemeral_ports: [u16; 2],
+        pub masquerade_all: bool,
+        pub detects_pods_v4: bool,
+        pub detects_pods_v6: bool,
+        /// New flows are left to whatever comes after us.
+        pub draining: bool,
+    }
+
+    /// The only value of `trace_filter`.
+    pub struct Tracing {
+        /// `CLOCK_MONOTONIC` in [`crate::ticks`]. Tracing stops by itself if its reader dies.
+        pub until: u32,
+        pub filter: TraceFilter,
+    }
+}
+
+pub const NO_NAMESPACE: u32 = u32::MAX;
+
+impl Device {
+    #[inline(always)]
+    pub fn source<A: Address>(&self) -> A {
+        A::from_words(match A::FAMILY {
+            Family::V4 => self.source_v4.words(),
+            Family::V6 => self.source_v6.words(),
+        })
+    }
+}
+
+impl Settings {
+    #[inline(always)]
+    pub fn masquerade(&self, family: Family) -> Masquerade {
+        let detects_pods = match family {
+            Family::V4 => self.detects_pods_v4,
+            Family::V6 => self.detects_pods_v6,
+        };
+        Masquerade {
+            all: self.masquerade_all,
+            detects_pods,
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! The tables that the agent writes: frontend to Service port, to set, to backend.
+
+use crate::{Family, Protocol};
+
+/// Numbers one port of one Service in one family. Never zero, and not reused.
+pub type ServiceId = u32;
+
+stored_enum! {
+    /// Ordered by strength of claim: a ClusterIP beats the rest.
+    pub enum FrontendKind {
+        ClusterIp,
+        NodePort,
+        ExternalIp,
+        LoadBalancer,
+    }
+
+    pub enum SetKind {
+        Cluster,
+        Local,
+        /// The cluster set without this node's backends, for `local-max-connections`.
+        Overflow,
+    }
+
+    pub enum Scheduler {
+        Random,
+        RoundRobin,
+        WeightedRoundRobin,
+        LeastConnections,
+        WeightedLeastConnections,
+        ShortestExpectedDelay,
+        NeverQueue,
+        SourceHash,
+        Maglev,
+    }
+}
+
+stored! {
+    /// Key of `frontends_v*`.
+    pub struct FrontendKey<A> {
+        /// Unspecified for a NodePort, which answers on every address marked for it.
+        pub address: A,
+        pub port: u16,
+        pub protocol: Protocol,
+        pub _pad: u8,
+    }
+
+    pub struct Frontend {
+        pub service: ServiceId,
+        pub kind: FrontendKind,
+        /// The traffic policy that governs this frontend, internal or external, is `Local`.
+        pub local_policy: bool,
+        /// Only clients in `source_ranges_v*` are let in.
+        pub restricted: bool,
+        /// This node is no entry node: new connections from outside are refused.
+        pub closed: bool,
+    }
+
+    /// Value of `services`, by [`ServiceId`]. Writing it switches all its sets at once.
+    pub struct Service {
+        pub cluster: Set,
+        pub local: Set,
+        pub overflow: Set,
+        /// Zero for no session affinity.
+        pub affinity_seconds: u32,
+        /// Zero for no limit.
+        pub local_max_connections: u32,
+        pub scheduler: Scheduler,
+        /// The local set stands in for the cluster set.
+        pub prefer_local: bool,
+        pub _pad: [u8; 2],
+    }
+
+    /// Where a set's backends are: slots `0..count` of its generation.
+    #[derive(Default)]
+    pub struct Set {
+        pub count: u32,
+        /// Under `wrr`, the last slot's `cumulative_weight`. Otherwise zero.
+        pub total_weight: u32,
+        /// Under `wrr`, [`crate::stride`] of `total_weight`. Otherwise zero.
+        pub stride: u32,
+        /// An ordered table is rewritten under another generation, and then switched to.
+        pub generation: u8,
+        pub _pad: [u8; 3],
+    }
+
+    /// Key of `slots_v*`, and of `maglev`, where `index` numbers the chunks.
+    pub struct SlotKey {
+        pub service: ServiceId,
+        pub index: u32,
+        pub set: SetKind,
+        pub generation: u8,
+        pub _pad: [u8; 2],
+    }
+
+    pub struct Slot<A> {
+        pub address: A,
+        pub port: u16,
+        /// Never zero: such a backend has no slot.
+        pub weight: u16,
+        /// Under `wrr`, the weights of this slot and those before it. Otherwise zero.
+        pub cumulative_weight: u32,
+    }
+
+    /// Key of `members_v*`, and of `connections_v*`, whose `u64` the datapath keeps.
+    pub struct BackendKey<A> {
+        pub service: ServiceId,
+        pub address: A,
+        pub port: u16,
+        pub _pad: [u8; 2],
+    }
+
+    /// A serving endpoint of a port that is UDP or has affinity. A UDP flow stays while this entry
+    /// exists; affinity holds while the backend is in the set that the client may use.
+    #[derive(Default)]
+    pub struct Member {
+        pub in_cluster: bool,
+        pub in_local: bool,
+        pub in_overflow: bool,
+        pub _pad: u8,
+    }
+
+    /// Key of `source_ranges_v*`, after the trie's prefix length, which counts `service` too.
+    pub struct SourceRangeKey<A> {
+        pub service: ServiceId,
+        pub address: A,
+    }
+
+    /// Value of `names`, by [`ServiceId`]. The datapath never reads it; a restarted agent and the
+    /// subcommands do.
+    pub struct ServiceName {
+        /// `namespace/name:port`, filled with zeros.
+        pub text: [u8; 194],
+        pub protocol: Protocol,
+        pub family: Family,
+    }
+
+    /// Key of `cursors`, whose `u64` the datapath advances under `rr` and `wrr`.
+    pub struct CursorKey {
+        pub service: ServiceId,
+        pub set: SetKind,
+        pub _pad: [u8; 3],
+    }
+
+    /// Key of `affinity_v*`.
+    pub struct AffinityKey<A> {
+        pub service: ServiceId,
+        pub client: A,
+    }
+
+    pub struct Affinity<A> {
+        pub address: A,
+        pub port: u16,
+        pub _pad: [u8; 2],
+        /// In [`crate::ticks`].
+        pub last_used: u32,
+    }
+}
+
+impl<A> FrontendKey<A> {
+    #[inline(always)]
+    pub fn new(address: A, port: u16, protocol: Protocol) -> Self {
+        Self {
+            address,
+            port,
+            protocol,
+            _pad: 0,
+        }
+    }
+}
+
+impl SlotKey {
+    #[inline(always)]
+    pub fn new(service: ServiceId, set: SetKind, generation: u8, index: u32) -> Self {
+        Self {
+            service,
+            index,
+            set,
+            generation,
+            _pad: [0; 2],
+        }
+    }
+}
+
+impl<A> BackendKey<A> {
+    #[inline(always)]
+    pub fn new(service: ServiceId, address: A, port: u16) -> Self {
+        Self {
+            service,
+            address,
+            port,
+            _pad: [0; 2],
+        }
+    }
+}
+
+impl SetKind {
+    pub const ALL: [Self; 3] = [Self::Cluster, Self::Local, Self::Overflow];
+}
+
+impl Service {
+    #[inline(always)]
+    pub fn set(&self, kind: SetKind) -> &Set {
+        match kind {
+            SetKind::Cluster => &self.cluster,
+            SetKind::Local => &self.local,
+            SetKind::Overflow => &self.overflow,
+        }
+    }
+
+    /// Whether flows are counted in `connections_v*`. Other Services do not pay for it.
+    #[inline(always)]
+    pub fn counts_connections(&self) -> bool {
+        self.scheduler.is_least_loaded() || self.local_max_connections != 0
+    }
+}
+
+impl Member {
+    #[inline(always)]
+    pub fn is_in(&self, set: SetKind) -> bool {
+        match set {
+            SetKind::Cluster => self.in_cluster,
+            SetKind::Local => self.in_local,
+            SetKind::Overflow => self.in_overflow,
+        }
+    }
+}
