@@ -1,5 +1,6 @@
 //! The agent of ebpf-proxy: it keeps the datapath's maps in step with the cluster's Services.
 
 pub mod datapath;
+pub mod document;
 
 pub mod model;
