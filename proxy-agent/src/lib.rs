@@ -3,4 +3,9 @@
 pub mod datapath;
 pub mod document;
 
+pub mod config;
+pub mod health;
+pub mod http;
+pub mod metrics;
 pub mod model;
+pub mod takeover;
