@@ -1,0 +1,121 @@
+//! The metrics of the maps that the agent writes.
+
+use std::io;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use super::PinnedMaps;
+use crate::plan::{Map, Maps};
+
+type ByMap<M> = Family<[(&'static str, String); 2], M>;
+
+#[derive(Clone, Default)]
+pub struct Metrics {
+    pub writes: Counter,
+    pub drift_repairs: Counter,
+    failures: ByMap<Counter>,
+    full: ByMap<Counter>,
+    entries: ByMap<Gauge>,
+    capacity: ByMap<Gauge>,
+}
+
+impl Metrics {
+    pub fn register(registry: &mut Registry, maps: &PinnedMaps) -> Self {
+        let metrics = Self::default();
+        let registry = registry.sub_registry_with_prefix("ebpf_proxy");
+        registry.register(
+            "map_writes",
+            "Entries written to or deleted from the Service maps",
+            metrics.writes.clone(),
+        );
+        registry.register(
+            "map_write_failures",
+            "Writes that failed and are owed",
+            metrics.failures.clone(),
+        );
+        registry.register(
+            "map_full",
+            "Writes that failed for want of room, with the flag to raise",
+            metrics.full.clone(),
+        );
+        registry.register(
+            "map_entries",
+            "Entries in a map at the last check for drift",
+            metrics.entries.clone(),
+        );
+        registry.register(
+            "map_capacity",
+            "Entries that a map can hold, with the flag that sets it",
+            metrics.capacity.clone(),
+        );
+        registry.register(
+            "drift_repairs",
+            "Services, entries and attachments that someone else had changed",
+            metrics.drift_repairs.clone(),
+        );
+        for (map, capacity) in maps.capacities().filter(|&(map, _)| can_fill(map)) {
+            let labels = labels(map);
+            metrics.capacity.get_or_create(&labels).set(capacity.into());
+            // A series that appears with its first failure would hide that one from `increase`.
+            metrics.failures.get_or_create(&labels).inc_by(0);
+            metrics.full.get_or_create(&labels).inc_by(0);
+        }
+        metrics
+    }
+}
+
+fn labels(map: Map) -> [(&'static str, String); 2] {
+    [("map", map.to_string()), ("flag", map.flag().to_owned())]
+}
+
+fn can_fill(map: Map) -> bool {
+    map != Map::FrontendPorts
+}
+
+/// The pinned maps, with every use of them counted.
+pub struct MeteredMaps {
+    pub maps: PinnedMaps,
+    pub metrics: Metrics,
+}
+
+impl MeteredMaps {
+    fn count(&self, map: Map, result: io::Result<()>) -> io::Result<()> {
+        if let Err(error) = &result {
+            self.metrics.failures.get_or_create(&labels(map)).inc();
+            if error.kind() == io::ErrorKind::StorageFull {
+                self.metrics.full.get_or_create(&labels(map)).inc();
+            }
+        } else {
+            self.metrics.writes.inc();
+        }
+        result
+    }
+}
+
+impl Maps for MeteredMaps {
+    fn put(&self, map: Map, key: &[u8], value: &[u8]) -> io::Result<()> {
+        self.count(map, self.maps.put(map, key, value))
+    }
+
+    fn delete(&self, map: Map, key: &[u8]) -> io::Result<()> {
+        self.count(map, self.maps.delete(map, key))
+    }
+
+    fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
+        let mut entries = 0;
+        self.maps.scan(map, &mut |key, value| {
+            entries += 1;
+            visit(key, value);
+        })?;
+        if can_fill(map) {
+            self.metrics
+                .entries
+                .get_or_create(&labels(map))
+                .set(entries);
+        }
+        Ok(())
+    }
+}

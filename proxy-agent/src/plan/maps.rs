@@ -1,0 +1,80 @@
+//! The maps that the agent writes, as keys and values in bytes.
+
+use std::{fmt, io};
+
+use proxy_common::Family;
+
+/// Ordered so that an entry refers only to maps that come after its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Map {
+    Frontends(Family),
+    FrontendPorts,
+    Services,
+    Maglev,
+    Slots(Family),
+    Members(Family),
+    SourceRanges(Family),
+    Names,
+}
+
+impl Map {
+    /// The flag that sets this map's size.
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::Maglev | Self::Slots(_) | Self::Members(_) => "--max-endpoints",
+            _ => "--max-services",
+        }
+    }
+}
+
+/// The name of the map's pin.
+impl fmt::Display for Map {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Frontends(family) => write!(f, "frontends_v{}", family as u8),
+            Self::FrontendPorts => f.write_str("frontend_ports"),
+            Self::Services => f.write_str("services"),
+            Self::Maglev => f.write_str("maglev"),
+            Self::Slots(family) => write!(f, "slots_v{}", family as u8),
+            Self::Members(family) => write!(f, "members_v{}", family as u8),
+            Self::SourceRanges(family) => write!(f, "source_ranges_v{}", family as u8),
+            Self::Names => f.write_str("names"),
+        }
+    }
+}
+
+/// Where the plan's writes go. A write that fails must leave the map as it was.
+pub trait Maps {
+    /// A map with no room fails with [`io::ErrorKind::StorageFull`].
+    fn put(&self, map: Map, key: &[u8], value: &[u8]) -> io::Result<()>;
+
+    /// An entry that is already gone is no error.
+    fn delete(&self, map: Map, key: &[u8]) -> io::Result<()>;
+
+    /// Visits every key and value. A value that cannot be read is given as empty.
+    fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()>;
+}
+
+#[derive(Debug)]
+pub struct WriteError {
+    pub map: Map,
+    pub cause: io::Error,
+}
+
+impl WriteError {
+    /// The flag to raise, if the map is full.
+    pub fn flag(&self) -> Option<&'static str> {
+        (self.cause.kind() == io::ErrorKind::StorageFull).then(|| self.map.flag())
+    }
+}
+
+impl fmt::Display for WriteError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.flag() {
+            Some(flag) => write!(f, "the map {} is full: raise {flag}", self.map),
+            None => write!(f, "cannot write the map {}: {}", self.map, self.cause),
+        }
+    }
+}
+
+impl std::error::Error for WriteError {}

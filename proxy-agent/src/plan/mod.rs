@@ -1,0 +1,158 @@
+//! Turns the model's ports into map writes, in an order that keeps the maps valid after each one.
+//!
+//! The [`Planner`] holds a mirror of the maps, which changes only once a write has succeeded and
+//! can be rebuilt from any contents. So a change, a retry, a restart and a repair are all the same
+//! thing: writing the difference between the mirror and what is wanted.
+
+mod backends;
+mod maglev;
+mod maps;
+mod mirror;
+mod name;
+mod port;
+mod ranges;
+mod recover;
+mod set;
+mod view;
+mod writer;
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::io;
+
+use proxy_common::{ServiceId, V4, V6};
+
+pub use self::maps::{Map, Maps, WriteError};
+use self::mirror::Mirror;
+pub use self::name::decode_name;
+pub use self::view::PortView;
+use self::writer::{Ledger, Writer};
+use crate::model::{ObjectName, ServicePort};
+
+#[derive(Default)]
+pub struct Planner {
+    v4: Mirror<V4>,
+    v6: Mirror<V6>,
+    ledger: Ledger,
+    owed: BTreeSet<ObjectName>,
+}
+
+#[derive(Debug, Default)]
+pub struct Applied {
+    pub writes: u64,
+    /// The first failure of each Service that had one. These Services stay owed.
+    pub failures: Vec<(ObjectName, WriteError)>,
+    /// Why entries of no Service are left in the maps. The next call tries again.
+    pub unswept: Option<WriteError>,
+    /// Ports that have begun to count connections, and may have some open.
+    pub began_counting: Vec<ServiceId>,
+}
+
+impl Planner {
+    /// Reads the maps and writes nothing. No id in `held` is given to a new port.
+    pub fn recover(maps: &dyn Maps, held: impl IntoIterator<Item = ServiceId>) -> io::Result<Self> {
+        recover::recover(maps, held)
+    }
+
+    /// Makes these Services' entries what their ports say. A Service with no ports is deleted.
+    ///
+    /// A frontend that passes from one of them to another is overwritten, and never absent.
+    pub fn apply(
+        &mut self,
+        maps: &dyn Maps,
+        changes: impl IntoIterator<Item = (ObjectName, Vec<ServicePort>)>,
+    ) -> Applied {
+        let Self {
+            v4,
+            v6,
+            ledger,
+            owed,
+        } = self;
+        let mut writer = Writer::new(maps, ledger);
+        let mut failures = BTreeMap::new();
+        let mut unfinished = BTreeMap::new();
+        for (name, ports) in changes {
+            owed.remove(&name);
+            v4.advance(&mut writer, &name, &ports);
+            v6.advance(&mut writer, &name, &ports);
+            if v4.has_frontends_to_drop(&name, &ports) || v6.has_frontends_to_drop(&name, &ports) {
+                unfinished.insert(name.clone(), ports);
+            } else {
+                unfinished.remove(&name);
+                v4.finish(&mut writer, &name, &ports);
+                v6.finish(&mut writer, &name, &ports);
+            }
+            failures.extend(writer.take_failure().map(|error| (name, error)));
+        }
+        for (name, ports) in unfinished {
+            v4.finish(&mut writer, &name, &ports);
+            v6.finish(&mut writer, &name, &ports);
+            if let Some(error) = writer.take_failure() {
+                failures.entry(name).or_insert(error);
+            }
+        }
+        let unswept = writer.sweep().err();
+        owed.extend(failures.keys().cloned());
+        Applied {
+            writes: writer.writes,
+            failures: failures.into_iter().collect(),
+            unswept,
+            began_counting: writer.began_counting,
+        }
+    }
+
+    /// The Services that must be applied again, after a failed write or someone else's.
+    pub fn owed(&self) -> impl Iterator<Item = &ObjectName> {
+        self.owed.iter()
+    }
+
+    /// Every Service in the maps, once.
+    pub fn services(&self) -> impl Iterator<Item = &ObjectName> {
+        let only_v6 = |name: &&ObjectName| !self.v4.services.contains_key(*name);
+        let v4 = self.v4.services.keys();
+        v4.chain(self.v6.services.keys().filter(only_v6))
+    }
+
+    /// Call before another thread begins a [`Self::recover`] whose result is to be compared.
+    pub fn watch(&mut self) {
+        self.ledger.touched.get_or_insert_default();
+    }
+
+    /// The ports that were written since [`Self::watch`], of which that thread saw any mixture.
+    pub fn unwatch(&mut self) -> HashSet<ServiceId> {
+        self.ledger.touched.take().unwrap_or_default()
+    }
+
+    /// Whether `seen` differs from the mirror in anything but the `touched` ports.
+    pub fn differs_from(&self, seen: &Self, touched: &HashSet<ServiceId>) -> bool {
+        let ports = self.differences(seen).map(|(_, id)| id);
+        let mut ids = ports.chain(self.new_litter(seen));
+        ids.any(|id| !touched.contains(&id))
+    }
+
+    /// Reads the maps again and takes them for the truth. The Services that differ become owed.
+    /// Returns how many Services and stray entries did.
+    pub fn reload(&mut self, maps: &dyn Maps) -> io::Result<usize> {
+        let mut seen = Self::recover(maps, [self.ledger.last_id])?;
+        let differences = self.differences(&seen).map(|(name, _)| name.clone());
+        let drifted: BTreeSet<_> = differences.collect();
+        let count = drifted.len() + self.new_litter(&seen).count();
+        seen.owed = &self.owed | &drifted;
+        seen.ledger.touched = self.ledger.touched.take();
+        *self = seen;
+        Ok(count)
+    }
+
+    fn differences<'a>(
+        &'a self,
+        seen: &'a Self,
+    ) -> impl Iterator<Item = (&'a ObjectName, ServiceId)> {
+        let v4 = self.v4.differences(&seen.v4, &seen.ledger);
+        v4.chain(self.v6.differences(&seen.v6, &seen.ledger))
+    }
+
+    fn new_litter(&self, seen: &Self) -> impl Iterator<Item = ServiceId> {
+        let litter = seen.ledger.litter.iter();
+        let new = litter.filter(|(entry, _)| !self.ledger.litter.contains_key(entry));
+        new.map(|(_, &id)| id)
+    }
+}

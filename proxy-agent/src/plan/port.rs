@@ -1,0 +1,201 @@
+//! One Service port, and the order in which its parts are written.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use proxy_common::{Address, Frontend, FrontendKey, ServiceId, SetKind, Stored};
+
+use super::Map;
+use super::backends::Backends;
+use super::name::encode_name;
+use super::ranges::Ranges;
+use super::writer::{Writer, Written};
+use crate::model::{ObjectName, PortName, ServicePort};
+
+/// Every port's frontends in one family.
+pub type Frontends<A> = HashMap<FrontendKey<A>, Frontend>;
+
+pub struct Port<A> {
+    pub name: PortName,
+    pub backends: Backends<A>,
+    pub ranges: Ranges,
+    /// The frontends that it has written. Another port may have taken some since.
+    pub keys: Vec<FrontendKey<A>>,
+}
+
+impl<A: Address> Port<A> {
+    const FRONTENDS: Map = Map::Frontends(A::FAMILY);
+
+    pub fn empty(id: ServiceId, name: PortName) -> Self {
+        Self {
+            name,
+            backends: Backends::new(id),
+            ranges: Ranges::default(),
+            keys: Vec::new(),
+        }
+    }
+
+    /// The name is the first entry to bear an id and the last to go, so a restart finds them all.
+    pub fn create(writer: &mut Writer, service: &ObjectName, name: &PortName) -> Written<Self> {
+        let id = writer.new_id();
+        writer.put(id, Map::Names, id.as_bytes(), &encode_name(service, name))?;
+        Ok(Self::empty(id, name.clone()))
+    }
+
+    pub fn id(&self) -> ServiceId {
+        self.backends.id
+    }
+
+    pub fn frontends<'a>(
+        &'a self,
+        all: &'a Frontends<A>,
+    ) -> impl Iterator<Item = (&'a FrontendKey<A>, &'a Frontend)> {
+        let entries = self.keys.iter().filter_map(|key| all.get_key_value(key));
+        entries.filter(|(_, frontend)| frontend.service == self.id())
+    }
+
+    /// Makes every change but those that a frontend which is leaving could notice.
+    pub fn advance(
+        &mut self,
+        writer: &mut Writer,
+        all: &mut Frontends<A>,
+        wanted: &ServicePort,
+    ) -> Written {
+        let mut frontends = frontends_for(self.id(), wanted);
+        if let Err(error) = self.backends.update(writer, &self.bridge(all, wanted)) {
+            if self.backends.service.is_none() {
+                return Err(error);
+            }
+            // Who may come in is still enforced, but no frontend turns to a set that may be missing.
+            writer.note(error);
+            frontends.retain_mut(|(key, new)| {
+                let old = all.get(key).filter(|old| old.service == new.service);
+                let possible = old.is_some() || !new.local_policy;
+                new.local_policy &= old.is_some_and(|old| old.local_policy);
+                possible
+            });
+        }
+
+        let (id, ranges) = (self.id(), Ranges::new(&wanted.source_ranges));
+        self.ranges.widen::<A>(writer, id, &ranges)?;
+        let (guarded, plain): (Vec<_>, Vec<_>) = frontends.into_iter().partition(|(key, new)| {
+            new.restricted && all.get(key).is_none_or(|old| old.service != id)
+        });
+        self.put_frontends(writer, all, &plain)?;
+        if !guarded.is_empty() {
+            // A frontend that is new here was never open to this port's old ranges.
+            self.ranges.narrow::<A>(writer, id, &ranges)?;
+            self.put_frontends(writer, all, &guarded)?;
+        }
+        Ok(())
+    }
+
+    pub fn has_frontends_to_drop(&self, all: &Frontends<A>, wanted: &ServicePort) -> bool {
+        let wanted = frontends_for(self.id(), wanted);
+        self.frontends(all).any(|(key, _)| !lists(&wanted, key))
+    }
+
+    /// Removes what [`Self::advance`] left for the frontends that were leaving.
+    pub fn finish(
+        &mut self,
+        writer: &mut Writer,
+        all: &mut Frontends<A>,
+        wanted: &ServicePort,
+    ) -> Written {
+        let frontends = frontends_for(self.id(), wanted);
+        self.keep_frontends(writer, all, &frontends)?;
+        let ranged = |(key, frontend): (_, &Frontend)| {
+            frontend.restricted
+                && frontends
+                    .iter()
+                    .any(|(at, new)| at == key && !new.restricted)
+        };
+        if !self.frontends(all).any(ranged) {
+            let ranges = Ranges::new(&wanted.source_ranges);
+            self.ranges.narrow::<A>(writer, self.id(), &ranges)?;
+        }
+        if wanted.local.is_empty() && !self.backends.of(SetKind::Local).is_empty() {
+            self.backends.update(writer, &self.bridge(all, wanted))?;
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, writer: &mut Writer, all: &mut Frontends<A>) -> Written {
+        let id = self.id();
+        self.keep_frontends(writer, all, &[])?;
+        self.backends.remove(writer)?;
+        self.ranges.narrow::<A>(writer, id, &Ranges::default())?;
+        writer.delete(id, Map::Names, id.as_bytes())
+    }
+
+    /// `wanted`, with the present local set for as long as a frontend's old policy draws on it.
+    fn bridge<'a>(&self, all: &Frontends<A>, wanted: &'a ServicePort) -> Cow<'a, ServicePort> {
+        let leaves_local_policy = wanted.local.is_empty()
+            && !wanted.frontends.iter().any(|new| new.local_policy)
+            && self.frontends(all).any(|(_, old)| old.local_policy);
+        if !leaves_local_policy {
+            return Cow::Borrowed(wanted);
+        }
+        Cow::Owned(ServicePort {
+            local: self.backends.of(SetKind::Local),
+            ..wanted.clone()
+        })
+    }
+
+    fn put_frontends(
+        &mut self,
+        writer: &mut Writer,
+        all: &mut Frontends<A>,
+        frontends: &[(FrontendKey<A>, Frontend)],
+    ) -> Written {
+        for (key, frontend) in frontends {
+            writer.mark_port(self.id(), key.port)?;
+            if all.get(key) != Some(frontend) {
+                writer.put(self.id(), Self::FRONTENDS, key.as_bytes(), frontend)?;
+                if let Some(old) = all.insert(*key, *frontend) {
+                    writer.touch(old.service);
+                }
+            }
+            if !self.keys.contains(key) {
+                self.keys.push(*key);
+            }
+        }
+        Ok(())
+    }
+
+    fn keep_frontends(
+        &mut self,
+        writer: &mut Writer,
+        all: &mut Frontends<A>,
+        wanted: &[(FrontendKey<A>, Frontend)],
+    ) -> Written {
+        for key in self.keys.iter().filter(|key| !lists(wanted, key)) {
+            if all.get(key).is_some_and(|old| old.service == self.id()) {
+                writer.delete(self.id(), Self::FRONTENDS, key.as_bytes())?;
+                all.remove(key);
+            }
+        }
+        self.keys.retain(|key| lists(wanted, key));
+        Ok(())
+    }
+}
+
+fn lists<A: Address>(frontends: &[(FrontendKey<A>, Frontend)], key: &FrontendKey<A>) -> bool {
+    frontends.iter().any(|(listed, _)| listed == key)
+}
+
+fn frontends_for<A: Address>(id: ServiceId, port: &ServicePort) -> Vec<(FrontendKey<A>, Frontend)> {
+    let entry = |frontend: &crate::model::Frontend| {
+        let address = A::from_ip(frontend.address.ip())?;
+        let key = FrontendKey::new(address, frontend.address.port(), port.name.protocol);
+        let value = Frontend {
+            service: id,
+            kind: frontend.kind,
+            local_policy: frontend.local_policy,
+            restricted: frontend.restricted,
+            closed: frontend.closed,
+        };
+        Some((key, value))
+    };
+    port.frontends.iter().filter_map(entry).collect()
+}

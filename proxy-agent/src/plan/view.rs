@@ -1,0 +1,64 @@
+//! The mirror in the model's terms, for those who only look.
+
+use std::net::SocketAddr;
+
+use proxy_common::{Address, BackendKey, ServiceId, SetKind};
+
+use super::Planner;
+use super::mirror::Mirror;
+use crate::model::{Frontend, ObjectName, ServicePort};
+
+/// A port as the maps hold it. Its `serving` is empty unless it is UDP or has affinity.
+#[derive(Clone, Debug)]
+pub struct PortView {
+    pub service: ObjectName,
+    pub id: ServiceId,
+    pub port: ServicePort,
+    pub counts_connections: bool,
+}
+
+impl Planner {
+    /// Every port that the datapath can use, in no order.
+    pub fn ports(&self) -> impl Iterator<Item = PortView> {
+        views(&self.v4).chain(views(&self.v6))
+    }
+}
+
+fn views<A: Address>(mirror: &Mirror<A>) -> impl Iterator<Item = PortView> {
+    mirror.ports().filter_map(|(name, port)| {
+        let service = port.backends.service?;
+        let frontends = port.frontends(&mirror.frontends);
+        let frontends = frontends.map(|(key, frontend)| Frontend {
+            address: SocketAddr::new(key.address.to_ip(), key.port),
+            kind: frontend.kind,
+            local_policy: frontend.local_policy,
+            restricted: frontend.restricted,
+            closed: frontend.closed,
+        });
+        let address = |key: &BackendKey<A>| SocketAddr::new(key.address.to_ip(), key.port);
+        Some(PortView {
+            service: name.clone(),
+            id: port.id(),
+            counts_connections: service.counts_connections(),
+            port: ServicePort {
+                name: port.name.clone(),
+                frontends: sorted(frontends),
+                source_ranges: port.ranges.0.clone(),
+                cluster: port.backends.of(SetKind::Cluster),
+                local: port.backends.of(SetKind::Local),
+                overflow: port.backends.of(SetKind::Overflow),
+                serving: sorted(port.backends.members.keys().map(address)),
+                scheduler: service.scheduler,
+                prefer_local: service.prefer_local,
+                local_max_connections: service.local_max_connections,
+                affinity_seconds: service.affinity_seconds,
+            },
+        })
+    })
+}
+
+fn sorted<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
+    let mut items: Vec<_> = items.collect();
+    items.sort_unstable();
+    items
+}

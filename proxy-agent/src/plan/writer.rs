@@ -1,0 +1,111 @@
+//! The way of every write to the maps, and the books that both families share.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+
+use proxy_common::{ServiceId, Stored};
+
+use super::{Map, Maps, WriteError};
+
+pub type Written<T = ()> = Result<T, WriteError>;
+
+/// Entries that no Service needs, in the order in which they can go, each with the id that it
+/// bears, or zero.
+pub type Litter = BTreeMap<(Map, Box<[u8]>), ServiceId>;
+
+#[derive(Default)]
+pub struct Ledger {
+    pub litter: Litter,
+    /// The ports that are set in `frontend_ports`. None is ever cleared, since it is only a filter.
+    pub marked_ports: HashSet<u16>,
+    pub last_id: ServiceId,
+    /// While another thread reads the maps, the ports that were written under it.
+    pub touched: Option<HashSet<ServiceId>>,
+}
+
+pub struct Writer<'a> {
+    maps: &'a dyn Maps,
+    ledger: &'a mut Ledger,
+    pub writes: u64,
+    /// Ports that may have open flows, and have begun to count them.
+    pub began_counting: Vec<ServiceId>,
+    /// The first failure that did not stop the work in hand.
+    failure: Option<WriteError>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(maps: &'a dyn Maps, ledger: &'a mut Ledger) -> Self {
+        Self {
+            maps,
+            ledger,
+            writes: 0,
+            began_counting: Vec::new(),
+            failure: None,
+        }
+    }
+
+    pub fn new_id(&mut self) -> ServiceId {
+        self.ledger.last_id = self.ledger.last_id.checked_add(1).unwrap_or(1);
+        self.ledger.last_id
+    }
+
+    pub fn put(&mut self, owner: ServiceId, map: Map, key: &[u8], value: &impl Stored) -> Written {
+        self.record(owner, map, self.maps.put(map, key, value.as_bytes()))?;
+        if !self.ledger.litter.is_empty() {
+            self.ledger.litter.remove(&(map, key.into()));
+        }
+        Ok(())
+    }
+
+    pub fn delete(&mut self, owner: ServiceId, map: Map, key: &[u8]) -> Written {
+        self.record(owner, map, self.maps.delete(map, key))
+    }
+
+    /// Deletes an entry that nothing refers to: now, or else in a later sweep.
+    pub fn discard(&mut self, owner: ServiceId, map: Map, key: &[u8]) {
+        if let Err(error) = self.delete(owner, map, key) {
+            self.ledger.litter.insert((map, key.into()), owner);
+            self.note(error);
+        }
+    }
+
+    /// Stops at a failure, because what is left may refer to the entries after it.
+    pub fn sweep(&mut self) -> Written {
+        while let Some(((map, key), owner)) = self.ledger.litter.pop_first() {
+            if let Err(error) = self.delete(owner, map, &key) {
+                self.ledger.litter.insert((map, key), owner);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn mark_port(&mut self, owner: ServiceId, port: u16) -> Written {
+        if !self.ledger.marked_ports.contains(&port) {
+            self.put(owner, Map::FrontendPorts, u32::from(port).as_bytes(), &1_u8)?;
+            self.ledger.marked_ports.insert(port);
+        }
+        Ok(())
+    }
+
+    pub fn touch(&mut self, id: ServiceId) {
+        if let Some(touched) = &mut self.ledger.touched {
+            touched.insert(id);
+        }
+    }
+
+    pub fn note(&mut self, error: WriteError) {
+        self.failure.get_or_insert(error);
+    }
+
+    pub fn take_failure(&mut self) -> Option<WriteError> {
+        self.failure.take()
+    }
+
+    fn record(&mut self, owner: ServiceId, map: Map, result: io::Result<()>) -> Written {
+        result.map_err(|cause| WriteError { map, cause })?;
+        self.writes += 1;
+        self.touch(owner);
+        Ok(())
+    }
+}
