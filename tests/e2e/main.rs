@@ -1,0 +1,3 @@
+//! End-to-end tests. They need root; `cargo xtask test` sets up the rest.
+
+mod lab;
