@@ -13,22 +13,11 @@ use tokio::time::Instant;
 
 pub use self::answers::*;
 use crate::model::ObjectName;
+pub use crate::model::ServiceHealth;
 
 /// A cheap handle: clones share one state.
 #[derive(Clone)]
 pub struct Health(Arc<Shared>);
-
-/// How one Service stands on this node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ServiceHealth {
-    /// Distinct ready endpoints on this node, in the family that has most.
-    pub local_endpoints: usize,
-    /// `externalTrafficPolicy` is `Local`.
-    pub external_policy_local: bool,
-    /// This node is an entry node of the Service.
-    pub open: bool,
-    pub health_check_node_port: Option<u16>,
-}
 
 /// Where health checks of single Services are expected.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

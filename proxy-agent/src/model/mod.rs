@@ -1,5 +1,23 @@
 //! Kubernetes' rules: from Services, EndpointSlices and the Node to what each port should do.
 
+pub mod address;
+mod backends;
+mod claims;
+mod cluster;
+mod evaluate;
+mod object;
+mod placement;
 mod port;
+mod problem;
+mod selector;
+mod steering;
 
+pub use backends::*;
+pub use cluster::*;
+pub use evaluate::*;
+pub use object::*;
+pub use placement::*;
 pub use port::*;
+pub use problem::*;
+pub use selector::*;
+pub use steering::*;

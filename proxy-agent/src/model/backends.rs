@@ -1,0 +1,198 @@
+//! Which of a port's endpoints are in which set, and why the others are not.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use proxy_common::{Family, SetKind};
+use serde::{Deserialize, Serialize};
+
+use super::{Backend, Endpoint, Pod, PortName, Slice};
+
+/// Why an endpoint is not in a set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Exclusion {
+    NotReady,
+    /// It would serve as the last resort, but others are ready.
+    Terminating,
+    ZeroWeight,
+    HintedForAnotherNode,
+    HintedForAnotherZone,
+    OnAnotherNode,
+    /// Only for the overflow set.
+    OnThisNode,
+}
+
+/// Finds an endpoint's weight: its Pod's, or else its slice's.
+#[derive(Default)]
+pub(super) struct Weights<'a> {
+    apply: bool,
+    by_name: HashMap<&'a str, u16>,
+    by_address: HashMap<IpAddr, u16>,
+}
+
+impl<'a> Weights<'a> {
+    /// For a weighted scheduler. The default gives every endpoint 1.
+    pub fn of(pods: &'a [Arc<Pod>]) -> Self {
+        let mut weights = Self {
+            apply: true,
+            ..Self::default()
+        };
+        for (pod, weight) in pods.iter().filter_map(|pod| Some((pod, pod.weight?))) {
+            weights.by_name.insert(&pod.name, weight);
+            let addresses = pod.addresses.iter().map(|&address| (address, weight));
+            weights.by_address.extend(addresses);
+        }
+        weights
+    }
+
+    fn get(&self, slice: &Slice, endpoint: &Endpoint) -> u16 {
+        let of_pod = match &endpoint.pod {
+            _ if !self.apply => return 1,
+            Some(name) => self.by_name.get(&**name),
+            None => self.by_address.get(&endpoint.address),
+        };
+        of_pod.copied().or(slice.weight).unwrap_or(1)
+    }
+}
+
+struct Candidate<'a> {
+    backend: Backend,
+    endpoint: &'a Endpoint,
+}
+
+impl Candidate<'_> {
+    fn is_ready(&self) -> bool {
+        self.endpoint.ready && self.backend.weight != 0
+    }
+
+    fn serves(&self) -> bool {
+        self.endpoint.ready || (self.endpoint.serving && self.endpoint.terminating)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Hints<'a> {
+    Ignored,
+    Node,
+    Zone(&'a str),
+}
+
+/// One port's endpoints in one family, sorted, each once.
+pub(super) struct Candidates<'a> {
+    all: Vec<Candidate<'a>>,
+    hints: Hints<'a>,
+    any_ready: bool,
+}
+
+impl<'a> Candidates<'a> {
+    pub fn gather(
+        slices: impl Iterator<Item = &'a Slice>,
+        port: &PortName,
+        weights: &Weights,
+        zone: Option<&'a str>,
+    ) -> Self {
+        let mut all = Vec::new();
+        for slice in slices {
+            let ports = slice.ports.iter();
+            for target in ports.filter(|p| p.name == port.name && p.protocol == port.protocol) {
+                let endpoints = slice.endpoints.iter();
+                let endpoints = endpoints.filter(|e| Family::of(e.address) == port.family);
+                all.extend(endpoints.map(|endpoint| Candidate {
+                    backend: Backend {
+                        address: SocketAddr::new(endpoint.address, target.number),
+                        weight: weights.get(slice, endpoint),
+                    },
+                    endpoint,
+                }));
+            }
+        }
+        all.sort_by_key(|Candidate { backend, endpoint }| {
+            let fitness = (
+                !endpoint.terminating,
+                endpoint.ready,
+                endpoint.serving,
+                endpoint.local,
+            );
+            (backend.address, Reverse(fitness))
+        });
+        all.dedup_by_key(|candidate| candidate.backend.address);
+        let ready = all.iter().filter(|c| c.is_ready()).map(|c| c.endpoint);
+        Self {
+            hints: Hints::of(ready, zone),
+            any_ready: all.iter().any(Candidate::is_ready),
+            all,
+        }
+    }
+
+    pub fn any_ready(&self) -> bool {
+        self.any_ready
+    }
+
+    pub fn ready_here(&self) -> impl Iterator<Item = IpAddr> {
+        let here = self.all.iter().filter(|c| c.endpoint.local && c.is_ready());
+        here.map(|candidate| candidate.endpoint.address)
+    }
+
+    pub fn serving(&self) -> Vec<SocketAddr> {
+        let serving = self.all.iter().filter(|candidate| candidate.serves());
+        serving.map(|candidate| candidate.backend.address).collect()
+    }
+
+    pub fn members(&self, set: SetKind) -> Vec<Backend> {
+        let members = self.judge(set).filter(|(_, exclusion)| exclusion.is_none());
+        members.map(|(backend, _)| backend).collect()
+    }
+
+    /// Every endpoint, with what keeps it out of `set`.
+    pub fn judge(&self, set: SetKind) -> impl Iterator<Item = (Backend, Option<Exclusion>)> {
+        let has_ready = match set {
+            SetKind::Local => self.ready_here().next().is_some(),
+            SetKind::Cluster | SetKind::Overflow => self.any_ready,
+        };
+        self.all.iter().map(move |candidate| {
+            let endpoint = candidate.endpoint;
+            let exclusion = match set {
+                _ if !candidate.serves() => Some(Exclusion::NotReady),
+                _ if candidate.backend.weight == 0 => Some(Exclusion::ZeroWeight),
+                SetKind::Local if !endpoint.local => Some(Exclusion::OnAnotherNode),
+                SetKind::Overflow if endpoint.local => Some(Exclusion::OnThisNode),
+                _ if has_ready && !endpoint.ready => Some(Exclusion::Terminating),
+                SetKind::Local => None,
+                SetKind::Cluster | SetKind::Overflow => self.hints.exclusion(endpoint),
+            };
+            (candidate.backend, exclusion)
+        })
+    }
+}
+
+impl<'a> Hints<'a> {
+    /// A kind of hint applies when every ready endpoint has one and at least one matches.
+    fn of<'e>(ready: impl Iterator<Item = &'e Endpoint> + Clone, zone: Option<&'a str>) -> Self {
+        let applies = |hints: Self, has_one: fn(&Endpoint) -> bool| {
+            let matches = |endpoint| hints.exclusion(endpoint).is_none();
+            (ready.clone().all(has_one) && ready.clone().any(matches)).then_some(hints)
+        };
+        applies(Self::Node, |endpoint| endpoint.hinted_for_node.is_some())
+            .or_else(|| {
+                applies(Self::Zone(zone?), |endpoint| {
+                    !endpoint.zone_hints.is_empty()
+                })
+            })
+            .unwrap_or(Self::Ignored)
+    }
+
+    fn exclusion(self, endpoint: &Endpoint) -> Option<Exclusion> {
+        match self {
+            Self::Node if endpoint.hinted_for_node != Some(true) => {
+                Some(Exclusion::HintedForAnotherNode)
+            }
+            Self::Zone(zone) if !endpoint.zone_hints.iter().any(|hint| **hint == *zone) => {
+                Some(Exclusion::HintedForAnotherZone)
+            }
+            _ => None,
+        }
+    }
+}

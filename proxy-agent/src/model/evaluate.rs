@@ -1,0 +1,270 @@
+//! From one Service's objects to its ports, its health and its problems.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use proxy_common::{Family, FrontendKind, Scheduler, SetKind};
+
+use super::backends::{Candidates, Weights};
+use super::claims::{self, Claims};
+use super::steering::ignored;
+use super::{
+    Defaults, EntryNodes, Exclusion, Frontend, Node, ObjectName, Pod, Pods, Port, PortName,
+    Problem, Reason, Service, ServicePort, Slice,
+};
+
+const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+
+/// One Service with all that its result depends on.
+pub struct View<'a> {
+    pub service: &'a Service,
+    pub(super) name: &'a ObjectName,
+    pub(super) slices: &'a [(ObjectName, Arc<Slice>)],
+    pub(super) pods: Option<&'a Pods>,
+    pub(super) node: &'a Node,
+    pub(super) claims: &'a Claims,
+    pub(super) defaults: Defaults,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Evaluation {
+    pub ports: Vec<ServicePort>,
+    pub health: ServiceHealth,
+    /// Why this node is no entry node, if it is none.
+    pub closed_because: Option<&'static str>,
+    pub problems: Vec<Problem>,
+}
+
+/// What a balancer's health check is told about this node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ServiceHealth {
+    /// Ready endpoints here that take new connections, in the family that has the most.
+    pub local_endpoints: usize,
+    pub health_check_node_port: Option<u16>,
+    /// This node is an entry node.
+    pub open: bool,
+    pub external_policy_local: bool,
+}
+
+impl View<'_> {
+    pub fn evaluate(&self) -> Evaluation {
+        let (service, weights) = (self.service, self.weights());
+        let mut problems = self.object_problems();
+        let mut ports = Vec::with_capacity(service.ports.len() * service.cluster_ips.len());
+        let (mut local_endpoints, mut has_backend) = (0, false);
+        for family in service.cluster_ips.iter().copied().map(Family::of) {
+            let mut ready_here = BTreeSet::new();
+            for port in &service.ports {
+                let name = PortName {
+                    name: port.name.clone(),
+                    protocol: port.protocol,
+                    family,
+                };
+                let candidates = self.candidates(&name, &weights);
+                ready_here.extend(candidates.ready_here());
+                // A terminating backend counts only while traffic from outside would reach it.
+                let last_resort = service.external_policy_local || !candidates.any_ready();
+                has_backend |= last_resort && !candidates.members(SetKind::Local).is_empty();
+                let frontends = self.frontends(port, family, &mut problems);
+                if !frontends.is_empty() {
+                    ports.push(self.port(name, frontends, &candidates));
+                }
+            }
+            local_endpoints = local_endpoints.max(ready_here.len());
+        }
+        let closed_because = self.closure(has_backend || local_endpoints > 0);
+        for frontend in ports.iter_mut().flat_map(|port| &mut port.frontends) {
+            frontend.closed = closed_because.is_some() && frontend.kind != FrontendKind::ClusterIp;
+        }
+        ports.sort_by(|a, b| a.name.cmp(&b.name));
+        Evaluation {
+            ports,
+            health: ServiceHealth {
+                local_endpoints,
+                health_check_node_port: service.health_check_node_port,
+                open: closed_because.is_none(),
+                external_policy_local: service.external_policy_local,
+            },
+            closed_because,
+            problems,
+        }
+    }
+
+    /// The endpoints of a port that are not in `set`.
+    pub fn left_out(&self, port: &PortName, set: SetKind) -> Vec<(SocketAddr, Exclusion)> {
+        let candidates = self.candidates(port, &self.weights());
+        let judged = candidates.judge(set);
+        judged
+            .filter_map(|(backend, why)| Some((backend.address, why?)))
+            .collect()
+    }
+
+    pub fn has_slices(&self) -> bool {
+        !self.slices.is_empty()
+    }
+
+    fn scheduler(&self) -> Scheduler {
+        self.service
+            .steering
+            .scheduler
+            .unwrap_or(self.defaults.scheduler)
+    }
+
+    /// `None` if they are not asked for, not listed yet, or cannot be.
+    fn pods(&self) -> Option<&[Arc<Pod>]> {
+        self.service.steering.pod_selector.as_ref()?;
+        self.pods?.as_deref().ok()
+    }
+
+    fn weights(&self) -> Weights<'_> {
+        if self.scheduler().is_weighted() {
+            Weights::of(self.pods().unwrap_or_default())
+        } else {
+            Weights::default()
+        }
+    }
+
+    fn candidates(&self, port: &PortName, weights: &Weights) -> Candidates<'_> {
+        let slices = self.slices.iter().map(|(_, slice)| &**slice);
+        Candidates::gather(slices, port, weights, self.node.zone())
+    }
+
+    fn prefers_local(&self) -> bool {
+        self.service
+            .steering
+            .prefer_local
+            .unwrap_or(self.defaults.prefer_local)
+    }
+
+    fn port(
+        &self,
+        name: PortName,
+        frontends: Vec<Frontend>,
+        candidates: &Candidates,
+    ) -> ServicePort {
+        let prefer_local = self.prefers_local() && candidates.ready_here().next().is_some();
+        let limit = self.service.steering.local_max_connections;
+        let limit = limit.filter(|_| self.prefers_local());
+        let members_if = |used: bool, set| {
+            if used {
+                candidates.members(set)
+            } else {
+                vec![]
+            }
+        };
+        let has_local_policy = frontends.iter().any(|frontend| frontend.local_policy);
+        ServicePort {
+            source_ranges: self.source_ranges(name.family, &frontends),
+            cluster: candidates.members(SetKind::Cluster),
+            local: members_if(prefer_local || has_local_policy, SetKind::Local),
+            overflow: members_if(prefer_local && limit.is_some(), SetKind::Overflow),
+            serving: candidates.serving(),
+            scheduler: self.scheduler(),
+            prefer_local,
+            local_max_connections: limit.map_or(0, NonZeroU32::get),
+            affinity_seconds: self.service.affinity_seconds,
+            name,
+            frontends,
+        }
+    }
+
+    /// Those that the port wins. Each that it loses is a problem.
+    fn frontends(&self, port: &Port, family: Family, problems: &mut Vec<Problem>) -> Vec<Frontend> {
+        let mut won = Vec::with_capacity(1);
+        for (address, kind) in claims::wanted(self.service, port, family) {
+            match self.claims.holder(address, port.protocol) {
+                Some(holder) if holder != self.name => {
+                    let protocol = port.protocol.name();
+                    let what = match kind {
+                        FrontendKind::NodePort => format!("node port {}", address.port()),
+                        _ => address.to_string(),
+                    };
+                    let message = format!("{what}/{protocol} is held by Service {holder}");
+                    problems.push(Reason::FrontendConflict.because(message));
+                }
+                _ => won.push(Frontend {
+                    address,
+                    kind,
+                    local_policy: match kind {
+                        FrontendKind::ClusterIp => self.service.internal_policy_local,
+                        _ => self.service.external_policy_local,
+                    },
+                    // As in kube-proxy, a family with no range of its own is open to all.
+                    restricted: kind == FrontendKind::LoadBalancer
+                        && self.ranges_in(family).next().is_some(),
+                    closed: false,
+                }),
+            }
+        }
+        won.sort_by_key(|frontend| frontend.address);
+        won.dedup_by_key(|frontend| frontend.address);
+        won
+    }
+
+    fn ranges_in(&self, family: Family) -> impl Iterator<Item = IpNet> {
+        let ranges = self.service.source_ranges.iter().copied();
+        ranges.filter(move |range| Family::of(range.addr()) == family)
+    }
+
+    fn source_ranges(&self, family: Family, frontends: &[Frontend]) -> Vec<IpNet> {
+        let mut guarded = frontends
+            .iter()
+            .filter(|frontend| frontend.restricted)
+            .peekable();
+        if guarded.peek().is_none() {
+            return vec![];
+        }
+        let mut ranges: BTreeSet<IpNet> = self.ranges_in(family).collect();
+        // A node that has the balancer's address on a device uses it as its source.
+        let mut own = self.node.primary_addresses.iter();
+        if own.any(|address| ranges.iter().any(|range| range.contains(address))) {
+            ranges.extend(guarded.map(|frontend| IpNet::from(frontend.address.ip())));
+        }
+        ranges.into_iter().collect()
+    }
+
+    fn closure(&self, has_backend: bool) -> Option<&'static str> {
+        let node = self.node;
+        let none_fits = |pods: &[Arc<Pod>]| !pods.iter().any(|pod| pod.placement.allows(node));
+        match &self.service.steering.entry_nodes {
+            EntryNodes::All => None,
+            _ if node.labels.contains_key(EXCLUDE_LABEL) => {
+                Some("it is excluded from external load balancers")
+            }
+            _ if node.cordoned && !has_backend => Some("it is cordoned and has no backend"),
+            EntryNodes::WithBackends if !has_backend => Some("it has no backend"),
+            EntryNodes::Selector(selector) if !selector.matches(&node.labels) => {
+                Some("it does not match the entry node selector")
+            }
+            EntryNodes::Schedulable if self.pods().is_some_and(none_fits) => {
+                Some("none of the Service's Pods could run on it")
+            }
+            _ => None,
+        }
+    }
+
+    fn object_problems(&self) -> Vec<Problem> {
+        let mut problems = self.service.problems.to_vec();
+        let of_slices = self.slices.iter().flat_map(|(_, slice)| &slice.problems);
+        problems.extend(of_slices.cloned());
+        // Pods share a template, and so its faults: the first stands for all.
+        let pods = self.pods().unwrap_or_default();
+        problems.extend(pods.iter().find_map(|pod| pod.problem.clone()));
+        let steering = &self.service.steering;
+        if let (Some(Err(cause)), Some(_)) = (self.pods, &steering.pod_selector) {
+            let message = format!("ignoring the Pods' weights and placement: {cause}");
+            problems.push(Reason::PodsUnavailable.because(message));
+        }
+        if let (Some(limit), false) = (steering.local_max_connections, self.prefers_local()) {
+            let (key, cause) = (
+                "ebpf-proxy/local-max-connections",
+                "it needs ebpf-proxy/prefer-local",
+            );
+            problems.push(ignored(key, &limit.to_string(), cause));
+        }
+        problems
+    }
+}

@@ -1,0 +1,117 @@
+//! The little that the model needs of each Kubernetes object.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use ipnet::IpNet;
+use proxy_common::Protocol;
+
+use super::{ObjectName, Placement, Problem, Steering, Taint};
+
+/// Labels or annotations.
+pub type Labels = BTreeMap<String, String>;
+
+/// A new state of one object. `None` means that it is gone, or no longer ours to serve.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Service(ObjectName, Option<Arc<Service>>),
+    Slice(ObjectName, Option<Arc<Slice>>),
+    Node(Arc<Node>),
+    /// All that the named Service's [`Steering::pod_selector`] selects.
+    Pods(ObjectName, Option<Pods>),
+}
+
+/// The error says why they cannot be listed.
+pub type Pods = Result<Vec<Arc<Pod>>, String>;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Service {
+    pub uid: Box<str>,
+    /// Unix seconds. A manifest that does not say is younger than any that does.
+    pub created: i64,
+    /// At most one in each family. The Service answers in no other family.
+    pub cluster_ips: Box<[IpAddr]>,
+    pub external_ips: Box<[IpAddr]>,
+    pub balancer_ips: Box<[IpAddr]>,
+    pub source_ranges: Box<[IpNet]>,
+    pub ports: Box<[Port]>,
+    pub internal_policy_local: bool,
+    pub external_policy_local: bool,
+    pub health_check_node_port: Option<u16>,
+    /// Zero for no session affinity.
+    pub affinity_seconds: u32,
+    pub steering: Steering,
+    pub problems: Box<[Problem]>,
+}
+
+/// A port of a Service, or of an EndpointSlice, where `number` is the backends'.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Port {
+    pub name: Box<str>,
+    pub protocol: Protocol,
+    pub number: u16,
+    pub node_port: Option<u16>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Slice {
+    pub service: ObjectName,
+    pub ports: Box<[Port]>,
+    pub endpoints: Box<[Endpoint]>,
+    pub weight: Option<u16>,
+    /// When the change of a Pod or Service happened that led to this state.
+    pub triggered: Option<SystemTime>,
+    pub problems: Box<[Problem]>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    /// It runs on this node.
+    pub local: bool,
+    /// Whether its node hints name this node; `None` if it has none.
+    pub hinted_for_node: Option<bool>,
+    pub zone_hints: Box<[Box<str>]>,
+    pub pod: Option<Box<str>>,
+}
+
+/// The node that the agent runs on.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub cordoned: bool,
+    pub deleting: bool,
+    /// At most one in each family.
+    pub primary_addresses: Vec<IpAddr>,
+    pub pod_cidrs: Vec<IpNet>,
+}
+
+impl Node {
+    pub fn zone(&self) -> Option<&str> {
+        let zone = self.labels.get("topology.kubernetes.io/zone");
+        zone.map(String::as_str)
+    }
+
+    /// Whether balancers should keep sending here, as kube-proxy's `/healthz` reports it.
+    pub fn is_eligible(&self) -> bool {
+        let doomed = |taint: &Taint| taint.key == "ToBeDeletedByClusterAutoscaler";
+        !self.deleting && !self.taints.iter().any(doomed)
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub name: Box<str>,
+    pub labels: Labels,
+    pub addresses: Vec<IpAddr>,
+    pub weight: Option<u16>,
+    pub placement: Placement,
+    pub problem: Option<Problem>,
+}
