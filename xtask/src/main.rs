@@ -1,1 +1,43 @@
-fn main() {}
+//! `cargo xtask`: the project's commands. Each installs what it needs.
+
+mod build;
+mod demo;
+mod ebpf;
+mod lint;
+mod setup;
+mod shell;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Build the eBPF object
+    BuildEbpf,
+    /// Watch connections being balanced, in network namespaces and with no cluster
+    Demo,
+    /// Check the formatting and run clippy, on the eBPF crate too
+    Lint,
+    /// Run the unit, packet and end-to-end tests
+    Test(test::Args),
+}
+
+fn main() -> ExitCode {
+    let task = Task::parse();
+    let outcome = setup::extend_path().and_then(|()| match task {
+        Task::BuildEbpf => build::ebpf().map(|object| println!("{}", object.display())),
+        Task::Demo => demo::run(),
+        Task::Lint => lint::run(),
+        Task::Test(args) => args.run(),
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

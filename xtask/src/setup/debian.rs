@@ -1,0 +1,65 @@
+//! Debian's packages.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use super::tools_dir;
+use crate::shell::{announce, as_root, is_on_path, run};
+
+/// Installs the package of each `(program, package)` whose program is not on `PATH`.
+pub fn programs(wanted: &[(&str, &str)]) -> Result<()> {
+    let missing: Vec<_> = wanted
+        .iter()
+        .filter(|(program, _)| !is_on_path(program))
+        .map(|&(_, package)| package)
+        .collect();
+    if missing.is_empty() {
+        Ok(())
+    } else {
+        install(&missing)
+    }
+}
+
+pub fn install(packages: &[&str]) -> Result<()> {
+    begin(&packages.join(", "))?;
+    let mut apt = as_root("install packages")?;
+    apt.args([
+        "DEBIAN_FRONTEND=noninteractive",
+        "apt-get",
+        "--quiet=2",
+        "install",
+        "--yes",
+        "--no-install-recommends",
+    ]);
+    run(apt.args(packages))
+}
+
+/// Takes a server's binary out of the package of its name. Installing the package would start it.
+pub fn server(name: &str) -> Result<()> {
+    if is_on_path(name) {
+        return Ok(());
+    }
+    begin(name)?;
+    let script = r#"
+        apt-get --quiet=2 download "$0"
+        dpkg-deb --fsys-tarfile "$0"_*.deb | tar --extract --strip-components=3 --directory=bin "./usr/sbin/$0"
+        rm "$0"_*.deb"#;
+    fs::create_dir_all(tools_dir()?.join("bin"))?;
+    run(Command::new("sh")
+        .args(["-ec", script, name])
+        .current_dir(tools_dir()?))
+}
+
+fn begin(names: &str) -> Result<()> {
+    ensure!(
+        is_on_path("apt-get"),
+        "please install what Debian calls {names}; there is no apt-get to do it"
+    );
+    announce(format!("Installing {names}"));
+    if run(as_root("update the package lists")?.args(["apt-get", "--quiet=2", "update"])).is_err() {
+        announce("Going on with the package lists that could be read");
+    }
+    Ok(())
+}

@@ -1,0 +1,167 @@
+//! The control plane and kube-proxy: from `PATH`, else from conda-forge, else from their releases.
+
+use std::env::consts::ARCH;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use proxy_lab::output;
+
+use super::{micromamba, programs, tools_dir};
+use crate::shell::{announce, is_on_path, run};
+
+const KUBERNETES: &str = "1.34.3";
+const ETCD: &str = "3.6.5";
+
+/// The programs and the conda-forge packages that hold them.
+const KUBERNETES_PROGRAMS: [(&str, &str); 3] = [
+    ("kube-apiserver", "kubernetes-server"),
+    ("kube-proxy", "kubernetes-node"),
+    ("kubectl", "kubernetes-client"),
+];
+
+pub fn kubernetes() -> Result<()> {
+    programs(&[("openssl", "openssl")])?;
+    for (program, package) in KUBERNETES_PROGRAMS {
+        provide(program, &format!("{package}={KUBERNETES}"), |bin| {
+            download_kubernetes(program, bin)
+        })?;
+    }
+    provide("etcd", "etcd>=3.5,<3.7", download_etcd)
+}
+
+fn provide(program: &str, package: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if is_on_path(program) {
+        return Ok(());
+    }
+    let bin = tools_dir()?.join("bin");
+    fs::create_dir_all(&bin)?;
+    // An earlier link may dangle.
+    _ = fs::remove_file(bin.join(program));
+    if is_on_path("micromamba") {
+        announce(format!("Installing {program} with micromamba"));
+        let prefix = tools_dir()?.join(program);
+        micromamba(&prefix, &[package])?;
+        symlink(prefix.join("bin").join(program), bin.join(program))?;
+    } else {
+        programs(&[
+            ("curl", "curl"),
+            ("update-ca-certificates", "ca-certificates"),
+        ])?;
+        announce(format!("Downloading the official release of {program}"));
+        download(&bin)?;
+    }
+    ensure!(
+        is_on_path(program),
+        "{program} is still missing from {}",
+        bin.display()
+    );
+    Ok(())
+}
+
+fn go_architecture() -> &'static str {
+    match ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+fn download_kubernetes(program: &str, bin: &Path) -> Result<()> {
+    let url = format!(
+        "https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{}/{program}",
+        go_architecture()
+    );
+    download(&url, &format!("{url}.sha256"), &bin.join(program))?;
+    Ok(fs::set_permissions(
+        bin.join(program),
+        Permissions::from_mode(0o755),
+    )?)
+}
+
+fn download_etcd(bin: &Path) -> Result<()> {
+    let release = format!("https://github.com/etcd-io/etcd/releases/download/v{ETCD}");
+    let name = format!("etcd-v{ETCD}-linux-{}", go_architecture());
+    let archive = bin.with_file_name("etcd.tar.gz");
+    download(
+        &format!("{release}/{name}.tar.gz"),
+        &format!("{release}/SHA256SUMS"),
+        &archive,
+    )?;
+    let mut tar = Command::new("tar");
+    tar.args([
+        "--extract",
+        "--no-same-owner",
+        "--strip-components=1",
+        "--file",
+    ])
+    .arg(&archive);
+    run(tar.arg(format!("{name}/etcd")).current_dir(bin))?;
+    Ok(fs::remove_file(archive)?)
+}
+
+/// Makes `destination` only if the file's SHA-256 is the published one. `checksums` holds either
+/// that alone, or lines of a checksum and a file name.
+fn download(url: &str, checksums: &str, destination: &Path) -> Result<()> {
+    let curl = |url: &str| {
+        let mut curl = Command::new("curl");
+        curl.args([
+            "--fail",
+            "--location",
+            "--retry",
+            "3",
+            "--progress-bar",
+            url,
+        ]);
+        curl
+    };
+    let published = output(&mut curl(checksums))?;
+    let wanted =
+        published.lines().find_map(
+            |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+                [checksum] => Some(checksum),
+                [checksum, name] if url.rsplit('/').next() == Some(name) => Some(checksum),
+                _ => None,
+            },
+        );
+    let wanted = wanted.with_context(|| format!("{checksums} has no checksum for {url}"))?;
+
+    let draft = destination.with_extension("part");
+    run(curl(url).arg("--output").arg(&draft))?;
+    let actual = output(Command::new("sha256sum").arg(&draft))?;
+    if actual.split(' ').next() != Some(wanted) {
+        fs::remove_file(draft)?;
+        anyhow::bail!("{url} does not match its checksum");
+    }
+    Ok(fs::rename(draft, destination)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_download_is_kept_only_if_its_checksum_matches() -> Result<()> {
+        const OF_ABC: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+        let directory = tempfile::tempdir()?;
+        let path = |name| directory.path().join(name);
+        let url = |name| format!("file://{}", path(name).display());
+        for (content, checksums, is_kept) in [
+            ("abd", OF_ABC.to_owned(), false),
+            ("abc", format!("{OF_ABC}  other\n"), false),
+            ("abc", format!("0000  other\n{OF_ABC}  tool\n"), true),
+            ("abc", OF_ABC.to_owned(), true),
+        ] {
+            fs::write(path("tool"), content)?;
+            fs::write(path("sums"), checksums)?;
+            assert_eq!(
+                download(&url("tool"), &url("sums"), &path("kept")).is_ok(),
+                is_kept
+            );
+            assert_eq!(fs::remove_file(path("kept")).is_ok(), is_kept);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,74 @@
+//! Installing what is missing.
+
+mod debian;
+mod kubernetes;
+mod toolchain;
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+pub use debian::programs;
+pub use kubernetes::kubernetes;
+pub use toolchain::ebpf_toolchain;
+
+use crate::shell::run;
+
+/// What every lab runs.
+pub fn lab_tools() -> Result<()> {
+    programs(&[
+        ("ip", "iproute2"),
+        ("nft", "nftables"),
+        ("ethtool", "ethtool"),
+        ("sysctl", "procps"),
+    ])
+}
+
+/// What the tests run besides.
+pub fn test_tools() -> Result<()> {
+    lab_tools()?;
+    programs(&[
+        ("bpftool", "bpftool"),
+        ("conntrack", "conntrack"),
+        ("curl", "curl"),
+        ("iptables", "iptables"),
+        ("setpriv", "util-linux"),
+    ])?;
+    debian::server("nginx")
+}
+
+/// Where downloaded tools are kept. It is outside `target/` because the Rust toolchain may link to it.
+fn tools_dir() -> Result<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(cache
+        .context("neither HOME nor XDG_CACHE_HOME is set")?
+        .join("ebpf-proxy"))
+}
+
+/// Adds our downloads, and the system's tools that Debian leaves off a user's `PATH`.
+/// Call it before any thread starts.
+pub fn extend_path() -> Result<()> {
+    let mut path: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    path.extend(["/usr/sbin".into(), "/sbin".into(), tools_dir()?.join("bin")]);
+    // SAFETY: there is no other thread yet.
+    unsafe { env::set_var("PATH", env::join_paths(path)?) };
+    Ok(())
+}
+
+/// Installs conda-forge packages, and nothing that they depend on, in a directory of their own.
+fn micromamba(prefix: &Path, packages: &[&str]) -> Result<()> {
+    let mut micromamba = Command::new("micromamba");
+    micromamba.args([
+        "create",
+        "--yes",
+        "--quiet",
+        "--no-deps",
+        "--override-channels",
+        "--channel=conda-forge",
+    ]);
+    run(micromamba.arg("--prefix").arg(prefix).args(packages))
+}
