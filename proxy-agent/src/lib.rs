@@ -3,9 +3,12 @@
 pub mod datapath;
 pub mod document;
 
+pub mod cli;
 pub mod config;
+pub mod conntrack;
 pub mod health;
 pub mod http;
+pub mod logging;
 pub mod metrics;
 pub mod model;
 pub mod plan;

@@ -1,19 +1,54 @@
 //! What the agent is told at start: kube-proxy's flags and configuration file, and our own flags.
 
-use std::net::SocketAddr;
+mod file;
+mod flags;
+pub mod parse;
+mod resolve;
+mod setting;
+mod table;
+#[cfg(test)]
+mod tests;
+mod values;
+mod watch;
+
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use proxy_common::Scheduler;
 
-use crate::datapath;
+pub use self::flags::{Flags, normalize};
+pub use self::table::DEFAULT_PIN_PATH;
+pub use self::values::Note;
+pub use self::watch::changed;
+use crate::{conntrack, datapath, logging};
 
-/// A complete configuration, with every value checked.
+/// What the flags and the file ask of this process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Startup {
+    pub action: Action,
+    pub config: Config,
+    pub conntrack: conntrack::Settings,
+    pub logging: logging::Settings,
+    pub oom_score: i32,
+    /// The `--config` file.
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    Run,
+    InitOnly,
+    Cleanup,
+    WriteConfig { path: PathBuf, text: String },
+}
+
+/// The running agent's configuration, with every value checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub node_name: String,
     /// `--bind-address`: stands in for the Node's primary address in its family.
-    pub node_address: Option<std::net::IpAddr>,
+    pub node_address: Option<IpAddr>,
     pub source: Source,
     pub datapath: datapath::Options,
     /// For Services with no annotation, as is `prefer_local`.

@@ -1,16 +1,45 @@
 //! Metrics that are read at each scrape, and the text that scrapers get.
 
+mod process;
+
 use std::fmt;
 use std::path::Path;
 
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
+use prometheus_client::metrics::TypedMetric;
 use prometheus_client::registry::Registry;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub fn register(_registry: &mut Registry, _pin_path: &Path) {}
+pub fn register(registry: &mut Registry, _pin_path: &Path) {
+    registry.register_collector(Box::new(process::Process::starting_now()));
+}
 
 pub fn encode(registry: &Registry) -> Result<String, fmt::Error> {
     let mut text = String::new();
-    prometheus_client::encoding::prometheus_text::encode(&mut text, registry)?;
+    prometheus_text::encode(&mut text, registry)?;
     Ok(text)
+}
+
+fn single(
+    encoder: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    metric: impl EncodeMetric,
+) -> fmt::Result {
+    metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
+}
+
+/// A metric with one label, and a sample for each of its values.
+fn labelled<M: EncodeMetric + TypedMetric>(
+    encoder: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    label: &str,
+    samples: impl IntoIterator<Item = (&'static str, M)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, M::TYPE)?;
+    samples
+        .into_iter()
+        .try_for_each(|(value, metric)| metric.encode(family.encode_family(&[(label, value)])?))
 }

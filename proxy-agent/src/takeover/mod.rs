@@ -10,7 +10,7 @@ pub struct Takeover;
 
 impl Takeover {
     /// Fails beside a running kube-proxy, and beside its rules unless they are to be removed.
-    pub fn check(_remove_rules: bool) -> Result<Self> {
+    pub fn check(_config: &crate::config::Config) -> Result<Self> {
         Ok(Self)
     }
 

@@ -1,0 +1,115 @@
+//! The command line: the proxy itself, and a subcommand for each tool.
+
+mod run;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueHint};
+use clap_complete::Shell;
+
+use crate::config::{self, DEFAULT_PIN_PATH, Flags};
+use crate::logging;
+
+const EXAMPLES: &str = "\
+kube-proxy's other flags are accepted, and named in the log as having no meaning here.
+
+Examples:
+  proxy-agent --kubeconfig=/etc/kubernetes/proxy.conf --cluster-cidr=10.244.0.0/16
+  proxy-agent --config=/var/lib/kube-proxy/config.conf --remove-kube-proxy-rules
+  proxy-agent --from-files=./manifests --hostname-override=node-1
+  proxy-agent services
+  proxy-agent explain 10.96.0.10:53 --from=10.244.1.7";
+
+/// A replacement for kube-proxy that translates Service addresses in eBPF.
+///
+/// With no subcommand it runs the proxy.
+#[derive(Parser)]
+#[command(name = "proxy-agent", after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Print the version
+    #[arg(long, short = 'V', value_name = "raw", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    version: Option<String>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a script that completes this command line in a shell
+    #[command(after_help = "Example:\n  source <(proxy-agent completions bash)")]
+    #[command(alias = "completion")]
+    Completions { shell: Shell },
+}
+
+/// The flag by which every tool finds the datapath.
+#[derive(Args)]
+pub struct Pins {
+    /// Where the agent pins its maps and links
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, default_value = DEFAULT_PIN_PATH)]
+    pub pin_path: PathBuf,
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Completions { shell } => completions(shell),
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse_from(std::env::args_os().map(config::normalize));
+    let result = match (cli.command, cli.version.as_deref()) {
+        (Some(command), _) => {
+            logging::Settings::default().install();
+            command.run()
+        }
+        (None, Some("true" | "raw")) => version(),
+        (None, _) => run::run(&cli.flags),
+    };
+    result.map_or_else(report, |()| ExitCode::SUCCESS)
+}
+
+fn report(error: anyhow::Error) -> ExitCode {
+    // A reader such as `head` has seen enough.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        && error.chain().count() == 1
+    {
+        return ExitCode::SUCCESS;
+    }
+    if logging::is_json() {
+        tracing::error!("{error:#}");
+    } else {
+        eprintln!("error: {error:#}");
+    }
+    ExitCode::FAILURE
+}
+
+fn version() -> Result<()> {
+    Ok(writeln!(
+        io::stdout(),
+        "proxy-agent {}",
+        env!("CARGO_PKG_VERSION")
+    )?)
+}
+
+fn completions(shell: Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "proxy-agent", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
+/// Runs a tool's one asynchronous step.
+pub fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(future)
+}
