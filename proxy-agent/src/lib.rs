@@ -8,6 +8,7 @@ pub mod config;
 pub mod conntrack;
 pub mod health;
 pub mod http;
+mod interfaces;
 pub mod logging;
 pub mod metrics;
 pub mod model;

@@ -121,12 +121,11 @@ fn within(ranges: &[IpNet], local: &[IpAddr]) -> Vec<IpAddr> {
 }
 
 fn local_addresses() -> Vec<IpAddr> {
-    let interfaces = nix::ifaddrs::getifaddrs()
+    let addresses = crate::interfaces::addresses()
         .inspect_err(|error| warn!(%error, "cannot list this node's addresses"));
-    let addresses = interfaces.into_iter().flatten().filter_map(|interface| {
-        let address = interface.address?;
-        let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
-        v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().into()))
-    });
-    addresses.collect()
+    addresses
+        .into_iter()
+        .flatten()
+        .map(|(_, address)| address)
+        .collect()
 }

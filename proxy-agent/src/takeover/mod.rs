@@ -1,22 +1,175 @@
-//! Taking a node over from kube-proxy.
+//! Taking a node over from kube-proxy, through netlink and socket options: no other program is run.
+
+mod chains;
+mod frontends;
+mod inherited;
+mod ipset;
+mod ipvs;
+mod legacy;
+mod netlink;
+mod nftables;
+mod running;
 
 use std::convert::Infallible;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+use tracing::{debug, info, warn};
 
+use self::frontends::Frontends;
+use crate::config::Config;
 use crate::health::Health;
 
-pub struct Takeover;
+/// Another program may change a table between our reading and our writing it.
+const ATTEMPTS: u32 = 5;
+/// Looking for inherited connections reads all of conntrack, so it is done less and less often.
+const PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(60)];
+
+pub struct Takeover {
+    pin_path: PathBuf,
+    /// There are rules to remove, or an earlier run has not seen its takeover to the end.
+    owed: bool,
+}
 
 impl Takeover {
     /// Fails beside a running kube-proxy, and beside its rules unless they are to be removed.
-    pub fn check(_config: &crate::config::Config) -> Result<Self> {
-        Ok(Self)
+    pub fn check(config: &Config) -> Result<Self> {
+        refuse_if_running(config)?;
+        let (leftovers, unfinished) =
+            match leftovers().and_then(|found| Ok((found, nftables::has_keeper()?))) {
+                // The datapath needs the same privilege, and says so better.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => (Vec::new(), false),
+                result => result.context("cannot look for kube-proxy's rules")?,
+            };
+        ensure!(
+            leftovers.is_empty() || config.remove_kube_proxy_rules,
+            "kube-proxy has left rules on this node ({}), which would send traffic to stale backends: \
+             start with --remove-kube-proxy-rules to take over with open connections intact",
+            leftovers.join("; ")
+        );
+        Ok(Self {
+            pin_path: config.datapath.pin_path.clone(),
+            owed: unfinished || !leftovers.is_empty(),
+        })
     }
 
-    /// Waits for the first sync, then removes kube-proxy's rules.
+    /// Waits for the first sync, removes kube-proxy's rules, and sees its connections out.
     pub async fn finish(self, health: Health) -> Result<Infallible> {
-        health.synced().await;
+        if self.owed {
+            health.synced().await;
+            let frontends =
+                Arc::new(spawn_blocking(move || Frontends::read(&self.pin_path)).await??);
+            let ours = frontends.clone();
+            spawn_blocking(move || take_over(&ours)).await??;
+            see_out(frontends).await?;
+        }
         std::future::pending().await
     }
+
+    pub fn is_owed(&self) -> bool {
+        self.owed
+    }
+}
+
+fn refuse_if_running(config: &Config) -> Result<()> {
+    match running::kube_proxy(config.servers.metrics) {
+        Some(sign) => bail!(
+            "kube-proxy is running on this node ({sign}): stop it, then start with --remove-kube-proxy-rules"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Removes kube-proxy's rules at once, with no regard for its connections.
+pub fn remove_now(config: &Config) -> Result<()> {
+    refuse_if_running(config)?;
+    remove_rules()?;
+    ipvs::remove_all().context("cannot remove kube-proxy's IPVS services")?;
+    ipset::destroy_unused().context("cannot remove kube-proxy's IP sets")
+}
+
+/// Removes what an unfinished takeover keeps on the node.
+pub fn abandon() -> Result<()> {
+    nftables::delete_keeper()
+        .with_context(|| format!("cannot delete nftables table inet {}", nftables::KEEPER))
+}
+
+fn rules() -> io::Result<Vec<String>> {
+    Ok([nftables::leftovers()?, legacy::leftovers()?].concat())
+}
+
+fn leftovers() -> io::Result<Vec<String>> {
+    let mut found = rules()?;
+    if ipvs::has_device() && !nftables::has_keeper()? {
+        found.push(format!("IPVS device {}", ipvs::DEVICE));
+    }
+    Ok(found)
+}
+
+fn take_over(frontends: &Frontends) -> Result<()> {
+    if let Err(error) = nftables::add_keeper() {
+        // Legacy tables keep their NAT hooks even when empty.
+        let needed = !nftables::leftovers()?.is_empty();
+        ensure!(
+            !needed,
+            "cannot add the NAT chain that keeps kube-proxy's connections alive: {error}"
+        );
+        warn!(%error, "cannot add a NAT chain; kube-proxy's connections rely on the node's other rules");
+    }
+    remove_rules()?;
+    ipvs::retire(frontends).context("cannot remove kube-proxy's IPVS services")?;
+    let udp_flows = inherited::flush_udp(frontends)
+        .context("cannot flush kube-proxy's UDP flows from conntrack")?;
+    info!(udp_flows, "removed kube-proxy's rules and UDP flows");
+    Ok(())
+}
+
+fn remove_rules() -> Result<()> {
+    let mut outcome = Ok(());
+    for _ in 0..ATTEMPTS {
+        outcome = nftables::remove_leftovers().and_then(|()| legacy::remove_leftovers());
+        if outcome.is_ok() && rules()?.is_empty() {
+            return Ok(());
+        }
+        std::thread::sleep(PAUSES[0]);
+    }
+    outcome.context("cannot remove kube-proxy's rules")?;
+    bail!(
+        "kube-proxy's rules keep coming back ({}): is it still running?",
+        rules()?.join("; ")
+    )
+}
+
+async fn see_out(frontends: Arc<Frontends>) -> Result<()> {
+    let [mut pause, longest] = PAUSES;
+    loop {
+        sleep(pause).await;
+        pause = longest.min(pause * 2);
+        let frontends = frontends.clone();
+        match spawn_blocking(move || release(&frontends)).await? {
+            Ok(0) => break,
+            Ok(connections) => debug!(
+                connections,
+                "connections from kube-proxy's time are still open"
+            ),
+            Err(error) => warn!(%error, "cannot check on kube-proxy's connections; will try again"),
+        }
+    }
+    info!("the takeover is complete: no connection from kube-proxy's time is left");
+    Ok(())
+}
+
+/// Removes what no inherited connection needs any more, and returns how many are open.
+fn release(frontends: &Frontends) -> io::Result<u64> {
+    ipset::destroy_unused()?;
+    let open = ipvs::retire(frontends)? + inherited::open_connections()? as u64;
+    if open == 0 {
+        nftables::delete_keeper()?;
+    }
+    Ok(open)
 }

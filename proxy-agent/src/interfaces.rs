@@ -1,0 +1,15 @@
+//! The addresses on this node's devices, as they are now.
+
+use std::io;
+use std::net::IpAddr;
+
+/// Each with its device's name.
+pub fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
+    let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
+        let address = interface.address?;
+        let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+        let ip = v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().into()))?;
+        Some((interface.interface_name, ip))
+    });
+    Ok(addresses.collect())
+}

@@ -1,0 +1,55 @@
+//! Which iptables chains are kube-proxy's. Both of iptables' back ends go by these rules.
+
+/// The tables that kube-proxy writes to.
+pub const TABLES: [&str; 3] = ["nat", "filter", "mangle"];
+
+/// Not among these are the kubelet's (`KUBE-FIREWALL`, `KUBE-KUBELET-CANARY`, `KUBE-IPTABLES-HINT`)
+/// and kube-router's, which also start with `KUBE-`.
+const NAMES: [&str; 11] = [
+    "KUBE-EXTERNAL-SERVICES",
+    "KUBE-FORWARD",
+    "KUBE-IPVS-FILTER",
+    "KUBE-IPVS-OUT-FILTER",
+    "KUBE-LOAD-BALANCER",
+    "KUBE-NODE-PORT",
+    "KUBE-NODEPORTS",
+    "KUBE-PROXY-CANARY",
+    "KUBE-PROXY-FIREWALL",
+    "KUBE-SERVICES",
+    "KUBE-SOURCE-RANGES-FIREWALL",
+];
+const PREFIXES: [&str; 6] = [
+    "KUBE-EXT-",
+    "KUBE-FW-",
+    "KUBE-SEP-",
+    "KUBE-SVC-",
+    "KUBE-SVL-",
+    "KUBE-XLB-",
+];
+const MARK_MASQ: &str = "KUBE-MARK-MASQ";
+/// kube-proxy's, but a CNI may borrow them for its host ports, and older kubelets make them too.
+const MASQUERADE: [&str; 2] = [MARK_MASQ, "KUBE-POSTROUTING"];
+
+/// Whether this chain shows that kube-proxy has been here.
+pub fn is_leftover(chain: &str) -> bool {
+    NAMES.contains(&chain) || PREFIXES.iter().any(|prefix| chain.starts_with(prefix))
+}
+
+/// What goes from one table: these chains, and each rule that jumps to one.
+#[derive(Clone, Copy)]
+pub struct Removal {
+    masquerade_is_borrowed: bool,
+}
+
+impl Removal {
+    /// `jumps` are the targets of the rules in every chain that is not [`is_leftover`].
+    pub fn given<'a>(mut jumps: impl Iterator<Item = &'a str>) -> Self {
+        Self {
+            masquerade_is_borrowed: jumps.any(|target| target == MARK_MASQ),
+        }
+    }
+
+    pub fn takes(self, chain: &str) -> bool {
+        is_leftover(chain) || (MASQUERADE.contains(&chain) && !self.masquerade_is_borrowed)
+    }
+}
