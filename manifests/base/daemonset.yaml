@@ -1,0 +1,102 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: ebpf-proxy
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: ebpf-proxy
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: ebpf-proxy
+  # A node takes one agent at a time, and its datapath serves between the two.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: ebpf-proxy
+    spec:
+      serviceAccountName: ebpf-proxy
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      enableServiceLinks: false
+      tolerations:
+        - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubernetes.io/os, operator: In, values: [linux]}
+                  - {key: ebpf-proxy/disabled, operator: DoesNotExist}
+      containers:
+        - name: proxy-agent
+          image: localhost/ebpf-proxy:0.1.0
+          command:
+            - proxy-agent
+            - --hostname-override=$(NODE_NAME)
+            - --host-root=/host
+            - --cgroup-root=/host/sys/fs/cgroup
+            - --remove-kube-proxy-rules
+          # The in-cluster address of the API server is a ClusterIP, which nobody serves yet:
+          #   kubectl -n kube-system create configmap ebpf-proxy \
+          #     --from-literal=apiServer=https://192.0.2.1:6443 --from-literal=clusterCIDR=10.244.0.0/16
+          args:
+            - --master=$(API_SERVER)
+            - --cluster-cidr=$(CLUSTER_CIDR)
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: API_SERVER
+              valueFrom:
+                configMapKeyRef: {name: ebpf-proxy, key: apiServer}
+            - name: CLUSTER_CIDR
+              valueFrom:
+                configMapKeyRef: {name: ebpf-proxy, key: clusterCIDR}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN, SYS_RESOURCE]
+            # The runtimes' default profiles forbid pinning under /sys/fs/bpf.
+            appArmorProfile: {type: Unconfined}
+            seLinuxOptions: {type: spc_t}
+          resources:
+            requests: {cpu: 50m, memory: 64Mi}
+          startupProbe:
+            httpGet: {path: /livez, port: 10256}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /livez, port: 10256}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /healthz, port: 10256}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: bpf, mountPath: /sys/fs/bpf}
+            - {name: cgroup, mountPath: /host/sys/fs/cgroup}
+            - {name: sysctls, mountPath: /host/proc/sys/net}
+            - {name: modules, mountPath: /host/sys/module}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+      volumes:
+        - name: bpf
+          hostPath: {path: /sys/fs/bpf, type: Directory}
+        - name: cgroup
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: sysctls
+          hostPath: {path: /proc/sys/net, type: Directory}
+        - name: modules
+          hostPath: {path: /sys/module, type: Directory}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}

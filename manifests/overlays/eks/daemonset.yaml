@@ -1,0 +1,32 @@
+# Reads the two ConfigMaps that EKS made for kube-proxy. The kubeconfig has the API server's real address.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: ebpf-proxy
+  namespace: kube-system
+spec:
+  template:
+    spec:
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubernetes.io/os, operator: In, values: [linux]}
+                  - {key: ebpf-proxy/disabled, operator: DoesNotExist}
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate, auto]}
+      containers:
+        - name: proxy-agent
+          args:
+            - --config=/var/lib/kube-proxy-config/config
+          env:
+            - {name: API_SERVER, $patch: delete}
+            - {name: CLUSTER_CIDR, $patch: delete}
+          volumeMounts:
+            - {name: kubeconfig, mountPath: /var/lib/kube-proxy, readOnly: true}
+            - {name: config, mountPath: /var/lib/kube-proxy-config, readOnly: true}
+      volumes:
+        - name: kubeconfig
+          configMap: {name: kube-proxy}
+        - name: config
+          configMap: {name: kube-proxy-config}
