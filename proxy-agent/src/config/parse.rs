@@ -6,12 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use proxy_common::Scheduler;
 
-fn parse_ip(text: &str) -> Option<IpAddr> {
-    text.parse().ok()
-}
-fn parse_cidr(text: &str) -> Option<IpNet> {
-    text.parse().ok()
-}
+use crate::model::address::{parse_cidr, parse_ip};
 
 pub fn switch(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use proxy_common::{Family, SetKind};
+use proxy_common::SetKind;
 use serde::{Deserialize, Serialize};
 
 use super::{Backend, Endpoint, Pod, PortName, Slice};
@@ -95,12 +95,10 @@ impl<'a> Candidates<'a> {
         zone: Option<&'a str>,
     ) -> Self {
         let mut all = Vec::new();
-        for slice in slices {
+        for slice in slices.filter(|slice| slice.family == port.family) {
             let ports = slice.ports.iter();
             for target in ports.filter(|p| p.name == port.name && p.protocol == port.protocol) {
-                let endpoints = slice.endpoints.iter();
-                let endpoints = endpoints.filter(|e| Family::of(e.address) == port.family);
-                all.extend(endpoints.map(|endpoint| Candidate {
+                all.extend(slice.endpoints.iter().map(|endpoint| Candidate {
                     backend: Backend {
                         address: SocketAddr::new(endpoint.address, target.number),
                         weight: weights.get(slice, endpoint),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use ipnet::IpNet;
-use proxy_common::Protocol;
+use proxy_common::{Family, Protocol};
 
 use super::{ObjectName, Placement, Problem, Steering, Taint};
 
@@ -58,6 +58,7 @@ pub struct Port {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Slice {
     pub service: ObjectName,
+    pub family: Family,
     pub ports: Box<[Port]>,
     pub endpoints: Box<[Endpoint]>,
     pub weight: Option<u16>,
@@ -81,7 +82,7 @@ pub struct Endpoint {
 }
 
 /// The node that the agent runs on.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     pub name: String,
     pub labels: Labels,

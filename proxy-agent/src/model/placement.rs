@@ -25,7 +25,7 @@ pub struct Term {
     match_fields: Vec<Requirement>,
 }
 
-#[derive(Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct Taint {
     pub key: String,

@@ -1,0 +1,139 @@
+//! Objects from the API server.
+
+mod client;
+mod pods;
+mod watch;
+mod watched;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::runtime::watcher::Config;
+use kube::{Api, Client};
+use tokio::sync::mpsc;
+
+pub use self::client::client;
+use self::pods::{Pending, PodWatches};
+use self::watch::{Seen, State, Watch};
+use self::watched::{Kind, Watched};
+use super::wire::{self, PROXY_NAME_LABEL};
+use super::{Sink, Update};
+use crate::model::Change;
+
+/// How long Services wait for the Node and the Pods, which refine them but may never come.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+struct Context {
+    client: Client,
+    node_name: Arc<str>,
+    sink: Sink,
+}
+
+pub async fn follow(client: Client, node_name: &str, sink: Sink) -> Infallible {
+    let context = Context {
+        client,
+        node_name: node_name.into(),
+        sink,
+    };
+    let (essential, mut essentials_listed) = mpsc::channel(1);
+    let (optional, mut options_listed) = mpsc::channel(1);
+    let announce = async {
+        essentials_listed.recv().await;
+        if tokio::time::timeout(PATIENCE, options_listed.recv())
+            .await
+            .is_err()
+        {
+            tracing::warn!("serving without the Node or some Pods, which are not listed yet");
+        }
+        context.sink.send(Update::Listed { complete: true }).await;
+    };
+    let watches = tokio::join!(
+        context.services(essential.clone(), optional.clone()),
+        context.slices(essential),
+        context.node(optional),
+        announce,
+    );
+    watches.0
+}
+
+impl Context {
+    fn watch<K: Kind>(&self, api: Api<Watched<K>>, config: Config) -> Watch<K> {
+        Watch::new(api, config, self.node_name.clone(), self.sink.clone())
+    }
+
+    fn watch_all<K: Kind>(&self, config: Config) -> Watch<K> {
+        self.watch(Api::all(self.client.clone()), config)
+    }
+
+    async fn services(&self, listing: Pending, listing_pods: Pending) -> Infallible {
+        let config = Config::default().labels(&format!("!{PROXY_NAME_LABEL}"));
+        let mut watch = self.watch_all::<wire::Service>(config);
+        let mut pods = PodWatches::new(self.clone());
+        let mut pending = Some((listing, listing_pods));
+        loop {
+            let mut changes = Vec::new();
+            for (name, service) in next_states(&mut watch).await {
+                let pending = pending.as_ref().map(|(_, pods)| pods);
+                changes.extend(pods.follow(&name, service.as_deref(), pending).await);
+                changes.push(Change::Service(name, service));
+            }
+            self.sink.changes(changes, watch.arrived).await;
+            pending = None;
+        }
+    }
+
+    async fn slices(&self, listing: Pending) -> Infallible {
+        let (owner, headless) = (wire::Slice::SERVICE_LABEL, wire::Slice::HEADLESS_LABEL);
+        let config = Config::default().labels(&format!("{owner},!{headless},!{PROXY_NAME_LABEL}"));
+        let mut watch = self.watch_all::<wire::Slice>(config);
+        let mut pending = Some(listing);
+        loop {
+            let states = next_states(&mut watch).await.into_iter();
+            let changes = states.map(|(name, slice)| Change::Slice(name, slice));
+            self.sink.changes(changes.collect(), watch.arrived).await;
+            drop(pending.take());
+        }
+    }
+
+    async fn node(&self, listing: Pending) -> Infallible {
+        let config = Config::default().fields(&format!("metadata.name={}", self.node_name));
+        let mut watch = self.watch_all::<wire::Node>(config);
+        let mut pending = Some(listing);
+        loop {
+            let node = match watch.next().await {
+                Seen::List(mut states) => states.pop().and_then(|(_, node)| node),
+                Seen::One((_, node)) => node,
+                Seen::Failure { forbidden } => {
+                    pending.take_if(|_| forbidden);
+                    continue;
+                }
+            };
+            match node {
+                Some(node) => {
+                    self.sink
+                        .changes(vec![Change::Node(node)], watch.arrived)
+                        .await
+                }
+                None => tracing::warn!(
+                    "there is no Node {:?}, so endpoints on this node may not be recognised; \
+                     if it has another name, give that with --hostname-override",
+                    self.node_name
+                ),
+            }
+            drop(pending.take());
+        }
+    }
+}
+
+/// Waits out failures. The first result is always a whole list.
+async fn next_states<K: Kind>(watch: &mut Watch<K>) -> Vec<State<K>> {
+    loop {
+        match watch.next().await {
+            Seen::List(states) => return states,
+            Seen::One(state) => return vec![state],
+            Seen::Failure { .. } => {}
+        }
+    }
+}

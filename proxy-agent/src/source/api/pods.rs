@@ -1,0 +1,115 @@
+//! A watch of Pods for each Service that needs them, by its selector and in its namespace.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use kube::Api;
+use kube::runtime::watcher::Config;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use super::Context;
+use super::watch::{Seen, Watch};
+use crate::model::{Change, Labels, ObjectName, Service};
+use crate::source::wire;
+
+const FORBIDDEN: &str =
+    "the agent may not list and watch Pods; apply the optional RBAC manifest for Pods";
+
+/// Held by a watch until it has listed or failed once. Its receiver ends when none is left.
+pub type Pending = mpsc::Sender<()>;
+
+pub struct PodWatches {
+    context: Context,
+    running: HashMap<ObjectName, Running>,
+}
+
+struct Running {
+    selector: Labels,
+    task: JoinHandle<()>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl PodWatches {
+    pub fn new(context: Context) -> Self {
+        Self {
+            context,
+            running: HashMap::new(),
+        }
+    }
+
+    /// Starts, replaces or stops the Service's watch. Returns the change that a stop makes.
+    pub async fn follow(
+        &mut self,
+        name: &ObjectName,
+        service: Option<&Service>,
+        pending: Option<&Pending>,
+    ) -> Option<Change> {
+        let wanted = service.and_then(|service| service.steering.pod_selector.as_ref());
+        if wanted == self.running.get(name).map(|running| &running.selector) {
+            return None;
+        }
+        if let Some(mut old) = self.running.remove(name) {
+            // Once it has ended, nothing of its can arrive after what comes next.
+            old.task.abort();
+            let _ = (&mut old.task).await;
+        }
+        let Some(selector) = wanted.cloned() else {
+            return Some(Change::Pods(name.clone(), None));
+        };
+        let pairs: Vec<_> = selector
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect();
+        let api = Api::namespaced(self.context.client.clone(), name.namespace());
+        let watch = self
+            .context
+            .watch(api, Config::default().labels(&pairs.join(",")));
+        let task = tokio::spawn(watch_pods(
+            self.context.clone(),
+            name.clone(),
+            watch,
+            pending.cloned(),
+        ));
+        self.running
+            .insert(name.clone(), Running { selector, task });
+        None
+    }
+}
+
+async fn watch_pods(
+    context: Context,
+    service: ObjectName,
+    mut watch: Watch<wire::Pod>,
+    mut pending: Option<Pending>,
+) {
+    let mut pods = BTreeMap::new();
+    loop {
+        let states = match watch.next().await {
+            Seen::List(states) => Ok(states),
+            // Most of a Pod's updates are to its status, and mean nothing here.
+            Seen::One((name, pod)) if pods.get(&name) == pod.as_ref() => continue,
+            Seen::One(state) => Ok(vec![state]),
+            Seen::Failure { forbidden: true } => Err(FORBIDDEN.to_owned()),
+            Seen::Failure { forbidden: false } => continue,
+        };
+        let all = states.map(|states| {
+            for (name, pod) in states {
+                match pod {
+                    Some(pod) => pods.insert(name, pod),
+                    None => pods.remove(&name),
+                };
+            }
+            pods.values().map(Arc::clone).collect()
+        });
+        let change = Change::Pods(service.clone(), Some(all));
+        context.sink.changes(vec![change], Instant::now()).await;
+        drop(pending.take());
+    }
+}

@@ -1,0 +1,132 @@
+//! The objects of all files together, and the changes that a file's new content makes to them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::content::{Content, Key, Object};
+use crate::model::{Change, Labels, ObjectName, Pod, Problem, Reason, selects};
+use crate::source::wire::{self, Convert};
+
+#[derive(Default)]
+pub struct Catalog {
+    files: HashMap<Arc<Path>, Vec<Key>>,
+    /// Sorted by file. The last one counts.
+    versions: HashMap<Key, Vec<(Arc<Path>, Object)>>,
+    changed: BTreeSet<Key>,
+    pods: BTreeMap<ObjectName, Arc<Pod>>,
+    pod_selectors: BTreeMap<ObjectName, Labels>,
+}
+
+impl Catalog {
+    /// Replaces what `path` holds, and returns the file's problems.
+    pub fn set(&mut self, path: &Arc<Path>, content: Content) -> Vec<Problem> {
+        let mut problems = content.problems;
+        let mut keys = Vec::with_capacity(content.objects.len());
+        for key in self.files.remove(path).unwrap_or_default() {
+            match content.objects.get(&key) {
+                Some(Some(_)) => {}
+                None if !content.broken => self.remove(path, key),
+                _ => keys.push(key),
+            }
+        }
+        for (key, object) in content.objects {
+            let Some(object) = object else { continue };
+            problems.extend(self.insert(path, &key, object));
+            keys.push(key);
+        }
+        if !keys.is_empty() {
+            self.files.insert(path.clone(), keys);
+        }
+        problems
+    }
+
+    /// The changes since the last call.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        let mut changes = Vec::new();
+        let mut reselect = false;
+        for key in mem::take(&mut self.changed) {
+            let current = self.versions.get(&key).and_then(|all| all.last());
+            let (kind, name) = key;
+            match (kind, current.map(|(_, object)| object.clone())) {
+                (_, Some(Object::Service(service))) => {
+                    if let Some(selector) = &service.steering.pod_selector {
+                        self.pod_selectors.insert(name.clone(), selector.clone());
+                        reselect = true;
+                    } else {
+                        changes.extend(self.stop_selecting(&name));
+                    }
+                    changes.push(Change::Service(name, Some(service)));
+                }
+                (wire::Service::KIND, None) => {
+                    changes.extend(self.stop_selecting(&name));
+                    changes.push(Change::Service(name, None));
+                }
+                (_, Some(Object::Slice(slice))) => changes.push(Change::Slice(name, Some(slice))),
+                (wire::Slice::KIND, None) => changes.push(Change::Slice(name, None)),
+                (_, Some(Object::Pod(pod))) => {
+                    self.pods.insert(name, pod);
+                    reselect = true;
+                }
+                (wire::Pod::KIND, None) => reselect |= self.pods.remove(&name).is_some(),
+                (_, Some(Object::Node(node))) => changes.push(Change::Node(node)),
+                // As with the API server, what was last known of the Node stays.
+                (_, None) => {}
+            }
+        }
+        if reselect {
+            changes.extend(
+                self.pod_selectors
+                    .iter()
+                    .map(|(name, selector)| self.select(name, selector)),
+            );
+        }
+        changes
+    }
+
+    fn stop_selecting(&mut self, service: &ObjectName) -> Option<Change> {
+        self.pod_selectors.remove(service)?;
+        Some(Change::Pods(service.clone(), None))
+    }
+
+    fn select(&self, service: &ObjectName, selector: &Labels) -> Change {
+        let namespace = service.namespace();
+        let pods = (self.pods.range(ObjectName::new(namespace, "")..))
+            .take_while(|(name, _)| name.namespace() == namespace)
+            .filter(|(_, pod)| selects(selector, &pod.labels));
+        Change::Pods(
+            service.clone(),
+            Some(Ok(pods.map(|(_, pod)| pod.clone()).collect())),
+        )
+    }
+
+    fn insert(&mut self, path: &Arc<Path>, key: &Key, object: Object) -> Option<Problem> {
+        let versions = self.versions.entry(key.clone()).or_default();
+        let position = versions.binary_search_by(|(file, _)| file.cmp(path));
+        if !position.is_ok_and(|index| versions[index].1 == object) {
+            versions.retain(|(file, _)| file != path);
+            versions.reserve_exact(1);
+            versions.insert(
+                position.unwrap_or_else(|index| index),
+                (path.clone(), object),
+            );
+            self.changed.insert(key.clone());
+        }
+        let (other, _) = versions.iter().find(|(file, _)| file != path)?;
+        let ((kind, name), other) = (key, other.display());
+        let message =
+            format!("{kind} {name} is also in {other}; the file whose name sorts last counts");
+        Some(Reason::InvalidObject.because(message))
+    }
+
+    fn remove(&mut self, path: &Arc<Path>, key: Key) {
+        if let Some(versions) = self.versions.get_mut(&key) {
+            versions.retain(|(file, _)| file != path);
+            if versions.is_empty() {
+                self.versions.remove(&key);
+            }
+        }
+        self.changed.insert(key);
+    }
+}

@@ -1,0 +1,86 @@
+//! Objects from a watched directory of manifests.
+
+mod catalog;
+mod content;
+mod directory;
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+pub use self::catalog::Catalog;
+pub use self::content::Content;
+use self::directory::Directory;
+use super::{Sink, Update};
+use crate::events::{Report, Subject};
+
+pub struct Files {
+    directory: Directory,
+    node_name: Arc<str>,
+    catalog: Catalog,
+    /// The files that were there at the start and have not been read whole yet. What is pinned
+    /// may have come from them.
+    unread: HashSet<Arc<Path>>,
+}
+
+impl Files {
+    pub fn open(path: &Path, node_name: &str) -> Result<Self> {
+        let context = || {
+            format!(
+                "--from-files: cannot watch the directory {}",
+                path.display()
+            )
+        };
+        Ok(Self {
+            directory: Directory::open(path).with_context(context)?,
+            node_name: node_name.into(),
+            catalog: Catalog::default(),
+            unread: HashSet::new(),
+        })
+    }
+
+    pub async fn follow(mut self, sink: Sink) -> Result<Infallible> {
+        let mut changed = self.directory.take_changed();
+        self.unread = changed.iter().map(|(path, _)| path.clone()).collect();
+        let mut announced = None;
+        loop {
+            let arrived = Instant::now();
+            for (path, exists) in changed {
+                self.load(path, exists, &sink).await?;
+            }
+            sink.changes(self.catalog.take_changes(), arrived).await;
+            let complete = self.unread.is_empty();
+            if announced.replace(complete) != Some(complete) {
+                sink.send(Update::Listed { complete }).await;
+            }
+            self.directory.wait().await;
+            changed = self.directory.take_changed();
+        }
+    }
+
+    async fn load(&mut self, path: Arc<Path>, exists: bool, sink: &Sink) -> Result<()> {
+        let mut content = Content::default();
+        if exists {
+            let (file, node_name) = (path.clone(), self.node_name.clone());
+            content = tokio::task::spawn_blocking(move || Content::read(&file, &node_name)).await?;
+            if self.directory.was_disturbed(&path) {
+                return Ok(());
+            }
+        }
+        if !content.broken && content.objects.values().all(Option::is_some) {
+            self.unread.remove(&path);
+        }
+        let problems = self.catalog.set(&path, content);
+        sink.send(Update::Report(Report::new(
+            Subject::File(path),
+            "",
+            problems,
+        )))
+        .await;
+        Ok(())
+    }
+}

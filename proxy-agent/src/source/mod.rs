@@ -1,0 +1,45 @@
+//! Where objects come from: the API server, or a directory of manifests.
+
+pub mod api;
+pub mod files;
+mod wire;
+
+use std::time::Instant;
+
+use tokio::sync::mpsc;
+
+use crate::events::Report;
+use crate::model::Change;
+
+#[derive(Debug)]
+pub enum Update {
+    /// Changes that belong together, and when they arrived.
+    Changes(Vec<Change>, Instant),
+    /// Every first list has been sent. It is not `complete` while a file has never been readable;
+    /// then this comes again when it is.
+    Listed { complete: bool },
+    /// All that now keeps a file or an object from being read.
+    Report(Report),
+}
+
+/// The way to the agent's loop. It is bounded, so a source waits while the loop is behind.
+#[derive(Clone)]
+pub struct Sink(mpsc::Sender<Update>);
+
+pub fn channel() -> (Sink, mpsc::Receiver<Update>) {
+    let (sender, receiver) = mpsc::channel(256);
+    (Sink(sender), receiver)
+}
+
+impl Sink {
+    async fn send(&self, update: Update) {
+        // The receiver goes only when the agent stops, and the sources with it.
+        let _ = self.0.send(update).await;
+    }
+
+    async fn changes(&self, changes: Vec<Change>, arrived: Instant) {
+        if !changes.is_empty() {
+            self.send(Update::Changes(changes, arrived)).await;
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! A document of any kind, decoded in one pass, so that a fault is reported at its own line.
+
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
+
+use super::{Metadata, Node, Pod, Service, Slice};
+
+/// The objects of one document: one, or a list's items.
+pub struct Manifest(pub Vec<Item>);
+
+pub enum Item {
+    Service(Box<Service>),
+    Slice(Box<Slice>),
+    Node(Box<Node>),
+    Pod(Box<Pod>),
+    /// Of a kind that we do not read.
+    Other(String),
+}
+
+impl<'de> Deserialize<'de> for Manifest {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Reader { implied_kind: "" }.deserialize(deserializer)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    /// The items of a `ServiceList` need not say that they are Services.
+    implied_kind: &'a str,
+}
+
+/// An object while its fields are read.
+#[derive(Default)]
+struct Parts {
+    kind: String,
+    api_version: Option<String>,
+    service: Service,
+    slice: Slice,
+    node: Node,
+    pod: Pod,
+    metadata: Metadata,
+    items: Vec<Item>,
+}
+
+impl<'de> DeserializeSeed<'de> for Reader<'_> {
+    type Value = Manifest;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Manifest, D::Error> {
+        deserializer.deserialize_map(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Reader<'_> {
+    type Value = Manifest;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a Kubernetes object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Manifest, A::Error> {
+        let mut parts = Parts {
+            kind: self.implied_kind.to_owned(),
+            ..Parts::default()
+        };
+        // These two can be read only once the kind is known, which is rarely after them.
+        let mut early = Map::new();
+        while let Some(key) = map.next_key::<String>()? {
+            if parts.kind.is_empty() && matches!(key.as_str(), "spec" | "status") {
+                early.insert(key, map.next_value::<Value>()?);
+            } else {
+                parts.read(&key, &mut map)?;
+            }
+        }
+        let mut early = de::value::MapDeserializer::new(early.into_iter());
+        while let Some(key) = early.next_key::<String>().map_err(de::Error::custom)? {
+            parts.read(&key, &mut early).map_err(de::Error::custom)?;
+        }
+        parts.finish().map(Manifest).map_err(de::Error::custom)
+    }
+}
+
+impl Parts {
+    /// The kind, or "foreign" for one of the same name in another group, like Knative's Service.
+    fn kind(&self) -> &str {
+        let group = self
+            .api_version
+            .as_ref()
+            .and_then(|text| text.split_once('/'));
+        match group {
+            None | Some(("discovery.k8s.io", _)) => &self.kind,
+            Some(_) => "foreign",
+        }
+    }
+
+    fn read<'de, A: MapAccess<'de>>(&mut self, key: &str, map: &mut A) -> Result<(), A::Error> {
+        match (key, self.kind()) {
+            ("kind", _) => self.kind = map.next_value()?,
+            ("apiVersion", _) => self.api_version = map.next_value()?,
+            ("metadata", _) => self.metadata = next(map)?,
+            ("spec", "Service") => self.service.spec = next(map)?,
+            ("status", "Service") => self.service.status = next(map)?,
+            ("spec", "Node") => self.node.spec = next(map)?,
+            ("status", "Node") => self.node.status = next(map)?,
+            ("spec", "Pod") => self.pod.spec = next(map)?,
+            ("status", "Pod") => self.pod.status = next(map)?,
+            ("addressType", "" | "EndpointSlice") => self.slice.address_type = map.next_value()?,
+            ("ports", "" | "EndpointSlice") => self.slice.ports = map.next_value()?,
+            ("endpoints", "" | "EndpointSlice") => self.slice.endpoints = map.next_value()?,
+            ("items", kind) if kind.is_empty() || kind.ends_with("List") => {
+                let implied_kind = kind.strip_suffix("List").unwrap_or_default();
+                self.items = map.next_value_seed(Items(Reader { implied_kind }))?;
+            }
+            _ => drop(map.next_value::<IgnoredAny>()?),
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Vec<Item>, String> {
+        let kind = self.kind().to_owned();
+        let metadata = self.metadata;
+        let item = match kind.as_str() {
+            "" => return Err("an object has no kind".to_owned()),
+            list if list.ends_with("List") => return Ok(self.items),
+            "Service" | "EndpointSlice" | "Node" | "Pod" if metadata.name().is_empty() => {
+                return Err(format!("an object of kind {kind} has no metadata.name"));
+            }
+            "Service" => Item::Service(Box::new(Service {
+                metadata,
+                ..self.service
+            })),
+            "EndpointSlice" => Item::Slice(Box::new(Slice {
+                metadata,
+                ..self.slice
+            })),
+            "Node" => Item::Node(Box::new(Node {
+                metadata,
+                ..self.node
+            })),
+            "Pod" => Item::Pod(Box::new(Pod {
+                metadata,
+                ..self.pod
+            })),
+            _ => Item::Other(self.kind),
+        };
+        Ok(vec![item])
+    }
+}
+
+fn next<'de, A: MapAccess<'de>, T: Deserialize<'de> + Default>(map: &mut A) -> Result<T, A::Error> {
+    map.next_value().map(Option::unwrap_or_default)
+}
+
+/// Reads a list's `items`, which may be `null`.
+struct Items<'a>(Reader<'a>);
+
+impl<'de> DeserializeSeed<'de> for Items<'_> {
+    type Value = Vec<Item>;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Vec<Item>, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Items<'_> {
+    type Value = Vec<Item>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of Kubernetes objects")
+    }
+
+    fn visit_unit<E>(self) -> Result<Vec<Item>, E> {
+        Ok(vec![])
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Item>, A::Error> {
+        let mut items = Vec::new();
+        while let Some(Manifest(more)) = list.next_element_seed(self.0)? {
+            items.extend(more);
+        }
+        Ok(items)
+    }
+}
