@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use proxy_common::{
-    Address, BackendKey, Member, Protocol, Service, ServiceId, SetKind, SlotKey, Stored,
+    Address, BackendKey, Member, Protocol, Scheduler, Service, ServiceId, SetKind, SlotKey, Stored,
 };
 
 use super::Map;
@@ -49,11 +49,11 @@ impl<A: Address> Backends<A> {
 
     pub fn update(&mut self, writer: &mut Writer, wanted: &ServicePort) -> Written {
         let result = self.write(writer, wanted);
-        let full = result.as_ref().is_err_and(|error| error.flag().is_some());
-        if full && self.service.is_some() {
-            // A backend that has gone must not keep its traffic for want of room for a new one.
+        if is_full(&result)
+            && let Some(live) = self.service
+        {
             // The caller hears of the first failure, and tries the whole change again later.
-            self.write(writer, &self.without_additions(wanted)).ok();
+            self.make_do(writer, live, wanted).ok();
         }
         result
     }
@@ -67,10 +67,29 @@ impl<A: Address> Backends<A> {
             std::mem::take(&mut self.sets[kind as usize]).discard(writer, self.first_slot(kind));
         }
         self.service = None;
-        for (key, _) in self.members.drain() {
-            writer.discard(self.id, Self::MEMBERS, key.as_bytes());
+        self.keep_members(writer, &Members::new())
+    }
+
+    /// A backend that has gone must not keep its traffic for want of room.
+    fn make_do(&mut self, writer: &mut Writer, live: Service, wanted: &ServicePort) -> Written {
+        let mut port = self.without_additions(live, wanted);
+        let result = self.write(writer, &port);
+        if !is_full(&result) || !live.scheduler.is_ordered() {
+            return result;
         }
-        Ok(())
+        // A second copy of the table does not fit. Picked at random, it can be edited in place.
+        port.scheduler = Scheduler::Random;
+        let unordered = Service {
+            scheduler: port.scheduler,
+            ..live
+        };
+        writer.put(self.id, Map::Services, self.id.as_bytes(), &unordered)?;
+        self.service = Some(unordered);
+        for kind in SetKind::ALL {
+            let first = self.first_slot(kind);
+            self.sets[kind as usize].discard_table(writer, first);
+        }
+        self.write(writer, &port)
     }
 
     /// A member is in the maps, with its flags, for as long as any slot can hand it out.
@@ -95,13 +114,20 @@ impl<A: Address> Backends<A> {
         if !needs_members {
             members.clear();
         }
-        for (key, _) in self.members.extract_if(|key, _| !members.contains_key(key)) {
-            writer.discard(self.id, Self::MEMBERS, key.as_bytes());
-        }
+        self.keep_members(writer, &members)?;
         for (key, member) in &members {
             self.put_member(writer, key, *member)?;
         }
-        self.members.shrink_to(2 * members.len());
+        Ok(())
+    }
+
+    fn keep_members(&mut self, writer: &mut Writer, wanted: &Members<A>) -> Written {
+        let gone = self.members.keys().filter(|key| !wanted.contains_key(key));
+        for key in gone.copied().collect::<Vec<_>>() {
+            writer.delete(self.id, Self::MEMBERS, key.as_bytes())?;
+            self.members.remove(&key);
+        }
+        self.members.shrink_to(2 * wanted.len());
         Ok(())
     }
 
@@ -174,7 +200,7 @@ impl<A: Address> Backends<A> {
     }
 
     /// The port as it is, less the backends that `wanted` has dropped.
-    fn without_additions(&self, wanted: &ServicePort) -> ServicePort {
+    fn without_additions(&self, live: Service, wanted: &ServicePort) -> ServicePort {
         let serves = |backend: &Backend| wanted.serving.binary_search(&backend.address).is_ok();
         let narrow = |kind, wanted: &[Backend]| {
             let mut backends = self.of(kind);
@@ -189,12 +215,10 @@ impl<A: Address> Backends<A> {
             cluster: narrow(SetKind::Cluster, &wanted.cluster),
             local: narrow(SetKind::Local, &wanted.local),
             overflow: narrow(SetKind::Overflow, &wanted.overflow),
+            scheduler: live.scheduler,
+            affinity_seconds: live.affinity_seconds,
             ..wanted.clone()
         };
-        if let Some(live) = self.service {
-            port.scheduler = live.scheduler;
-            port.affinity_seconds = live.affinity_seconds;
-        }
         port.prefer_local &= !port.local.is_empty();
         // Members that never got a slot give their room back.
         port.serving.retain(|&address| {
@@ -203,6 +227,10 @@ impl<A: Address> Backends<A> {
         });
         port
     }
+}
+
+fn is_full(result: &Written) -> bool {
+    result.as_ref().is_err_and(|error| error.flag().is_some())
 }
 
 fn holds(backends: &[Backend], address: SocketAddr) -> bool {

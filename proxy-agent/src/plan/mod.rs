@@ -13,6 +13,8 @@ mod port;
 mod ranges;
 mod recover;
 mod set;
+#[cfg(test)]
+mod tests;
 mod view;
 mod writer;
 
@@ -118,7 +120,10 @@ impl Planner {
     }
 
     /// The ports that were written since [`Self::watch`], of which that thread saw any mixture.
-    pub fn unwatch(&mut self) -> HashSet<ServiceId> {
+    pub fn unwatch(&mut self, seen: &Self) -> HashSet<ServiceId> {
+        // A mark that no frontend needs is no drift, but the next one to need it must set it.
+        let marked = &mut self.ledger.marked_ports;
+        marked.retain(|port| seen.ledger.marked_ports.contains(port));
         self.ledger.touched.take().unwrap_or_default()
     }
 

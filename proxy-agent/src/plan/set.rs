@@ -143,16 +143,19 @@ impl<A: Address> Slots<A> {
         }
     }
 
-    pub fn discard(self, writer: &mut Writer, first: SlotKey) {
-        let mut discard = |map, index| {
-            writer.discard(first.service, map, at(first, index).as_bytes());
-        };
-        if self.table != Digest::NO_TABLE {
-            (0..maglev::CHUNKS).for_each(|index| discard(Map::Maglev, index));
+    pub fn discard(mut self, writer: &mut Writer, first: SlotKey) {
+        self.discard_table(writer, first);
+        let count = self.slots.len() as u32;
+        for index in self.remains.unwrap_or_else(|| (0..count).collect()) {
+            writer.discard(first.service, Self::MAP, at(first, index).as_bytes());
         }
-        match self.remains {
-            Some(remains) => remains.iter().for_each(|&index| discard(Self::MAP, index)),
-            None => (0..self.slots.len() as u32).for_each(|index| discard(Self::MAP, index)),
+    }
+
+    pub fn discard_table(&mut self, writer: &mut Writer, first: SlotKey) {
+        if mem::take(&mut self.table) != Digest::NO_TABLE {
+            for index in 0..maglev::CHUNKS {
+                writer.discard(first.service, Map::Maglev, at(first, index).as_bytes());
+            }
         }
     }
 

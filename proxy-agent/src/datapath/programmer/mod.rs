@@ -115,7 +115,7 @@ impl Programmer {
     /// Services that someone else has changed become [owed](Self::owed). If none is, entries that
     /// belong to no Service are deleted now; otherwise after those Services are whole again.
     pub fn finish_check(&mut self, reading: Reading) -> Result<()> {
-        let touched = self.planner.unwatch();
+        let touched = self.planner.unwatch(&reading.seen);
         if self.planner.differs_from(&reading.seen, &touched) {
             drop(reading);
             self.reload()?;

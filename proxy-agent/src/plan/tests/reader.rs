@@ -1,0 +1,258 @@
+//! Reads the maps as the datapath does, with none of the plan's code, and panics where a packet
+//! would go wrong.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use proxy_common::{
+    BackendKey, Frontend, FrontendKey, MAGLEV_CHUNK, MAGLEV_SIZE, Member, Protocol, Scheduler,
+    Service, ServiceId, ServiceName, Set, SetKind, Slot, SlotKey, SourceRangeKey, Stored, V4, V6,
+    stride,
+};
+
+use super::fake::Contents;
+use crate::datapath::{Entry, Prefix, StoredAddress};
+use crate::plan::Map;
+
+/// What the maps mean: all of them but the ids, the generations and the order of unordered slots.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Meaning {
+    pub frontends: BTreeMap<(SocketAddr, Protocol), (String, Frontend)>,
+    pub ports: BTreeMap<String, Port>,
+    pub entries: BTreeMap<Map, usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub service: Service,
+    pub sets: [Vec<(SocketAddr, u16, u32)>; 3],
+    pub tables: Vec<Vec<u8>>,
+    pub members: BTreeMap<SocketAddr, Member>,
+    pub ranges: BTreeSet<IpNet>,
+}
+
+impl Port {
+    pub fn backends(&self, kind: SetKind) -> BTreeSet<SocketAddr> {
+        self.sets[kind as usize].iter().map(|slot| slot.0).collect()
+    }
+}
+
+pub fn read(contents: &Contents) -> Meaning {
+    let mut meaning = Meaning::default();
+    let reader = Reader(contents);
+    reader.family::<V4>(&mut meaning);
+    reader.family::<V6>(&mut meaning);
+    for (&map, entries) in contents {
+        if map != Map::FrontendPorts && !entries.is_empty() {
+            meaning.entries.insert(map, entries.len());
+        }
+    }
+    meaning
+}
+
+struct Reader<'a>(&'a Contents);
+
+impl Reader<'_> {
+    fn bytes(&self, map: Map, key: &impl Stored) -> &[u8] {
+        let value = self.0.get(&map).and_then(|map| map.get(key.as_bytes()));
+        value.unwrap_or_else(|| panic!("{map} lacks {:?}", key.as_bytes()))
+    }
+
+    fn get<V: Entry>(&self, map: Map, key: &impl Stored) -> V {
+        parse(self.bytes(map, key))
+    }
+
+    fn all<K: Entry, V: Entry>(&self, map: Map) -> impl Iterator<Item = (K, V)> {
+        let entries = self.0.get(&map).into_iter().flatten();
+        entries.map(|(key, value)| (parse(key), parse(value)))
+    }
+
+    fn name(&self, id: ServiceId) -> (String, ServiceName) {
+        let name: ServiceName = self.get(Map::Names, &id);
+        let text = str::from_utf8(&name.text).unwrap().trim_end_matches('\0');
+        (
+            format!("{text} {:?} {:?}", name.protocol, name.family),
+            name,
+        )
+    }
+
+    fn family<A: StoredAddress>(&self, meaning: &mut Meaning) {
+        for (id, service) in self.all::<ServiceId, Service>(Map::Services) {
+            let (text, name) = self.name(id);
+            if name.family == A::FAMILY {
+                let port = self.port::<A>(id, service, name.protocol);
+                assert_eq!(meaning.ports.insert(text, port), None, "a port has two ids");
+            }
+        }
+        for (key, frontend) in self.all::<FrontendKey<A>, Frontend>(Map::Frontends(A::FAMILY)) {
+            assert_eq!(self.get::<u8>(Map::FrontendPorts, &u32::from(key.port)), 1);
+            let (text, _) = self.name(frontend.service);
+            assert!(meaning.ports.contains_key(&text), "{key:?} leads nowhere");
+            let address = SocketAddr::new(key.address.to_ip(), key.port);
+            let frontend = Frontend {
+                service: 0,
+                ..frontend
+            };
+            meaning
+                .frontends
+                .insert((address, key.protocol), (text, frontend));
+        }
+    }
+
+    fn port<A: StoredAddress>(
+        &self,
+        id: ServiceId,
+        mut service: Service,
+        protocol: Protocol,
+    ) -> Port {
+        let members: BTreeMap<_, _> = self
+            .all::<BackendKey<A>, Member>(Map::Members(A::FAMILY))
+            .filter(|(key, _)| key.service == id)
+            .map(|(key, member)| (SocketAddr::new(key.address.to_ip(), key.port), member))
+            .collect();
+        let ranges = self
+            .all::<Prefix<SourceRangeKey<A>>, u8>(Map::SourceRanges(A::FAMILY))
+            .filter(|(prefix, _)| prefix.key.service == id)
+            .map(|(prefix, _)| {
+                IpNet::new_assert(prefix.key.address.to_ip(), prefix.bits as u8 - 32)
+            })
+            .collect();
+        let mut tables = Vec::new();
+        let sets = SetKind::ALL.map(|kind| {
+            let set = service.set(kind);
+            let key = |index| SlotKey::new(id, kind, set.generation, index);
+            let slots = self.slots::<A>(key, set, service.scheduler);
+            if protocol == Protocol::Udp || service.affinity_seconds != 0 {
+                let is_member = |address| members.get(address).is_some_and(|m| m.is_in(kind));
+                assert!(
+                    slots.iter().all(|slot| is_member(&slot.0)),
+                    "{slots:?} {members:?}"
+                );
+            }
+            if service.scheduler == Scheduler::Maglev && set.count > 1 {
+                tables.push(self.table(key, set));
+            }
+            slots
+        });
+        for set in [
+            &mut service.cluster,
+            &mut service.local,
+            &mut service.overflow,
+        ] {
+            set.generation = 0;
+        }
+        Port {
+            service,
+            sets,
+            tables,
+            members,
+            ranges,
+        }
+    }
+
+    fn slots<A: StoredAddress>(
+        &self,
+        key: impl Fn(u32) -> SlotKey,
+        set: &Set,
+        scheduler: Scheduler,
+    ) -> Vec<(SocketAddr, u16, u32)> {
+        let slot = |index| {
+            let slot: Slot<A> = self.get(Map::Slots(A::FAMILY), &key(index));
+            assert_ne!(slot.weight, 0);
+            let address = SocketAddr::new(slot.address.to_ip(), slot.port);
+            (address, slot.weight, slot.cumulative_weight)
+        };
+        let mut slots: Vec<_> = (0..set.count).map(slot).collect();
+        if scheduler.is_ordered() {
+            assert!(slots.is_sorted_by(|a, b| a.0 < b.0), "{slots:?}");
+        }
+        if let (Scheduler::WeightedRoundRobin, Some(last)) = (scheduler, slots.last()) {
+            assert_eq!((set.total_weight, set.stride), (last.2, stride(last.2)));
+            let total: u32 = slots.iter().map(|slot| u32::from(slot.1)).sum();
+            let mut before = 0;
+            for &(_, weight, cumulative) in &slots {
+                assert_eq!((cumulative - before) * total, u32::from(weight) * last.2);
+                before = cumulative;
+            }
+        }
+        slots.sort_unstable();
+        slots
+    }
+
+    /// Every chunk is looked up, and the first is checked entry by entry.
+    fn table(&self, key: impl Fn(u32) -> SlotKey, set: &Set) -> Vec<u8> {
+        let chunks = 0..MAGLEV_SIZE.div_ceil(MAGLEV_CHUNK);
+        let chunks: Vec<_> = chunks.map(|at| self.bytes(Map::Maglev, &key(at))).collect();
+        let mut indexes = chunks[0].as_chunks().0.iter();
+        assert!(indexes.all(|index| u32::from(u16::from_ne_bytes(*index)) < set.count));
+        chunks.concat()
+    }
+}
+
+fn parse<T: Entry>(bytes: &[u8]) -> T {
+    T::try_read_from_bytes(bytes).unwrap_or_else(|_| panic!("invalid entry {bytes:?}"))
+}
+
+/// Checks a state on the way from `before` to `after`: what holds in both holds throughout.
+pub fn assert_between(before: &Meaning, now: &Meaning, after: &Meaning) {
+    for (name, port) in &now.ports {
+        let ends = [before, after].map(|end| end.ports.get(name));
+        let ranges = ends.iter().flatten().flat_map(|end| &end.ranges);
+        assert!(port.ranges.is_subset(&ranges.copied().collect()), "{name}");
+        for kind in SetKind::ALL {
+            let [old, new] = ends.map(|end| end.map(|end| end.backends(kind)).unwrap_or_default());
+            let backends = port.backends(kind);
+            assert!(backends.is_subset(&(&old | &new)), "{name} has a stranger");
+            assert!(
+                backends.is_superset(&(&old & &new)),
+                "{name} lost a backend"
+            );
+            assert!(
+                !backends.is_empty() || old.is_empty() || new.is_empty(),
+                "{name} is empty"
+            );
+        }
+    }
+    for (key, (name, frontend)) in &now.frontends {
+        let port = &now.ports[name];
+        let owned = |end: &'_ Meaning| {
+            let (_, frontend) = end.frontends.get(key).filter(|(owner, _)| owner == name)?;
+            Some((*frontend, end.ports[name].clone()))
+        };
+        let ends = [owned(before), owned(after)];
+        let is_end = |(end, _): &(Frontend, Port)| end == frontend;
+        assert!(ends.iter().flatten().any(is_end), "{key:?} is {frontend:?}");
+        if let [Some(old), Some(new)] = &ends {
+            let serves = |frontend: &Frontend, port: &Port| {
+                !port.sets[usize::from(frontend.local_policy)].is_empty()
+            };
+            assert!(serves(frontend, port) || !serves(&old.0, &old.1) || !serves(&new.0, &new.1));
+        }
+        for range in before
+            .ports
+            .values()
+            .chain(after.ports.values())
+            .flat_map(|port| &port.ranges)
+        {
+            let admits = |frontend: &Frontend, port: &Port| {
+                !frontend.restricted || port.ranges.iter().any(|open| open.contains(range))
+            };
+            let answers = ends
+                .each_ref()
+                .map(|end| end.as_ref().map(|end| admits(&end.0, &end.1)));
+            match (answers, admits(frontend, port)) {
+                ([None | Some(false), Some(false)], true) => panic!("{key:?} opened to {range}"),
+                ([None | Some(true), Some(true)], false) => panic!("{key:?} closed to {range}"),
+                _ => {}
+            }
+        }
+    }
+    for key in before
+        .frontends
+        .keys()
+        .filter(|key| after.frontends.contains_key(key))
+    {
+        assert!(now.frontends.contains_key(key), "{key:?} is absent");
+    }
+}
