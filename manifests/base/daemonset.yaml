@@ -69,11 +69,12 @@ spec:
             seLinuxOptions: {type: spc_t}
           resources:
             requests: {cpu: 50m, memory: 64Mi}
+          # /livez passes after the first sync, which an outage of the API server can hold up.
           startupProbe:
             httpGet: {path: /livez, port: 10256}
             periodSeconds: 2
             timeoutSeconds: 5
-            failureThreshold: 150
+            failureThreshold: 1800
           livenessProbe:
             httpGet: {path: /livez, port: 10256}
             timeoutSeconds: 5

@@ -74,11 +74,12 @@ spec:
           {{- with .Values.resources }}
           resources: {{ toJson . }}
           {{- end }}
+          # /livez passes after the first sync, which an outage of the API server can hold up.
           startupProbe:
             httpGet: {path: /livez, port: {{ .Values.healthPort }} }
             periodSeconds: 2
             timeoutSeconds: 5
-            failureThreshold: 150
+            failureThreshold: 1800
           livenessProbe:
             httpGet: {path: /livez, port: {{ .Values.healthPort }} }
             timeoutSeconds: 5

@@ -53,10 +53,10 @@ struct NameBody {
 }
 
 impl Health {
-    /// `/livez` passes while the first lists are awaited: a restart would not bring them sooner.
+    /// `/livez` passes from the first sync on, while changes are applied in time.
     pub fn livez(&self) -> Answer<ProxyBody> {
         let state = self.state();
-        proxy_answer(&state, self.keeps_up(&state), None)
+        proxy_answer(&state, self.serves(&state), None)
     }
 
     /// `/healthz` passes when balancers should send traffic to this node.
@@ -94,13 +94,9 @@ impl Health {
         self.state().last_applied.is_some()
     }
 
-    fn keeps_up(&self, state: &State) -> bool {
-        let late = |since: tokio::time::Instant| since.elapsed() >= self.0.patience;
-        state.last_applied.is_none() || !state.oldest_queued.is_some_and(late)
-    }
-
     fn serves(&self, state: &State) -> bool {
-        state.last_applied.is_some() && self.keeps_up(state)
+        let late = |since: tokio::time::Instant| since.elapsed() >= self.0.patience;
+        state.last_applied.is_some() && !state.oldest_queued.is_some_and(late)
     }
 }
 
@@ -130,4 +126,85 @@ fn proxy_answer(state: &State, healthy: bool, node_eligible: Option<bool>) -> An
         healthy,
     };
     Answer { passes, body }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::{json, to_value};
+    use tokio::time::advance;
+
+    use super::*;
+    use crate::health::ServiceHealth;
+
+    const PERIOD: Duration = Duration::from_secs(30);
+
+    fn passes(health: &Health) -> [bool; 2] {
+        [health.livez().passes, health.healthz().passes]
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_change_may_wait_two_sync_periods() {
+        let health = Health::new(PERIOD);
+        assert_eq!(passes(&health), [false; 2]);
+        health.applied();
+        advance(PERIOD * 10).await;
+        for _ in 0..2 {
+            health.queued();
+            assert_eq!(passes(&health), [true; 2]);
+            advance(PERIOD).await;
+        }
+        assert_eq!(passes(&health), [false; 2]);
+        health.applied();
+        assert_eq!(passes(&health), [true; 2]);
+    }
+
+    #[test]
+    fn only_healthz_minds_the_nodes_eligibility() {
+        let health = Health::new(PERIOD);
+        health.applied();
+        health.set_node_eligible(false);
+        assert_eq!(passes(&health), [true, false]);
+        let body = to_value(health.healthz().body).unwrap();
+        assert_eq!(
+            [
+                &body["healthy"],
+                &body["nodeEligible"],
+                &body["status"]["IPv6"]["healthy"]
+            ],
+            [true, false, true]
+        );
+        assert_eq!(
+            to_value(health.livez().body).unwrap().get("nodeEligible"),
+            None
+        );
+    }
+
+    #[test]
+    fn a_service_passes_where_its_outside_traffic_is_taken() {
+        let (health, name) = (Health::new(PERIOD), ObjectName::new("shop", "web"));
+        health.applied();
+        let cases = [
+            (0, false, true, (true, 0)),
+            (0, true, true, (false, 0)),
+            (2, true, true, (true, 2)),
+            (2, false, false, (false, 0)),
+        ];
+        for (local_endpoints, external_policy_local, open, expected) in cases {
+            let service = ServiceHealth {
+                local_endpoints,
+                external_policy_local,
+                open,
+                health_check_node_port: None,
+            };
+            health.set_service(&name, Some(service));
+            let answer = health.service(&name).unwrap();
+            assert_eq!((answer.passes, answer.body.weight), expected);
+            let body = json!({"service": {"namespace": "shop", "name": "web"}, "localEndpoints": local_endpoints, "serviceProxyHealthy": true});
+            assert_eq!(to_value(answer.body).unwrap(), body);
+        }
+        health.set_service(&name, None);
+        assert!(health.service(&name).is_none());
+    }
 }
