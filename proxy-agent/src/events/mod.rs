@@ -28,10 +28,10 @@ pub enum Subject {
 /// All that is now wrong with one subject.
 #[derive(Debug)]
 pub struct Report {
-    subject: Subject,
+    pub subject: Subject,
     /// The object's, by which `kubectl describe` finds its Events.
     uid: String,
-    problems: Vec<Problem>,
+    pub problems: Vec<Problem>,
 }
 
 impl Report {

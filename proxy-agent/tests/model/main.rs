@@ -30,11 +30,13 @@ fn play(case: &str) -> String {
         let input = input.collect::<Vec<_>>().join("\n").trim_end().to_owned();
         fs::write(&scratch, &input).unwrap();
         let file = Path::new(heading.split(':').next().unwrap()).into();
-        let problems = catalog.set(&file, Content::read(scratch.path(), NODE));
+        catalog.set(&file, Content::read(scratch.path(), NODE));
         for change in catalog.take_changes() {
             model.apply(change);
         }
-        let mut lines: Vec<_> = problems.iter().map(render::problem).collect();
+        let reports = catalog.take_reports();
+        let problems = reports.iter().flat_map(|report| &report.problems);
+        let mut lines: Vec<_> = problems.map(render::problem).collect();
         for name in model.take_touched() {
             lines.extend(render::service(
                 &name,

@@ -6,7 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::content::{Content, Key, Object};
-use crate::model::{Change, Labels, ObjectName, Pod, Problem, Reason, selects};
+use crate::events::{Report, Subject};
+use crate::model::{Change, Labels, ObjectName, Pod, Reason, selects};
 use crate::source::wire::{self, Convert};
 
 #[derive(Default)]
@@ -15,14 +16,21 @@ pub struct Catalog {
     /// Sorted by file. The last one counts.
     versions: HashMap<Key, Vec<(Arc<Path>, Object)>>,
     changed: BTreeSet<Key>,
+    /// The objects whose versions differ.
+    conflicts: BTreeSet<Key>,
+    reports: Vec<Report>,
     pods: BTreeMap<ObjectName, Arc<Pod>>,
     pod_selectors: BTreeMap<ObjectName, Labels>,
 }
 
 impl Catalog {
-    /// Replaces what `path` holds, and returns the file's problems.
-    pub fn set(&mut self, path: &Arc<Path>, content: Content) -> Vec<Problem> {
-        let mut problems = content.problems;
+    /// Replaces what `path` holds.
+    pub fn set(&mut self, path: &Arc<Path>, content: Content) {
+        self.reports.push(Report::new(
+            Subject::File(path.clone()),
+            "",
+            content.problems,
+        ));
         let mut keys = Vec::with_capacity(content.objects.len());
         for key in self.files.remove(path).unwrap_or_default() {
             match content.objects.get(&key) {
@@ -33,13 +41,17 @@ impl Catalog {
         }
         for (key, object) in content.objects {
             let Some(object) = object else { continue };
-            problems.extend(self.insert(path, &key, object));
+            self.insert(path, &key, object);
             keys.push(key);
         }
         if !keys.is_empty() {
             self.files.insert(path.clone(), keys);
         }
-        problems
+    }
+
+    /// What is to be said of the files and objects that have changed. Call after [`Self::take_changes`].
+    pub fn take_reports(&mut self) -> Vec<Report> {
+        mem::take(&mut self.reports)
     }
 
     /// The changes since the last call.
@@ -47,6 +59,7 @@ impl Catalog {
         let mut changes = Vec::new();
         let mut reselect = false;
         for key in mem::take(&mut self.changed) {
+            self.compare_versions(&key);
             let current = self.versions.get(&key).and_then(|all| all.last());
             let (kind, name) = key;
             match (kind, current.map(|(_, object)| object.clone())) {
@@ -101,7 +114,7 @@ impl Catalog {
         )
     }
 
-    fn insert(&mut self, path: &Arc<Path>, key: &Key, object: Object) -> Option<Problem> {
+    fn insert(&mut self, path: &Arc<Path>, key: &Key, object: Object) {
         let versions = self.versions.entry(key.clone()).or_default();
         let position = versions.binary_search_by(|(file, _)| file.cmp(path));
         if !position.is_ok_and(|index| versions[index].1 == object) {
@@ -113,11 +126,25 @@ impl Catalog {
             );
             self.changed.insert(key.clone());
         }
-        let (other, _) = versions.iter().find(|(file, _)| file != path)?;
-        let ((kind, name), other) = (key, other.display());
-        let message =
-            format!("{kind} {name} is also in {other}; the file whose name sorts last counts");
-        Some(Reason::InvalidObject.because(message))
+    }
+
+    fn compare_versions(&mut self, key: &Key) {
+        let conflict = self.versions.get(key).and_then(|versions| {
+            let ((winner, counted), others) = versions.split_last()?;
+            let (loser, _) = others.iter().find(|(_, other)| other != counted)?;
+            let (winner, loser) = (winner.display(), loser.display());
+            Some(Reason::InvalidObject.because(format!(
+                "ignoring the version in {loser} for that in {winner}"
+            )))
+        });
+        if conflict.is_some() {
+            self.conflicts.insert(key.clone());
+        } else if !self.conflicts.remove(key) {
+            return;
+        }
+        let subject = Subject::Unusable(key.0, key.1.clone());
+        self.reports
+            .push(Report::new(subject, "", Vec::from_iter(conflict)));
     }
 
     fn remove(&mut self, path: &Arc<Path>, key: Key) {

@@ -16,7 +16,6 @@ pub use self::catalog::Catalog;
 pub use self::content::Content;
 use self::directory::Directory;
 use super::{Sink, Update};
-use crate::events::{Report, Subject};
 
 pub struct Files {
     directory: Directory,
@@ -50,9 +49,12 @@ impl Files {
         loop {
             let arrived = Instant::now();
             for (path, exists) in changed {
-                self.load(path, exists, &sink).await?;
+                self.load(path, exists).await?;
             }
             sink.changes(self.catalog.take_changes(), arrived).await;
+            for report in self.catalog.take_reports() {
+                sink.send(Update::Report(report)).await;
+            }
             let complete = self.unread.is_empty();
             if announced.replace(complete) != Some(complete) {
                 sink.send(Update::Listed { complete }).await;
@@ -62,7 +64,7 @@ impl Files {
         }
     }
 
-    async fn load(&mut self, path: Arc<Path>, exists: bool, sink: &Sink) -> Result<()> {
+    async fn load(&mut self, path: Arc<Path>, exists: bool) -> Result<()> {
         let mut content = Content::default();
         if exists {
             let (file, node_name) = (path.clone(), self.node_name.clone());
@@ -74,13 +76,7 @@ impl Files {
         if !content.broken && content.objects.values().all(Option::is_some) {
             self.unread.remove(&path);
         }
-        let problems = self.catalog.set(&path, content);
-        sink.send(Update::Report(Report::new(
-            Subject::File(path),
-            "",
-            problems,
-        )))
-        .await;
+        self.catalog.set(&path, content);
         Ok(())
     }
 }

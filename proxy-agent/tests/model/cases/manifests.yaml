@@ -59,7 +59,7 @@ endpoints:
 kind: Service
 metadata: {name: good}
 spec: {clusterIP: 10.96.0.4, ports: [{port: 80}]}
-#> InvalidObject: Service default/good is also in list; the file whose name sorts last counts
+#> InvalidObject: ignoring the version in list for that in other
 #> default/good
 #>   /TCP V4
 #>     ClusterIp 10.96.0.4:80
