@@ -1,6 +1,6 @@
 //! What one file holds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -45,6 +45,7 @@ impl Content {
                 Fault::Unreadable(_) | Fault::TooLarge(_) => vec![],
             }
         });
+        let mut skipped = BTreeSet::new();
         for item in manifests.into_iter().flat_map(|Manifest(items)| items) {
             match item {
                 Item::Service(service) => content.add(*service, node_name, Object::Service),
@@ -57,8 +58,11 @@ impl Content {
                         .problems
                         .push(Reason::InvalidObject.because(message));
                 }
-                Item::Other(kind) => tracing::debug!("{}: skipping a {kind}", path.display()),
+                Item::Other(kind) => drop(skipped.insert(kind)),
             }
+        }
+        if !skipped.is_empty() {
+            tracing::info!("{}: skipping the kinds {skipped:?}", path.display());
         }
         content
     }

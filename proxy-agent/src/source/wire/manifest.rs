@@ -6,7 +6,9 @@ use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use super::{Metadata, Node, Pod, Service, Slice};
+use super::{Convert, Metadata, Node, Pod, Service, Slice};
+
+const KINDS: [&str; 4] = [Service::KIND, Slice::KIND, Node::KIND, Pod::KIND];
 
 /// The objects of one document: one, or a list's items.
 pub struct Manifest(pub Vec<Item>);
@@ -99,6 +101,9 @@ impl Parts {
         match (key, self.kind()) {
             ("kind", _) => self.kind = map.next_value()?,
             ("apiVersion", _) => self.api_version = map.next_value()?,
+            ("metadata", kind) if KINDS.contains(&kind) => {
+                self.metadata = map.next_value::<Named>()?.0
+            }
             ("metadata", _) => self.metadata = next(map)?,
             ("spec", "Service") => self.service.spec = next(map)?,
             ("status", "Service") => self.service.status = next(map)?,
@@ -122,9 +127,14 @@ impl Parts {
         let kind = self.kind().to_owned();
         let metadata = self.metadata;
         let item = match kind.as_str() {
-            "" => return Err("an object has no kind".to_owned()),
+            "" => {
+                return Err(format!(
+                    "the object named {:?} has no kind",
+                    metadata.name()
+                ));
+            }
             list if list.ends_with("List") => return Ok(self.items),
-            "Service" | "EndpointSlice" | "Node" | "Pod" if metadata.name().is_empty() => {
+            kind if KINDS.contains(&kind) && metadata.name().is_empty() => {
                 return Err(format!("an object of kind {kind} has no metadata.name"));
             }
             "Service" => Item::Service(Box::new(Service {
@@ -143,9 +153,34 @@ impl Parts {
                 metadata,
                 ..self.pod
             })),
+            kind if KINDS
+                .iter()
+                .any(|ours| ours.eq_ignore_ascii_case(kind.trim())) =>
+            {
+                return Err(format!(
+                    "the kind {kind:?} is not spelt as one of {}",
+                    KINDS.join(", ")
+                ));
+            }
             _ => Item::Other(self.kind),
         };
         Ok(vec![item])
+    }
+}
+
+/// Checked while it is read, so that the fault has a line.
+#[derive(Deserialize)]
+#[serde(try_from = "Metadata")]
+struct Named(Metadata);
+
+impl TryFrom<Metadata> for Named {
+    type Error = &'static str;
+
+    fn try_from(metadata: Metadata) -> Result<Self, Self::Error> {
+        match metadata.name() {
+            "" => Err("metadata has no name"),
+            _ => Ok(Self(metadata)),
+        }
     }
 }
 

@@ -95,7 +95,6 @@ fn labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Labels, D::Error
 #[serde(rename_all = "UPPERCASE")]
 enum Protocol {
     #[default]
-    #[serde(alias = "")]
     Tcp,
     Udp,
     Sctp,
