@@ -20,6 +20,15 @@ stored_enum! {
 impl Family {
     pub const ALL: [Self; 2] = [Self::V4, Self::V6];
 
+    /// Its place in an array that has a value for each family.
+    #[inline(always)]
+    pub const fn index(self) -> u32 {
+        match self {
+            Self::V4 => 0,
+            Self::V6 => 1,
+        }
+    }
+
     pub fn of(address: IpAddr) -> Self {
         match address {
             IpAddr::V4(_) => Self::V4,

@@ -8,6 +8,17 @@ pub struct Sum(u64);
 
 impl Sum {
     #[inline(always)]
+    pub fn of<const N: usize>(words: &[u32; N]) -> Self {
+        words.iter().fold(Self::default(), |sum, &word| sum.plus(word))
+    }
+
+    /// What TCP, UDP and ICMPv6 checksums cover of the IP header.
+    #[inline(always)]
+    pub fn pseudo_header<A: Address>(source: &A, destination: &A, protocol: u8, len: u32) -> Self {
+        Self::of(&source.words()).and(Self::of(&destination.words())).plus(u32::from(protocol).to_be()).plus(len.to_be())
+    }
+
+    #[inline(always)]
     pub fn plus(self, word: u32) -> Self {
         Self(self.0 + u64::from(word))
     }
@@ -21,11 +32,6 @@ impl Sum {
     #[inline(always)]
     pub fn replacing(self, old: u32, new: u32) -> Self {
         self.plus(!old).plus(new)
-    }
-
-    #[inline(always)]
-    pub fn plus_address<A: Address>(self, address: &A) -> Self {
-        (0..A::WORDS).fold(self, |sum, index| sum.plus(address.word(index)))
     }
 
     #[inline(always)]

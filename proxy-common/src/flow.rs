@@ -4,7 +4,7 @@
 //! gets it. A [`Flow`] holds them and the connection's state. Each place where a packet is
 //! rewritten has a [`Leg`], so that an established flow costs one lookup there.
 
-use crate::{Address, BackendKey, Protocol, ServiceId};
+use crate::{Address, BackendKey, Family, Protocol, ServiceId};
 
 /// Time in the maps: `CLOCK_MONOTONIC` in units of 2^27 ns, about an eighth of a second, so that
 /// 32 bits last 18 years.
@@ -20,6 +20,9 @@ pub const fn seconds_to_ticks(seconds: u32) -> u32 {
 }
 
 pub const TICK_SHIFT: u32 = 27;
+
+/// Room in the rings `newest_v*`.
+pub const NEWEST_FLOWS: u32 = 16384;
 
 stored_enum! {
     pub enum Side {
@@ -115,15 +118,25 @@ stored! {
         /// Tells a retried SYN from a new connection on the same port.
         pub initial_sequence: u32,
         pub opened: u32,
+        /// When the timer next fires.
+        pub due: u32,
         pub path: Path,
         pub same_bridge: bool,
-        pub _pad: [u8; 2],
+        pub _pad: [u8; 6],
     }
 
     /// What has been seen of a flow. Each CPU sets bits atomically.
     #[derive(Default)]
     pub struct State {
         pub bits: u32,
+    }
+
+    /// The input of the program `adopt_flow`.
+    pub struct Adoption<A> {
+        /// Room for the Ethernet header that the kernel takes a packet to start with.
+        pub _header: [u8; 15],
+        pub family: Family,
+        pub key: Tuple<A>,
     }
 
     /// Idle times after which a flow ends, in seconds.
@@ -154,6 +167,13 @@ impl<A: Address> Tuple<A> {
         Self { side, ..*self }
     }
 
+    /// Source and destination, as they lie in an IP header.
+    #[inline(always)]
+    pub fn addresses(&self) -> &[A; 2] {
+        // SAFETY: the type is `repr(C)`, and starts with these two fields.
+        unsafe { &*core::ptr::from_ref(self).cast() }
+    }
+
     /// Whether addresses and ports are the same.
     #[inline(always)]
     pub fn is(&self, other: &Self) -> bool {
@@ -161,6 +181,14 @@ impl<A: Address> Tuple<A> {
             & self.destination.is(&other.destination)
             & (self.source_port == other.source_port)
             & (self.destination_port == other.destination_port)
+    }
+}
+
+impl Hop {
+    /// A device with no link header has none.
+    #[inline(always)]
+    pub fn has_macs(&self) -> bool {
+        self.macs.destination.iter().fold(0, |any, byte| any | byte) != 0
     }
 }
 
@@ -301,10 +329,8 @@ impl Timeouts {
             (Protocol::Udp, _) => self.udp_stream,
             (_, Phase::Established) => self.established,
             (_, Phase::HalfClosed) => self.close_wait,
-            // A SYN is retried after up to 64 s.
-            (_, Phase::Opening) => 70,
-            // As long as Linux stays in TIME-WAIT, so that a backend never sees a port too soon.
-            (_, Phase::Closed) => 60,
+            // Longer than the gap between two SYNs, and as long as Linux stays in TIME-WAIT.
+            (_, Phase::Opening | Phase::Closed) => 60,
             (_, Phase::Reset) => 10,
         }
     }

@@ -12,12 +12,12 @@ stored! {
         pub peer_namespace: u32,
         /// The index of the bridge that this is a port of, or zero.
         pub bridge: u32,
-        pub has_ethernet: bool,
+        /// Frames to this address are for the node: the device's own, or its bridge's.
+        pub mac: [u8; 6],
         /// Our XDP program runs here, so XDP may also send here.
         pub has_xdp: bool,
         /// Whatever arrives here is from a pod, by `--detect-local-mode`.
         pub leads_to_pods: bool,
-        pub _pad: u8,
     }
 
     /// Value of `addresses_v*`, which holds every address of this node.

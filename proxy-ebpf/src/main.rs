@@ -1,1 +1,78 @@
-fn main() {}
+//! The entry points. `docs/architecture.md` follows a packet through them.
+
+#![no_std]
+#![no_main]
+#![expect(internal_features, reason = "the BPF target has atomics only as intrinsics")]
+#![feature(core_intrinsics)]
+
+mod flow;
+mod kernel;
+mod loopback;
+mod maps;
+mod open;
+mod packet;
+mod report;
+mod route;
+mod select;
+mod tc;
+mod xdp;
+
+use aya_ebpf::macros::{cgroup_sock_addr, classifier, xdp};
+use aya_ebpf::programs::{SockAddrContext, TcContext, XdpContext};
+use proxy_common::Side;
+
+use crate::packet::{ETHERNET_LEN, Frame, Skb};
+
+#[classifier]
+fn tc_ingress(context: TcContext) -> i32 {
+    tc::run(Skb::new(&context), Side::Ingress, ETHERNET_LEN)
+}
+
+#[classifier]
+fn tc_egress(context: TcContext) -> i32 {
+    tc::run(Skb::new(&context), Side::Egress, ETHERNET_LEN)
+}
+
+/// For devices with no link header, such as WireGuard's.
+#[classifier]
+fn tc_ingress_raw(context: TcContext) -> i32 {
+    tc::run(Skb::new(&context), Side::Ingress, 0)
+}
+
+#[classifier]
+fn tc_egress_raw(context: TcContext) -> i32 {
+    tc::run(Skb::new(&context), Side::Egress, 0)
+}
+
+#[xdp(frags)]
+fn xdp_uplink(context: XdpContext) -> u32 {
+    xdp::run(Frame::new(&context))
+}
+
+/// Never attached: the agent runs it once per flow, for what only a program can do to one.
+#[classifier]
+fn adopt_flow(context: TcContext) -> i32 {
+    flow::adopt(Skb::new(&context)).is_some().into()
+}
+
+#[cgroup_sock_addr(connect6)]
+fn loopback_connect(context: SockAddrContext) -> i32 {
+    loopback::connect(&context);
+    kernel::PROCEED
+}
+
+#[cgroup_sock_addr(getpeername6)]
+fn loopback_peer(context: SockAddrContext) -> i32 {
+    loopback::peer_name(&context);
+    kernel::PROCEED
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// Unreachable: the verifier refuses any program that could get here.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

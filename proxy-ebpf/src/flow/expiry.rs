@@ -1,0 +1,83 @@
+//! Each flow has a kernel timer, so flows expire with no agent running.
+
+use core::ffi::c_void;
+use core::ptr;
+
+use aya_ebpf::helpers;
+use proxy_common::{Adoption, Family, Flow, State, TICK_SHIFT, Tuple, V4, V6, seconds_to_ticks};
+
+use super::table;
+use super::track::REPORT_INTERVAL;
+use crate::kernel;
+use crate::maps::{Lookup, Maps, SERVICES, SETTINGS};
+use crate::packet::{Context, Skb};
+
+/// `flow` must be in `flows_v*`.
+#[inline(never)]
+pub fn start<A: Maps>(flow: &mut Flow<A>) -> bool {
+    const CLOCK_MONOTONIC: u64 = 1;
+    let timer = (&raw mut flow.timer).cast();
+    // SAFETY: the timer is in a value of this map, whose key and value `on_timer` takes.
+    let ready = unsafe {
+        // This fails for a timer that runs already, and the next call for one that could not be made.
+        helpers::bpf_timer_init(timer, ptr::from_ref(A::flows()).cast_mut().cast(), CLOCK_MONOTONIC);
+        helpers::bpf_timer_set_callback(timer, on_timer::<A> as *mut c_void) == 0
+    };
+    ready && wake_at(flow, deadline(flow))
+}
+
+/// To be called when a flow's phase has changed. A later deadline is left for the timer to find.
+#[inline(always)]
+pub fn reconsider<A: Maps>(flow: &mut Flow<A>) {
+    let deadline = deadline(flow);
+    if deadline < flow.due {
+        wake_at(flow, deadline);
+    }
+}
+
+extern "C" fn on_timer<A: Maps>(_map: *mut c_void, key: &Tuple<A>, flow: &mut Flow<A>) -> u64 {
+    let deadline = deadline(flow);
+    if deadline > kernel::now() {
+        wake_at(flow, deadline);
+    } else {
+        table::end(key, flow);
+    }
+    0
+}
+
+#[inline(never)]
+fn deadline<A: Maps>(flow: &Flow<A>) -> u32 {
+    let seconds = SETTINGS.find(&0).map_or(0, |settings| settings.timeouts.seconds(flow.inside.protocol, flow.state.phase()));
+    flow.last_seen.saturating_add(seconds_to_ticks(seconds)).saturating_add(REPORT_INTERVAL)
+}
+
+#[inline(always)]
+fn wake_at<A>(flow: &mut Flow<A>, deadline: u32) -> bool {
+    flow.due = deadline;
+    let nanoseconds = (u64::from(deadline.saturating_sub(kernel::now())) + 1) << TICK_SHIFT;
+    // SAFETY: the verifier checks that the timer is in a map's value.
+    unsafe { helpers::bpf_timer_start((&raw mut flow.timer).cast(), nanoseconds, 0) == 0 }
+}
+
+/// Takes charge of the flow that an [`Adoption`] names: runs its timer with this release's code and
+/// timeouts, and counts it if its Service now counts connections.
+#[inline(always)]
+pub fn adopt(input: Skb) -> Option<()> {
+    let family: u8 = input.read(core::mem::offset_of!(Adoption<V4>, family) as u32)?;
+    if family == Family::V4 as u8 { adopt_in::<V4>(input) } else { adopt_in::<V6>(input) }
+}
+
+#[inline(always)]
+fn adopt_in<A: Maps>(input: Skb) -> Option<()> {
+    let mut key = core::mem::MaybeUninit::<Tuple<A>>::uninit();
+    // SAFETY: the copy fills the key, which the agent wrote from a valid one.
+    let key = unsafe {
+        input.copy_out(core::mem::offset_of!(Adoption<A>, key) as u32, key.as_mut_ptr().cast(), size_of::<Tuple<A>>() as u32)?;
+        key.assume_init_ref()
+    };
+    let flow = A::flows().find(key)?;
+    if !flow.state.has(State::ENDING) && SERVICES.find(&flow.service).is_some_and(|service| service.counts_connections()) {
+        table::count_connection(flow);
+    }
+    start(flow).then_some(())
+}

@@ -1,0 +1,97 @@
+//! Safe forms of the kernel's helpers that have nothing to do with a packet.
+
+use core::ffi::c_void;
+use core::intrinsics::{self, AtomicOrdering::SeqCst};
+use core::ops::ControlFlow;
+use core::ptr;
+
+use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN};
+use aya_ebpf::helpers;
+use proxy_common::{Address, Protocol, Tuple, ticks};
+
+pub const LOOPBACK: u32 = 1;
+/// A socket hook's verdict that lets the call go on.
+pub const PROCEED: i32 = 1;
+
+#[inline(always)]
+pub fn now() -> u32 {
+    // SAFETY: the helper has no precondition.
+    ticks(unsafe { helpers::bpf_ktime_get_coarse_ns() })
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper has no precondition.
+    unsafe { helpers::bpf_get_prandom_u32() }
+}
+
+/// Returns the old value, as do [`set_bits`] and [`clear_bits`].
+#[inline(always)]
+pub fn add(counter: &mut u64, amount: i64) -> u64 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { intrinsics::atomic_xadd::<u64, u64, { SeqCst }>(counter, amount as u64) }
+}
+
+#[inline(always)]
+pub fn set_bits(word: &mut u32, bits: u32) -> u32 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { intrinsics::atomic_or::<u32, u32, { SeqCst }>(word, bits) }
+}
+
+#[inline(always)]
+pub fn clear_bits(word: &mut u32, bits: u32) -> u32 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { intrinsics::atomic_and::<u32, u32, { SeqCst }>(word, !bits) }
+}
+
+/// A loop whose body the verifier does not have to follow `times` times.
+///
+/// What one round leaves for the next must be in a map. Older verifiers check only the first round,
+/// and would remove a branch that depends on the stack and that this round does not take.
+#[inline(always)]
+pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) {
+    extern "C" fn round<F: FnMut(u32) -> ControlFlow<()>>(index: u32, body: &mut F) -> u64 {
+        match body(index) {
+            ControlFlow::Continue(()) => 0,
+            ControlFlow::Break(()) => 1,
+        }
+    }
+    // SAFETY: the kernel passes `body` back to `round`, which takes that very type.
+    unsafe { helpers::bpf_loop(times, round::<F> as *mut c_void, ptr::from_mut(&mut body).cast(), 0) };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Socket {
+    None,
+    /// A TCP listener, or any UDP socket.
+    Listening,
+    Connected,
+}
+
+pub const OWN_NAMESPACE: u64 = BPF_F_CURRENT_NETNS as u64;
+
+/// The socket that would receive a packet with this tuple in a network namespace.
+#[inline(never)]
+pub fn find_socket<A: Address>(context: *mut c_void, tuple: &Tuple<A>, namespace: u64) -> Socket {
+    #[repr(C)]
+    struct Query<A>([A; 2], [u16; 2]);
+
+    let ports = [tuple.source_port.to_be(), tuple.destination_port.to_be()];
+    let mut query = Query([tuple.source, tuple.destination], ports);
+    let (query, size) = (ptr::from_mut(&mut query).cast(), size_of::<Query<A>>() as u32);
+    // SAFETY: `Query` has the layout of `bpf_sock_tuple` for its family, and a socket that is found
+    // is read only before its release.
+    unsafe {
+        let socket = match tuple.protocol {
+            Protocol::Tcp => helpers::bpf_sk_lookup_tcp(context, query, size, namespace, 0),
+            Protocol::Udp => helpers::bpf_sk_lookup_udp(context, query, size, namespace, 0),
+            Protocol::Sctp => return Socket::None,
+        };
+        if socket.is_null() {
+            return Socket::None;
+        }
+        let state = (*socket).state;
+        helpers::bpf_sk_release(socket.cast());
+        if tuple.protocol == Protocol::Udp || state == BPF_TCP_LISTEN { Socket::Listening } else { Socket::Connected }
+    }
+}

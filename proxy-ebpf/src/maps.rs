@@ -1,0 +1,182 @@
+//! Every map. The agent sets the sizes that are [`SIZED_BY_AGENT`] when it loads the object.
+
+use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
+use aya_ebpf::btf_maps::lpm_trie::Key;
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage};
+use aya_ebpf::macros::btf_map;
+use proxy_common::*;
+
+const SIZED_BY_AGENT: usize = 1;
+
+/// Takes memory as entries are added.
+pub type Table<K, V, const SIZE: usize = SIZED_BY_AGENT> = HashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
+
+/// Access to a map's values. They stay allocated for as long as the program runs, and other CPUs
+/// change them only in aligned words.
+pub trait Lookup<K, V> {
+    fn pointer(&self, key: &K) -> Option<*mut V>;
+
+    #[inline(always)]
+    fn find(&self, key: &K) -> Option<&'static mut V> {
+        // SAFETY: the kernel returned the pointer, and the verifier checks each access through it.
+        self.pointer(key).map(|value| unsafe { &mut *value })
+    }
+
+    #[inline(always)]
+    fn holds(&self, key: &K) -> bool {
+        self.pointer(key).is_some()
+    }
+}
+
+impl<K, V, const SIZE: usize, const FLAGS: usize> Lookup<K, V> for HashMap<K, V, SIZE, FLAGS> {
+    #[inline(always)]
+    fn pointer(&self, key: &K) -> Option<*mut V> {
+        self.get_ptr_mut(key)
+    }
+}
+
+impl<K, V, const SIZE: usize> Lookup<K, V> for LruHashMap<K, V, SIZE> {
+    #[inline(always)]
+    fn pointer(&self, key: &K) -> Option<*mut V> {
+        self.get_ptr_mut(key)
+    }
+}
+
+impl<V, const SIZE: usize> Lookup<u32, V> for Array<V, SIZE> {
+    #[inline(always)]
+    fn pointer(&self, index: &u32) -> Option<*mut V> {
+        self.get_ptr_mut(*index)
+    }
+}
+
+impl<V, const SIZE: usize> Lookup<u32, V> for PerCpuArray<V, SIZE> {
+    #[inline(always)]
+    fn pointer(&self, index: &u32) -> Option<*mut V> {
+        self.get_ptr_mut(*index)
+    }
+}
+
+/// A counter that comes into being at zero.
+#[inline(always)]
+pub fn counter<K>(table: &Table<K, u64>, key: &K) -> Option<&'static mut u64> {
+    table.find(key).or_else(|| {
+        // It fails if another CPU was quicker, which is as good.
+        let _ = table.insert(key, 0, BPF_NOEXIST.into());
+        table.find(key)
+    })
+}
+
+/// Whether any prefix in a trie covers `key`.
+#[inline(always)]
+pub fn covers<K, const SIZE: usize>(trie: &LpmTrie<K, u8, SIZE>, key: K) -> bool {
+    trie.get(&Key::new(8 * size_of::<K>() as u32, key)).is_some()
+}
+
+/// Declares each map twice, and [`Maps`] to reach the one of a family.
+macro_rules! per_family {
+    ($($(#[$doc:meta])* $name:ident($v4:tt, $v6:tt): $type:ty;)*) => {
+        pub trait Maps: Address {
+            $($(#[$doc])* fn $name() -> &'static per_family!(@with Self, $name);)*
+        }
+        $(
+            #[expect(non_camel_case_types, reason = "named after its map")]
+            pub type $name<A> = $type;
+        )*
+        per_family!(@declare V4, $($name $v4)*);
+        per_family!(@declare V6, $($name $v6)*);
+    };
+    (@with $family:ty, $name:ident) => { $name<$family> };
+    (@declare $family:ty, $($name:ident $pin:tt)*) => {
+        impl Maps for $family {$(
+            #[inline(always)]
+            fn $name() -> &'static $name<Self> {
+                #[btf_map(name = $pin)]
+                static MAP: $name<$family> = <$name<$family>>::new();
+                &MAP
+            }
+        )*}
+    };
+}
+
+per_family! {
+    frontends("frontends_v4", "frontends_v6"): Table<FrontendKey<A>, Frontend>;
+    slots("slots_v4", "slots_v6"): Table<SlotKey, Slot<A>>;
+    members("members_v4", "members_v6"): Table<BackendKey<A>, Member>;
+    source_ranges("source_ranges_v4", "source_ranges_v6"): LpmTrie<SourceRangeKey<A>, u8, SIZED_BY_AGENT>;
+    addresses("addresses_v4", "addresses_v6"): Table<A, LocalAddress, 16384>;
+    pod_ranges("pod_ranges_v4", "pod_ranges_v6"): LpmTrie<A, u8, 256>;
+    flows("flows_v4", "flows_v6"): Table<Tuple<A>, Flow<A>>;
+    legs("legs_v4", "legs_v6"): Table<Tuple<A>, Leg<A>>;
+    /// The newest flows' keys, in a ring. A full table makes room from these.
+    newest("newest_v4", "newest_v6"): Array<Tuple<A>, { NEWEST_FLOWS as usize }>;
+    connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64>;
+    affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, SIZED_BY_AGENT>;
+    /// Replies that the node or a pod waits for, and when it last asked.
+    expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, 16384>;
+    datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, 16384>;
+}
+
+#[btf_map(name = "services")]
+pub static SERVICES: Table<ServiceId, Service> = Table::new();
+
+/// Spares most traffic the lookups in `frontends_v*`.
+#[btf_map(name = "frontend_ports")]
+pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
+
+#[btf_map(name = "maglev")]
+pub static MAGLEV: Table<SlotKey, MaglevChunk> = Table::new();
+
+#[btf_map(name = "cursors")]
+pub static CURSORS: Table<CursorKey, u64> = Table::new();
+
+/// Declared here, though no program reads it, so that it has BTF like the rest.
+#[btf_map(name = "names")]
+pub static NAMES: Table<ServiceId, ServiceName> = Table::new();
+
+#[btf_map(name = "devices")]
+pub static DEVICES: Table<u32, Device, 16384> = Table::new();
+
+#[btf_map(name = "settings")]
+pub static SETTINGS: Array<Settings, 1> = Array::new();
+
+/// Open flows, by [`Family::index`].
+#[btf_map(name = "flow_counts")]
+pub static FLOW_COUNTS: Array<u64, 2> = Array::new();
+
+/// Positions in the rings: `newest_v*` by [`Family::index`], then `held_fragments`.
+#[btf_map(name = "ring_positions")]
+pub static RING_POSITIONS: Array<u64, 3> = Array::new();
+
+#[btf_map(name = "held_fragments")]
+pub static HELD_FRAGMENTS: Array<HeldFragment, { HELD_FRAGMENTS_LEN as usize }> = Array::new();
+
+#[btf_map(name = "counters")]
+pub static COUNTERS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
+
+#[btf_map(name = "trace_filter")]
+pub static TRACE_FILTER: Array<Tracing, 1> = Array::new();
+
+#[btf_map(name = "trace_events")]
+pub static TRACE_EVENTS: RingBuf<TraceEvent, { 1 << 18 }> = RingBuf::new();
+
+/// Marks the sockets that asked for `::1` and got 127.0.0.1.
+#[btf_map(name = "fallen_back")]
+pub static FALLEN_BACK: SkStorage<u32> = SkStorage::new();
+
+const SCRATCH_WORDS: usize = 96;
+
+#[btf_map(name = "scratch")]
+static SCRATCH: PerCpuArray<[u64; SCRATCH_WORDS], 1> = PerCpuArray::new();
+
+/// Room for what does not fit on the 512-byte stack. It holds what the last user left.
+///
+/// # Safety
+///
+/// Each field must be written before it is read, and no other reference from here may be in use.
+/// Only packet programs may call it: they are not preempted.
+#[inline(always)]
+pub unsafe fn scratch<T>() -> Option<&'static mut T> {
+    const { assert!(size_of::<T>() <= 8 * SCRATCH_WORDS && align_of::<T>() <= 8) };
+    // SAFETY: the value is this CPU's own, and large and aligned enough.
+    SCRATCH.pointer(&0).map(|words| unsafe { &mut *words.cast() })
+}

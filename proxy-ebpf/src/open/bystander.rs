@@ -1,0 +1,68 @@
+//! Traffic that is for no Service, but that could be mistaken for a flow's.
+
+use proxy_common::{Path, Protocol, Role, Side, Tuple, seconds_to_ticks};
+
+use crate::maps::{Lookup, SETTINGS};
+use crate::packet::{Context, Ip, Packet};
+use crate::{flow, kernel};
+
+/// Whether a new connection uses the very tuple that one of our flows was translated to. Its
+/// replies would then be translated too, so it gets a flow of its own, with another port.
+#[inline(never)]
+pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    let routed = packet.is_routed();
+    let reply = packet.tuple.reply(if routed { Side::Ingress } else { Side::Egress });
+    let Some(leg) = A::legs().find(&reply) else {
+        if routed {
+            expect(&reply);
+        }
+        return false;
+    };
+    let collides = if routed {
+        // On a bridge's flow this is the flow's own request.
+        leg.role == Role::FromBackend && !leg.same_bridge
+    } else {
+        leg.role == Role::ToClient && leg.path == Path::Stack && leg.client.device == packet.context.device()
+    };
+    collides && !end_if_over(&leg.flow)
+}
+
+#[inline(always)]
+fn end_if_over<A: Ip>(key: &Tuple<A>) -> bool {
+    // A copy, since the leg that holds it is about to go.
+    let key = *key;
+    A::flows().find(&key).is_some_and(|flow| flow.state.phase().is_over() && flow::end(&key, flow))
+}
+
+/// Remembers a reply that we could take for ours: one to a frontend's port, or to a port that
+/// source NAT may choose. A CNI's masquerade sends from both.
+#[inline(always)]
+fn expect<A: Ip>(reply: &Tuple<A>) {
+    let Some(settings) = SETTINGS.find(&0) else { return };
+    let at_risk = match reply.protocol {
+        Protocol::Udp => super::frontend_at(&reply.destination, reply.destination_port, Protocol::Udp).is_some(),
+        _ => !super::ports::is_ephemeral(reply.destination_port, settings) && A::addresses().holds(&reply.destination),
+    };
+    if at_risk {
+        let now = kernel::now();
+        match A::expected().find(reply) {
+            Some(asked) => *asked = now,
+            None => drop(A::expected().insert(reply, now, 0)),
+        }
+    }
+}
+
+/// Whether UDP to a frontend's port answers something that went out from that port.
+#[inline(always)]
+pub fn is_expected_reply<A: Ip>(tuple: &Tuple<A>) -> bool {
+    if tuple.protocol != Protocol::Udp {
+        return false;
+    }
+    let (Some(asked), Some(settings)) = (A::expected().find(tuple), SETTINGS.find(&0)) else { return false };
+    let now = kernel::now();
+    let fresh = now.saturating_sub(*asked) <= seconds_to_ticks(settings.timeouts.udp_stream);
+    if fresh {
+        *asked = now;
+    }
+    fresh
+}

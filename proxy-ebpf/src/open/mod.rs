@@ -1,0 +1,245 @@
+//! A packet that belongs to no flow: is it for a Service, and which way shall its flow go?
+
+mod bystander;
+mod ports;
+
+use proxy_common::*;
+
+use crate::flow::{self, Admission};
+use crate::kernel::{self, LOOPBACK, OWN_NAMESPACE, Socket};
+use crate::maps::{self, DEVICES, FRONTEND_PORTS, Lookup, SERVICES, SETTINGS};
+use crate::packet::{Context, Ip, Kind, Packet, Signal};
+use crate::report;
+use crate::route::{Reach, Route};
+use crate::select::Pick;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Opening {
+    /// The packet has a leg now.
+    Opened,
+    NotOurs,
+    Refuse,
+    Drop,
+}
+
+/// A flow in the making. It is too large for the stack.
+struct Draft<A> {
+    flow: Flow<A>,
+    leg: Leg<A>,
+    pick: Pick<A>,
+    search: ports::Search<A>,
+    device: Device,
+    rule: Rule,
+    source_nat: bool,
+    counted: bool,
+    /// Why there is no flow, if that is the outcome.
+    failure: Counter,
+}
+
+#[inline(always)]
+pub fn find_frontend<A: Ip>(tuple: &Tuple<A>) -> Option<Frontend> {
+    frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol).copied()
+}
+
+#[inline(always)]
+fn frontend_at<A: Ip>(address: &A, port: u16, protocol: Protocol) -> Option<&'static Frontend> {
+    if *FRONTEND_PORTS.find(&port.into())? == 0 { None } else { look_up_frontend(address, port, protocol) }
+}
+
+#[inline(never)]
+fn look_up_frontend<A: Ip>(address: &A, port: u16, protocol: Protocol) -> Option<&'static Frontend> {
+    let mut key = FrontendKey::new(*address, port, protocol);
+    if let Some(frontend) = A::frontends().find(&key) {
+        return (frontend.kind != FrontendKind::NodePort).then_some(frontend);
+    }
+    if !A::addresses().find(address)?.serves_node_ports {
+        return None;
+    }
+    key.address = A::UNSPECIFIED;
+    A::frontends().find(&key).map(|frontend| &*frontend)
+}
+
+#[inline(always)]
+pub fn open<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
+    // A reply to a connection that went out from here may arrive on a NodePort's number.
+    let may_open = packet.kind == Kind::Transport && (packet.signal == Signal::Open || packet.tuple.protocol == Protocol::Udp);
+    if may_open { open_new(packet) } else { Opening::NotOurs }
+}
+
+#[inline(never)]
+fn open_new<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
+    let tuple = &packet.tuple;
+    let frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
+    if frontend.is_none() && (C::IS_XDP || !bystander::collides(packet)) {
+        return Opening::NotOurs;
+    }
+    // SAFETY: each step below writes the fields that the later ones read.
+    let (Some(draft), Some(settings)) = (unsafe { maps::scratch::<Draft<A>>() }, SETTINGS.find(&0)) else { return Opening::NotOurs };
+    if !draft.begin(packet) {
+        return Opening::NotOurs;
+    }
+    let mut opening = match frontend {
+        Some(frontend) if !settings.draining => draft.choose_backend(packet, frontend, settings),
+        Some(_) => Opening::NotOurs,
+        None => Opening::Opened,
+    };
+    if opening == Opening::Opened && !(draft.choose_way(packet) && draft.commit(packet, settings)) {
+        opening = Opening::Drop;
+    }
+    match opening {
+        Opening::NotOurs => {}
+        Opening::Opened => report::opened(tuple, &draft.flow, draft.rule),
+        // XDP leaves these to TC, which will count them.
+        Opening::Refuse | Opening::Drop if C::IS_XDP => {}
+        Opening::Refuse | Opening::Drop => report::dropped(tuple, draft.flow.service, draft.failure),
+    }
+    opening
+}
+
+impl<A: Ip> Draft<A> {
+    /// Starts with a flow that changes nothing. Fails if the stack would not take the packet.
+    #[inline(never)]
+    fn begin<C: Context>(&mut self, packet: &Packet<C, A>) -> bool {
+        let (tuple, flow) = (&packet.tuple, &mut self.flow);
+        let now = kernel::now();
+        (flow.inside, flow.outside) = (*tuple, *tuple);
+        flow.client = packet.way_back();
+        (flow.service, flow.state, flow.initial_sequence) = (0, State::default(), packet.sequence);
+        (flow.opened, flow.last_seen, flow.due) = (now, now, now);
+        flow.path = if packet.is_routed() { Path::Rerouted } else { Path::Stack };
+        (flow.same_bridge, flow._pad) = (false, [0; 6]);
+        (self.rule, self.source_nat, self.counted) = (Rule::ClusterPolicy, false, false);
+
+        let Some(device) = DEVICES.find(&flow.client.device) else { return false };
+        self.device = *device;
+        if flow.client.device == LOOPBACK {
+            return true;
+        }
+        let mac = |mac: [u8; 6]| u64::from_ne_bytes([mac[0], mac[1], mac[2], mac[3], mac[4], mac[5], 0, 0]);
+        let for_us = packet.is_routed() || packet.context.is_for_host() || mac(flow.client.macs.source) == mac(self.device.mac);
+        for_us && tuple.source.is_unicast() && !tuple.source.is_loopback() && !tuple.destination.is_loopback()
+    }
+
+    #[inline(never)]
+    fn choose_backend<C: Context>(&mut self, packet: &Packet<C, A>, frontend: &Frontend, settings: &Settings) -> Opening {
+        let (tuple, frontend) = (&packet.tuple, *frontend);
+        if bystander::is_expected_reply(tuple) || (frontend.kind == FrontendKind::ClusterIp && has_local_listener(packet)) {
+            return Opening::NotOurs;
+        }
+        let Some(service) = SERVICES.find(&frontend.service) else { return Opening::NotOurs };
+        (self.flow.service, self.pick.id, self.pick.service) = (frontend.service, frontend.service, *service);
+        if frontend.restricted && !maps::covers(A::source_ranges(), SourceRangeKey { service: frontend.service, address: tuple.source }) {
+            self.failure = Counter::SourceNotAllowed;
+            return Opening::Drop;
+        }
+        let opening = self.apply_policy(self.classify(packet), &frontend, settings);
+        if opening != Opening::Opened {
+            return opening;
+        }
+        self.pick.client = tuple.source;
+        if !self.pick.choose(self.rule == Rule::PreferLocal) {
+            self.failure = Counter::NoEndpoints;
+            return Opening::Drop;
+        }
+        if self.rule == Rule::PreferLocal && self.pick.set == SetKind::Local {
+            self.source_nat = false;
+        }
+        self.counted = self.pick.service.counts_connections();
+        (self.flow.inside.destination, self.flow.inside.destination_port) = (self.pick.backend.address, self.pick.backend.port);
+        Opening::Opened
+    }
+
+    #[inline(never)]
+    fn classify<C: Context>(&self, packet: &Packet<C, A>) -> Client {
+        let source = &packet.tuple.source;
+        if packet.is_routed() && (source.is_loopback() || A::addresses().holds(source)) {
+            Client::Node
+        } else if (self.device.leads_to_pods && !packet.is_routed()) || maps::covers(A::pod_ranges(), *source) {
+            Client::Pod
+        } else {
+            Client::Outside
+        }
+    }
+
+    #[inline(never)]
+    fn apply_policy(&mut self, client: Client, frontend: &Frontend, settings: &Settings) -> Opening {
+        let (outcome, rule) = decide(frontend, &self.pick.service, client, settings.masquerade(A::FAMILY));
+        self.rule = rule;
+        self.failure = match rule {
+            Rule::NotAnEntryNode => Counter::NotAnEntryNode,
+            Rule::NoLocalEndpoints => Counter::NoLocalEndpoints,
+            _ => Counter::NoEndpoints,
+        };
+        match outcome {
+            Outcome::Serve { set, source_nat } => {
+                (self.pick.set, self.source_nat) = (set, source_nat);
+                Opening::Opened
+            }
+            Outcome::Refuse => Opening::Refuse,
+            Outcome::Drop => Opening::Drop,
+        }
+    }
+
+    /// Settles the path, and the address that the backend will see.
+    #[inline(never)]
+    fn choose_way<C: Context>(&mut self, packet: &Packet<C, A>) -> bool {
+        let flow = &mut self.flow;
+        flow.outside = flow.inside;
+        let (client, backend) = (&flow.inside.source, &flow.inside.destination);
+        if A::addresses().holds(backend) {
+            // The reply must pass a hook of ours, and we may have none on this client's device.
+            if flow.path == Path::Rerouted && !A::addresses().holds(client) {
+                flow.outside.source = *backend;
+            }
+            return true;
+        }
+        let source_nat = self.source_nat || client.is(backend) || client.is_loopback();
+        if !source_nat && self.device.bridge == 0 {
+            return true;
+        }
+        let entry = match (flow.path, self.device.bridge) {
+            (Path::Rerouted, _) => LOOPBACK,
+            (_, 0) => flow.client.device,
+            (_, bridge) => bridge,
+        };
+        let mut route = Route::of(&flow.inside, entry, 1);
+        let reach = route.look_up_with_source(packet.context);
+        if !source_nat {
+            flow.same_bridge = flow.path == Path::Stack && reach.has_device() && route.device == entry;
+            return true;
+        }
+        self.failure = Counter::NoRoute;
+        let Some(source) = route.source::<A>(reach) else { return false };
+        flow.outside.source = source;
+        if C::IS_XDP && reach != Reach::Nowhere && DEVICES.find(&route.device).is_some_and(|device| device.has_xdp) {
+            flow.path = Path::Express;
+        }
+        true
+    }
+
+    /// Enters the flow, the legs of its replies first.
+    #[inline(never)]
+    fn commit<C: Context>(&mut self, packet: &Packet<C, A>, settings: &Settings) -> bool {
+        let key = &packet.tuple;
+        self.failure = Counter::FlowTableFull;
+        if !flow::admit(key, settings) || !self.claim_ports(packet, settings) {
+            return false;
+        }
+        self.failure = Counter::FlowTableFull;
+        if flow::insert(key, &self.flow, self.counted) != Admission::Added {
+            flow::remove_leg(key, &self.flow, Role::ToBackend);
+            flow::remove_leg(key, &self.flow, Role::FromBackend);
+            flow::remove_leg(key, &self.flow, Role::ToClient);
+        }
+        // If another CPU opened the same flow first, this packet joins that one.
+        A::flows().find(key).is_some_and(|stored| {
+            !stored.state.has(State::ENDED) && flow::add_leg(key, stored, Role::FromClient, &mut self.leg) != Admission::Full
+        })
+    }
+}
+
+/// A ClusterIP that is bound on this node, as by NodeLocal DNSCache, is left to its listener.
+#[inline(always)]
+fn has_local_listener<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    A::addresses().holds(&packet.tuple.destination) && kernel::find_socket(packet.context.raw(), &packet.tuple, OWN_NAMESPACE) != Socket::None
+}

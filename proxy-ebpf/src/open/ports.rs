@@ -1,0 +1,140 @@
+//! Finding source ports that make a flow's tuples unique. Adding the leg for the replies to a
+//! tuple is what claims it.
+
+use core::ops::ControlFlow::{self, Break, Continue};
+use core::ops::RangeInclusive;
+
+use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Role, Settings, Side, Tuple, seconds_to_ticks};
+
+use super::Draft;
+use crate::flow::{self, Admission};
+use crate::kernel::{self, OWN_NAMESPACE, Socket};
+use crate::maps::Lookup;
+use crate::packet::{Context, Ip, Packet};
+use crate::report;
+
+/// With 1 port in 200 free, this many random tries fail once in 30,000 times.
+const TRIES: u32 = 2048;
+/// Until this try, ports that others on the node are likely to want are passed over.
+const POLITE_TRIES: u32 = 32;
+/// From this try on, any flow that is not a live connection gives up its port.
+const DESPERATE_TRIES: u32 = 128;
+const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
+
+pub struct Search<A> {
+    /// The replies' key under the port being tried.
+    reply: Tuple<A>,
+    role: Role,
+    result: Admission,
+}
+
+#[inline(always)]
+pub fn is_ephemeral(port: u16, settings: &Settings) -> bool {
+    (settings.ephemeral_ports[0]..=settings.ephemeral_ports[1]).contains(&port)
+}
+
+impl<A: Ip> Draft<A> {
+    /// Adds every leg but the client's, or none.
+    #[inline(always)]
+    pub(super) fn claim_ports<C: Context>(&mut self, packet: &Packet<C, A>, settings: &Settings) -> bool {
+        let key = &packet.tuple;
+        if self.flow.has_leg(Role::ToClient) && !self.claim(packet, Role::ToClient, settings) {
+            return false;
+        }
+        self.flow.outside.source_port = self.flow.inside.source_port;
+        if !self.flow.has_leg(Role::FromBackend) {
+            return true;
+        }
+        let claimed = if self.flow.same_bridge {
+            flow::add_leg(key, &self.flow, Role::FromBackend, &mut self.leg) == Admission::Added
+        } else {
+            self.claim(packet, Role::FromBackend, settings)
+        };
+        if claimed {
+            if !self.flow.has_leg(Role::ToBackend) || flow::add_leg(key, &self.flow, Role::ToBackend, &mut self.leg) == Admission::Added {
+                return true;
+            }
+            flow::remove_leg(key, &self.flow, Role::FromBackend);
+        }
+        flow::remove_leg(key, &self.flow, Role::ToClient);
+        false
+    }
+
+    #[inline(never)]
+    fn claim<C: Context>(&mut self, packet: &Packet<C, A>, role: Role, settings: &Settings) -> bool {
+        (self.search.role, self.search.result) = (role, Admission::Taken);
+        kernel::repeat(TRIES, |attempt| self.try_port(packet, attempt, settings));
+        if self.search.result == Admission::Taken {
+            self.failure = Counter::PortsExhausted;
+        }
+        self.search.result == Admission::Added
+    }
+
+    #[inline(always)]
+    fn try_port<C: Context>(&mut self, packet: &Packet<C, A>, attempt: u32, settings: &Settings) -> ControlFlow<()> {
+        let inside = self.search.role == Role::ToClient;
+        let own_port = attempt == 0 && (inside || !self.flow.has_source_nat());
+        let port = if own_port { packet.tuple.source_port } else { random_port(packet.tuple.source_port, attempt) };
+        if !own_port && attempt < POLITE_TRIES && (is_ephemeral(port, settings) || USUAL_NODE_PORTS.contains(&port)) {
+            return Continue(());
+        }
+        if inside {
+            self.flow.inside.source_port = port;
+        } else {
+            self.flow.outside.source_port = port;
+        }
+        self.search.reply = self.flow.leg_key(&packet.tuple, self.search.role);
+        if self.is_used_by_others(packet, own_port, attempt) {
+            return Continue(());
+        }
+        if attempt >= POLITE_TRIES {
+            reclaim(&self.search.reply, attempt);
+        }
+        self.search.result = flow::add_leg(&packet.tuple, &self.flow, self.search.role, &mut self.leg);
+        if self.search.result == Admission::Taken { Continue(()) } else { Break(()) }
+    }
+
+    /// Whether something other than a flow's reply leg stands in the way of this tuple.
+    #[inline(never)]
+    fn is_used_by_others<C: Context>(&self, packet: &Packet<C, A>, own_port: bool, attempt: u32) -> bool {
+        let (reply, context) = (&self.search.reply, packet.context.raw());
+        if reply.source_port == reply.destination_port && reply.source.is(&reply.destination) {
+            return true;
+        }
+        if self.search.role == Role::ToClient {
+            // The pod may have a connection of its own to the backend, or be a flow's backend itself.
+            let namespace = self.device.peer_namespace;
+            return A::legs().holds(&reply.reply(Side::Egress))
+                || (namespace != NO_NAMESPACE
+                    && reply.protocol == Protocol::Tcp
+                    && self.flow.path == Path::Stack
+                    && kernel::find_socket(context, reply, namespace.into()) == Socket::Connected);
+        }
+        match kernel::find_socket(context, reply, OWN_NAMESPACE) {
+            Socket::Connected => true,
+            Socket::Listening if !own_port => true,
+            _ => attempt < DESPERATE_TRIES && A::expected().holds(reply),
+        }
+    }
+}
+
+/// A privileged port stays one, as with netfilter: NFS servers insist on it.
+#[inline(always)]
+fn random_port(original: u16, attempt: u32) -> u16 {
+    let (first, count) = if original < 1024 && attempt < POLITE_TRIES { (600, 424) } else { (1024, 64512) };
+    (first + kernel::random() % count) as u16
+}
+
+/// Ends the flow that holds a tuple, if no connection is lost by that.
+#[inline(never)]
+fn reclaim<A: Ip>(reply: &Tuple<A>, attempt: u32) -> bool {
+    let Some(key) = A::legs().find(reply).map(|leg| leg.flow) else { return false };
+    let Some(flow) = A::flows().find(&key) else { return false };
+    let phase = flow.state.phase();
+    let stalled = kernel::now().saturating_sub(flow.last_seen) > seconds_to_ticks(5);
+    let ended = !phase.is_live() && (phase.is_over() || stalled || attempt >= DESPERATE_TRIES) && flow::end(&key, flow);
+    if ended {
+        report::count(Counter::FlowsEvicted);
+    }
+    ended
+}

@@ -1,0 +1,148 @@
+//! Giving a packet another tuple, with every checksum kept right.
+
+use core::ops::ControlFlow;
+
+use proxy_common::checksum::{CRC_ONE_BYTE, Sum, crc_multiply};
+use proxy_common::{Address, Protocol, Tuple};
+
+use super::context::Change;
+use super::{Context, Fragment, Ip, Kind, Packet};
+use crate::{kernel, maps};
+
+impl<C: Context, A: Ip> Packet<C, A> {
+    /// `hops` is 1 where we forward the packet in the stack's place, and otherwise 0.
+    #[inline(always)]
+    pub fn rewrite(&self, to: &Tuple<A>, hops: u8) -> Option<()> {
+        let done = if !C::IS_XDP && self.kind == Kind::IcmpError { rewrite_error(self, to, hops) } else { rewrite(self, to, hops) };
+        done.then_some(())
+    }
+
+    /// Whether the checksum holds only the pseudo-header's sum, as a virtual device leaves it for
+    /// a network card to finish. XDP is not told, and would make it wrong.
+    #[inline(always)]
+    pub fn checksum_looks_unfinished(&self) -> bool {
+        let payload_len = self.ip.end - self.ip.transport;
+        Sum::pseudo_header(&self.tuple.source, &self.tuple.destination, self.ip.protocol, payload_len).to_u16() == self.checksum
+    }
+}
+
+#[inline(never)]
+fn rewrite<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, hops: u8) -> bool {
+    let Packet { context, tuple, ip, .. } = packet;
+    let write = || {
+        let (old_ports, new_ports) = (ports(tuple), ports(to));
+        let change = Change { pseudo_header: address_change(tuple, to), ports: Sum::default().replacing(old_ports, new_ports) };
+        context.write(ip.start + A::ADDRESSES, to.addresses())?;
+        A::patch_header(*context, ip, change.pseudo_header, hops)?;
+        if packet.kind == Kind::LaterFragment {
+            return Some(());
+        }
+        context.write(ip.transport, &new_ports)?;
+        match checksum_offset(tuple.protocol) {
+            Some(_) if tuple.protocol == Protocol::Udp && packet.checksum == 0 => Some(()),
+            Some(offset) => context.patch_checksum(ip.transport + offset, packet.checksum, &change, tuple.protocol),
+            None => (old_ports == new_ports || patch_crc(packet, old_ports ^ new_ports)).then_some(()),
+        }
+    };
+    write().is_some()
+}
+
+/// Translates the quoted packet, and the error's own addresses with it.
+#[inline(never)]
+fn rewrite_error<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, hops: u8) -> bool {
+    let Packet { context, tuple, ip, quote, .. } = packet;
+    let write = || {
+        let addresses = address_change(tuple, to);
+        context.write(quote.start + A::ADDRESSES, &to.destination)?;
+        context.write(quote.start + A::ADDRESSES + size_of::<A>() as u32, &to.source)?;
+        // The quote's ports are the other way round, which a sum does not notice.
+        context.write(quote.transport, &ports(to).rotate_left(16))?;
+        let ends = addresses.replacing(ports(tuple), ports(to));
+        let mut body = ends.and(A::patch_header(*context, quote, addresses, 0)?);
+        if let Some(offset) = checksum_offset(tuple.protocol).map(|offset| quote.transport + offset)
+            && offset + 2 <= ip.end
+        {
+            let old: u16 = context.read(offset)?;
+            let new = if tuple.protocol == Protocol::Udp && old == 0 { 0 } else { patched(old, ends, tuple.protocol) };
+            context.write(offset, &new)?;
+            body = body.replacing(old.into(), new.into());
+        }
+
+        // As with netfilter, a router behind the translation is hidden like the end that it serves.
+        let mut outer = Sum::default().replacing_address(&tuple.destination, &to.destination);
+        context.write(ip.start + A::ADDRESSES + size_of::<A>() as u32, &to.destination)?;
+        if !tuple.source.is(&to.source) {
+            let sender = A::from_words(context.read(ip.start + A::ADDRESSES)?);
+            outer = outer.replacing_address(&sender, &to.source);
+            context.write(ip.start + A::ADDRESSES, &to.source)?;
+        }
+        A::patch_header(*context, ip, outer, hops)?;
+        let covered = if A::ICMP_HAS_PSEUDO_HEADER { body.and(outer) } else { body };
+        context.write(ip.transport + 2, &covered.applied_to(context.read(ip.transport + 2)?))
+    };
+    write().is_some()
+}
+
+/// Updates SCTP's CRC, which covers no address, after its ports changed by `delta`.
+#[inline(never)]
+fn patch_crc<C: Context, A: Ip>(packet: &Packet<C, A>, delta: u32) -> bool {
+    struct Power {
+        product: u32,
+        factor: u32,
+    }
+
+    let Packet { context, ip, .. } = packet;
+    let write = || {
+        // A fragment does not tell how much follows.
+        if ip.fragment != Fragment::Whole {
+            return None;
+        }
+        // SAFETY: it is filled at once, and a flow is never being opened while a packet is rewritten.
+        let power = unsafe { maps::scratch::<Power>() }?;
+        *power = Power { product: u32::from_le(delta), factor: CRC_ONE_BYTE };
+        let len = ip.end - ip.transport;
+        kernel::repeat(u16::BITS, |bit| {
+            if len >> (bit & 15) & 1 != 0 {
+                power.product = multiply(power.product, power.factor);
+            }
+            power.factor = multiply(power.factor, power.factor);
+            ControlFlow::Continue(())
+        });
+        context.write(ip.transport + 8, &(context.read::<u32>(ip.transport + 8)? ^ power.product.to_le()))
+    };
+    write().is_some()
+}
+
+#[inline(never)]
+fn multiply(left: u32, right: u32) -> u32 {
+    crc_multiply(left, right)
+}
+
+/// In UDP zero means "no checksum", so a sum of zero is sent in its other form.
+#[inline(always)]
+pub fn patched(checksum: u16, change: Sum, protocol: Protocol) -> u16 {
+    match change.applied_to(checksum) {
+        0 if protocol == Protocol::Udp => u16::MAX,
+        checksum => checksum,
+    }
+}
+
+#[inline(always)]
+fn checksum_offset(protocol: Protocol) -> Option<u32> {
+    match protocol {
+        Protocol::Tcp => Some(16),
+        Protocol::Udp => Some(6),
+        Protocol::Sctp => None,
+    }
+}
+
+/// Both ports as they lie in a packet.
+#[inline(always)]
+pub fn ports<A>(tuple: &Tuple<A>) -> u32 {
+    (u32::from(tuple.source_port) << 16 | u32::from(tuple.destination_port)).to_be()
+}
+
+#[inline(always)]
+fn address_change<A: Address>(from: &Tuple<A>, to: &Tuple<A>) -> Sum {
+    Sum::default().replacing_address(&from.source, &to.source).replacing_address(&from.destination, &to.destination)
+}

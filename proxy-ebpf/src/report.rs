@@ -1,0 +1,83 @@
+//! Telling the agent what happened: counters, `proxy-agent trace`, and debug messages.
+
+use aya_log_ebpf::debug;
+use proxy_common::{Address, Counter, Family, Flow, Path, Rule, ServiceId, TraceEvent, Tuple, V4, V6};
+
+use crate::kernel;
+use crate::maps::{COUNTERS, Lookup, TRACE_EVENTS, TRACE_FILTER};
+
+#[inline(always)]
+pub fn count(counter: Counter) {
+    if let Some(count) = COUNTERS.find(&(counter as u32)) {
+        *count += 1;
+    }
+}
+
+/// A packet was dropped or refused.
+#[inline(always)]
+pub fn dropped<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter) {
+    announce(tuple, service, reason, Rule::ClusterPolicy, None);
+}
+
+#[inline(always)]
+pub fn opened<A: Address>(key: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
+    announce(key, flow.service, Counter::FlowsOpened, rule, Some(flow));
+}
+
+#[inline(never)]
+fn announce<A: Address>(tuple: &Tuple<A>, service: ServiceId, outcome: Counter, rule: Rule, flow: Option<&Flow<A>>) -> bool {
+    count(outcome);
+    let onward = flow.map_or(tuple, |flow| &flow.outside);
+    log(tuple, onward, outcome);
+    let Some(tracing) = TRACE_FILTER.find(&0) else { return false };
+    if tracing.until == 0 || tracing.until < kernel::now() || !tracing.filter.matches(tuple, service, outcome) {
+        return false;
+    }
+    let Some(mut event) = TRACE_EVENTS.reserve(0) else { return false };
+    event.write(TraceEvent {
+        client: tuple.source.words(),
+        frontend: tuple.destination.words(),
+        backend: onward.destination.words(),
+        seen_as: onward.source.words(),
+        service,
+        client_port: tuple.source_port,
+        frontend_port: tuple.destination_port,
+        backend_port: onward.destination_port,
+        family: A::FAMILY,
+        protocol: tuple.protocol,
+        outcome,
+        rule,
+        path: flow.map_or(Path::Stack, |flow| flow.path),
+        _pad: 0,
+    });
+    event.submit(0);
+    true
+}
+
+/// The log level is a constant to the verifier, which removes all this when it is off.
+#[inline(always)]
+fn log<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, outcome: Counter) {
+    macro_rules! log_as {
+        ($family:ty, $show:expr) => {{
+            let show = |address: &A| $show(<$family>::from_words(address.words()).octets);
+            let (from, to) = (tuple.source_port, tuple.destination_port);
+            if outcome == Counter::FlowsOpened {
+                debug!(
+                    (),
+                    "new flow from {:i} port {} to {:i} port {}, served by {:i} port {}",
+                    show(&tuple.source), from, show(&tuple.destination), to, show(&onward.destination), onward.destination_port
+                );
+            } else {
+                debug!(
+                    (),
+                    "packet from {:i} port {} to {:i} port {} not served; `proxy-agent trace` says why",
+                    show(&tuple.source), from, show(&tuple.destination), to
+                );
+            }
+        }};
+    }
+    match A::FAMILY {
+        Family::V4 => log_as!(V4, u32::from_be_bytes),
+        Family::V6 => log_as!(V6, core::convert::identity),
+    }
+}

@@ -1,0 +1,125 @@
+//! Asking the kernel's routing tables.
+
+use core::ptr;
+
+use aya_ebpf::bindings::{
+    BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, BPF_FIB_LOOKUP_OUTPUT, BPF_FIB_LOOKUP_SRC, bpf_fib_lookup,
+};
+use aya_ebpf::{Global, helpers};
+use proxy_common::{Macs, Tuple};
+
+use crate::maps::{DEVICES, Lookup};
+use crate::packet::{Context, Ip};
+
+/// Set by the agent where a lookup can return a source address: from Linux 6.7.
+#[unsafe(no_mangle)]
+static ROUTES_GIVE_SOURCE: Global<u8> = Global::new(0);
+
+/// The kernel's `bpf_fib_lookup`, without its unions: a question on the way in, and then its answer.
+#[repr(C)]
+pub struct Route {
+    family: u8,
+    protocol: u8,
+    ports: [u16; 2],
+    /// In: the packet's length. Out, if that is too much: the MTU.
+    pub mtu: u16,
+    pub device: u32,
+    _class: u32,
+    source: [u32; 4],
+    destination: [u32; 4],
+    _table: u32,
+    source_mac: [u8; 6],
+    destination_mac: [u8; 6],
+}
+
+const _: () = assert!(size_of::<Route>() == size_of::<bpf_fib_lookup>());
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Ready,
+    /// The device is known, but not yet the next hop's Ethernet address.
+    NoNeighbour,
+    TooBig,
+    /// No route, or the destination is this node.
+    Nowhere,
+}
+
+impl Reach {
+    #[inline(always)]
+    pub fn has_device(self) -> bool {
+        matches!(self, Self::Ready | Self::NoNeighbour)
+    }
+}
+
+impl Route {
+    /// The question for a packet of `len` bytes that came in on `device`.
+    #[inline(always)]
+    pub fn of<A: Ip>(tuple: &Tuple<A>, device: u32, len: u32) -> Self {
+        Self {
+            family: A::SOCKET_FAMILY,
+            protocol: tuple.protocol as u8,
+            ports: [tuple.source_port.to_be(), tuple.destination_port.to_be()],
+            mtu: len.min(u16::MAX.into()) as u16,
+            device,
+            _class: 0,
+            source: tuple.source.words(),
+            destination: tuple.destination.words(),
+            _table: 0,
+            source_mac: [0; 6],
+            destination_mac: [0; 6],
+        }
+    }
+
+    #[inline(always)]
+    pub fn look_up<C: Context>(&mut self, context: C) -> Reach {
+        self.ask(context, 0)
+    }
+
+    /// Considers only routes that leave by the device in the question.
+    #[inline(always)]
+    pub fn look_up_through_device<C: Context>(&mut self, context: C) -> Reach {
+        self.ask(context, BPF_FIB_LOOKUP_OUTPUT)
+    }
+
+    /// After this, [`Self::source`] has an answer too.
+    #[inline(always)]
+    pub fn look_up_with_source<C: Context>(&mut self, context: C) -> Reach {
+        self.ask(context, if ROUTES_GIVE_SOURCE.load() == 0 { 0 } else { BPF_FIB_LOOKUP_SRC })
+    }
+
+    /// The address that the node would send from on this route.
+    #[inline(always)]
+    pub fn source<A: Ip>(&self, reach: Reach) -> Option<A> {
+        if ROUTES_GIVE_SOURCE.load() != 0 && reach.has_device() {
+            return Some(A::from_words(self.source));
+        }
+        DEVICES.find(&self.device).map(|device| device.source::<A>()).filter(A::is_unicast)
+    }
+
+    #[inline(always)]
+    pub fn macs(&self) -> Macs {
+        Macs { destination: self.destination_mac, source: self.source_mac }
+    }
+
+    #[inline(always)]
+    fn ask<C: Context>(&mut self, context: C, flags: u32) -> Reach {
+        // SAFETY: `Route` has the layout of `bpf_fib_lookup`, and any bytes are valid for it.
+        let result = unsafe { helpers::bpf_fib_lookup(context.raw(), ptr::from_mut(self).cast(), size_of::<Self>() as i32, flags) };
+        match result as u32 {
+            BPF_FIB_LKUP_RET_SUCCESS => Reach::Ready,
+            BPF_FIB_LKUP_RET_NO_NEIGH => Reach::NoNeighbour,
+            BPF_FIB_LKUP_RET_FRAG_NEEDED => Reach::TooBig,
+            _ => Reach::Nowhere,
+        }
+    }
+}
+
+/// `None` if there is no such device.
+#[inline(always)]
+pub fn device_mtu<C: Context>(context: C, device: u32) -> Option<u32> {
+    // In: a length to check, which any device takes.
+    let mut mtu = 1;
+    // SAFETY: the helper writes one word to `mtu`.
+    let result = unsafe { helpers::bpf_check_mtu(context.raw(), device, &raw mut mtu, 0, 0) };
+    (result >= 0).then_some(mtu)
+}

@@ -1,0 +1,178 @@
+//! Picking a backend from a set.
+
+use core::ops::ControlFlow::{Break, Continue};
+
+use proxy_common::*;
+
+use crate::kernel;
+use crate::maps::{self, CURSORS, Lookup, MAGLEV, Maps, SERVICES};
+
+/// One choice in the making. It lives in a map, as [`kernel::repeat`] needs.
+pub struct Pick<A> {
+    pub id: ServiceId,
+    /// A copy: the agent may replace the entry at any time.
+    pub service: Service,
+    pub client: A,
+    /// May change, when local backends overflow.
+    pub set: SetKind,
+    pub backend: Slot<A>,
+    /// The open connections of `backend`, after a search by load.
+    load: u32,
+    lowest_cost: u64,
+    /// The slots that a search has left.
+    low: u32,
+    high: u32,
+}
+
+impl<A: Maps> Pick<A> {
+    /// Sets `backend`. Fails only if the set was emptied meanwhile.
+    #[inline(never)]
+    pub fn choose(&mut self, may_overflow: bool) -> bool {
+        if self.service.affinity_seconds != 0 && self.recall(may_overflow) {
+            return true;
+        }
+        let limit = if may_overflow { self.service.local_max_connections } else { 0 };
+        if limit != 0 && self.service.overflow.count != 0 && self.least_loaded(Scheduler::LeastConnections) && self.load >= limit {
+            self.set = SetKind::Overflow;
+        }
+        if !self.schedule() && !self.any_current() {
+            return false;
+        }
+        // The scheduler may have chosen a full backend while another has room.
+        if limit != 0 && self.set == SetKind::Local && self.connections(&self.backend) >= limit && self.service.overflow.count != 0 {
+            self.least_loaded(Scheduler::LeastConnections);
+        }
+        if self.service.affinity_seconds != 0 {
+            let Slot { address, port, .. } = self.backend;
+            let affinity = Affinity { address, port, _pad: [0; 2], last_used: kernel::now() };
+            // If it fails, the client is only picked for again.
+            let _ = A::affinity().insert(AffinityKey { service: self.id, client: self.client }, affinity, 0);
+        }
+        true
+    }
+
+    /// The backend that this client had, if that is recent and the client may still use it.
+    #[inline(never)]
+    fn recall(&mut self, may_overflow: bool) -> bool {
+        let Some(affinity) = A::affinity().find(&AffinityKey { service: self.id, client: self.client }) else { return false };
+        let now = kernel::now();
+        if now.saturating_sub(affinity.last_used) > seconds_to_ticks(self.service.affinity_seconds) {
+            return false;
+        }
+        let Some(member) = A::members().find(&BackendKey::new(self.id, affinity.address, affinity.port)) else { return false };
+        if may_overflow && member.in_overflow {
+            self.set = SetKind::Overflow;
+        } else if !member.is_in(self.set) {
+            return false;
+        }
+        affinity.last_used = now;
+        (self.backend.address, self.backend.port) = (affinity.address, affinity.port);
+        true
+    }
+
+    #[inline(never)]
+    fn schedule(&mut self) -> bool {
+        let count = self.members().count.max(1);
+        let index = match self.service.scheduler {
+            _ if count == 1 => 0,
+            Scheduler::Random => kernel::random() % count,
+            Scheduler::RoundRobin => (self.next_turn() % u64::from(count)) as u32,
+            Scheduler::WeightedRoundRobin => self.next_by_weight(),
+            Scheduler::SourceHash => hash_address(&self.client) % count,
+            Scheduler::Maglev => self.maglev(),
+            by_load => return self.least_loaded(by_load),
+        };
+        self.take(index)
+    }
+
+    /// The agent removed the slot after we read the Service, so read that again.
+    #[inline(never)]
+    fn any_current(&mut self) -> bool {
+        let Some(service) = SERVICES.find(&self.id) else { return false };
+        self.service = *service;
+        if self.members().count == 0 && self.set == SetKind::Overflow {
+            self.set = SetKind::Local;
+        }
+        self.take(kernel::random() % self.members().count.max(1))
+    }
+
+    #[inline(never)]
+    fn next_turn(&self) -> u64 {
+        let key = CursorKey { service: self.id, set: self.set, _pad: [0; 3] };
+        maps::counter(&CURSORS, &key).map_or_else(|| kernel::random().into(), |cursor| kernel::add(cursor, 1))
+    }
+
+    /// Finds the slot whose share of the total weight holds this turn's position.
+    #[inline(always)]
+    fn next_by_weight(&mut self) -> u32 {
+        let set = self.members();
+        let total = u64::from(set.total_weight.max(1));
+        let position = (self.next_turn() % total * u64::from(set.stride) % total) as u32;
+        (self.low, self.high) = (0, set.count.saturating_sub(1));
+        kernel::repeat(u32::BITS, |_| {
+            let middle = self.low.wrapping_add(self.high) / 2;
+            match self.slot(middle) {
+                Some(_) if self.low >= self.high => return Break(()),
+                Some(slot) if slot.cumulative_weight > position => self.high = middle,
+                Some(_) => self.low = middle + 1,
+                None => return Break(()),
+            }
+            Continue(())
+        });
+        self.low
+    }
+
+    #[inline(always)]
+    fn maglev(&self) -> u32 {
+        let entry = hash_address(&self.client) % MAGLEV_SIZE;
+        let chunk = MAGLEV.find(&self.key(entry / MAGLEV_CHUNK));
+        // Hidden from the compiler, which would drop the bounds check that the verifier needs.
+        let offset = core::hint::black_box(entry % MAGLEV_CHUNK) as usize;
+        chunk.and_then(|chunk| chunk.slots.get(offset)).map_or(u32::MAX, |&index| index.into())
+    }
+
+    /// Starts at a random slot, so that ties are spread, and a sample is fair.
+    #[inline(never)]
+    fn least_loaded(&mut self, scheduler: Scheduler) -> bool {
+        let count = self.members().count.max(1);
+        self.low = kernel::random() % count;
+        self.lowest_cost = u64::MAX;
+        kernel::repeat(count.min(LEAST_LOADED_SAMPLE), |step| {
+            if let Some(slot) = self.slot(self.low.wrapping_add(step) % count) {
+                let load = self.connections(slot);
+                let cost = scheduler.cost(load, slot.weight);
+                if cost < self.lowest_cost {
+                    (self.lowest_cost, self.load, self.backend) = (cost, load, *slot);
+                }
+            }
+            Continue(())
+        });
+        self.lowest_cost != u64::MAX
+    }
+
+    #[inline(always)]
+    fn connections(&self, slot: &Slot<A>) -> u32 {
+        let count = A::connections().find(&BackendKey::new(self.id, slot.address, slot.port));
+        count.map_or(0, |count| (*count as i64).max(0) as u32)
+    }
+
+    #[inline(always)]
+    fn take(&mut self, index: u32) -> bool {
+        self.slot(index).map(|slot| self.backend = *slot).is_some()
+    }
+
+    #[inline(always)]
+    fn slot(&self, index: u32) -> Option<&'static Slot<A>> {
+        A::slots().find(&self.key(index)).map(|slot| &*slot)
+    }
+
+    #[inline(always)]
+    fn key(&self, index: u32) -> SlotKey {
+        SlotKey::new(self.id, self.set, self.members().generation, index)
+    }
+
+    #[inline(always)]
+    fn members(&self) -> Set {
+        *self.service.set(self.set)
+    }
+}

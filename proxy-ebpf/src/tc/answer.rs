@@ -1,0 +1,95 @@
+//! Turning a packet into the answer to it: a TCP reset or an ICMP error.
+
+use core::ptr;
+
+use aya_ebpf::helpers;
+use proxy_common::checksum::Sum;
+use proxy_common::{Protocol, Side};
+
+use super::DROP;
+use super::send::{Exit, leave};
+use crate::kernel::LOOPBACK;
+use crate::maps;
+use crate::packet::{Change, Context, Ip, Kind, Packet, Skb, ports};
+
+/// How much of a packet an error quotes: enough for any header that names a connection.
+const QUOTE_LEN: usize = 256;
+const ICMP_HEADER_LEN: u32 = 8;
+const TCP_HEADER_LEN: u32 = 20;
+
+#[inline(always)]
+pub fn refuse<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    // A reset reuses the TCP header's place, to which an unfinished checksum still points.
+    if packet.tuple.protocol == Protocol::Tcp && packet.ip.transport == packet.ip.start + A::HEADER_LEN {
+        reset(packet)
+    } else {
+        error(packet, A::PORT_UNREACHABLE, 0)
+    }
+}
+
+#[inline(never)]
+fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    const RST_ACK: u32 = 0x5014_0000;
+    let Packet { context, tuple, ip, .. } = packet;
+    let write = || {
+        let data_len = ip.end - ip.transport - packet.transport_len;
+        let acknowledged = packet.sequence.wrapping_add(1).wrapping_add(data_len);
+        let header = [ports(tuple).rotate_left(16), 0, acknowledged.to_be(), RST_ACK.to_be(), 0];
+        context.resize(ip.transport + TCP_HEADER_LEN)?;
+        A::write_header(*context, ip.start, &[tuple.destination, tuple.source], ip.protocol, TCP_HEADER_LEN)?;
+        context.write(ip.transport, &header)?;
+        let pseudo_header = Sum::pseudo_header(&tuple.source, &tuple.destination, ip.protocol, TCP_HEADER_LEN);
+        context.patch_checksum(ip.transport + 16, 0, &Change { pseudo_header, ports: Sum::of(&header) }, Protocol::Tcp)
+    };
+    write().map_or(DROP, |()| send_back(packet))
+}
+
+/// `detail` is the header's second word: for a packet that is too big, the MTU.
+#[inline(never)]
+pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail: u32) -> i32 {
+    let Packet { context, tuple, ip, .. } = packet;
+    let write = || {
+        let len = core::hint::black_box(ip.len() as usize).clamp(1, QUOTE_LEN) as u32;
+        // SAFETY: it is cleared at once, and a flow is never being opened while a packet is answered.
+        let quote = unsafe { maps::scratch::<[u64; QUOTE_LEN / 8]>() }?;
+        for word in &mut *quote {
+            // SAFETY: a reference is valid. A plain fill would become a slow loop over bytes.
+            unsafe { ptr::write_volatile(word, 0) };
+        }
+        // SAFETY: `quote` holds `QUOTE_LEN` bytes, and `len` is no more.
+        let quoted = unsafe {
+            context.copy_out(ip.start, quote.as_mut_ptr().cast(), len)?;
+            helpers::bpf_csum_diff(ptr::null_mut(), 0, quote.as_mut_ptr().cast(), QUOTE_LEN as u32, 0)
+        };
+        let payload_len = ICMP_HEADER_LEN + len;
+        let mut header = [u32::from_ne_bytes([icmp_type, code, 0, 0]), detail.to_be()];
+        let mut sum = Sum::of(&header).plus(quoted as u32);
+        if A::ICMP_HAS_PSEUDO_HEADER {
+            sum = sum.and(Sum::pseudo_header(&tuple.source, &tuple.destination, A::ICMP, payload_len));
+        }
+        let [high, low] = (!sum.to_u16()).to_ne_bytes();
+        header[0] = u32::from_ne_bytes([icmp_type, code, high, low]);
+
+        context.resize(ip.start + len)?;
+        context.grow_network_header(A::HEADER_LEN + ICMP_HEADER_LEN)?;
+        A::write_header(*context, ip.start, &[tuple.destination, tuple.source], A::ICMP, payload_len)?;
+        context.write(ip.start + A::HEADER_LEN, &header)
+    };
+    // An error is never sent about another, nor about each fragment.
+    if packet.kind != Kind::Transport {
+        return DROP;
+    }
+    write().map_or(DROP, |()| send_back(packet))
+}
+
+#[inline(never)]
+fn send_back<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    let hop = packet.way_back();
+    let exit = match packet.tuple.side {
+        Side::Egress => Exit::Inject,
+        Side::Ingress if hop.device == LOOPBACK => Exit::Inject,
+        Side::Ingress if packet.has_ethernet() => Exit::Direct,
+        Side::Ingress => Exit::Routed,
+    };
+    leave(packet, exit, &hop)
+}

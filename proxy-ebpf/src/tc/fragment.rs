@@ -1,0 +1,104 @@
+//! Fragments after the first carry no ports, so they take the first one's.
+//!
+//! One that comes before the first cannot be told from other traffic yet. It goes on untouched, but
+//! a copy is held; if the first then turns out to be ours, the copy is sent after it.
+
+use core::ops::ControlFlow::{Break, Continue};
+
+use aya_ebpf::bindings::BPF_F_INGRESS;
+use proxy_common::{Datagram, DatagramKey, HELD_FRAGMENT_BYTES, HELD_FRAGMENTS_LEN, Leg, Protocol, Side, seconds_to_ticks};
+
+use crate::kernel;
+use crate::maps::{HELD_FRAGMENTS, Lookup, RING_POSITIONS};
+use crate::packet::{Context, Fragment, Ip, Mark, Packet, Skb};
+
+/// Short, because a busy sender soon uses an id again.
+const LIFETIME: u32 = seconds_to_ticks(5);
+const RING: u32 = 2;
+/// A 64 KiB datagram at IPv6's smallest MTU.
+const MOST_PER_DATAGRAM: u32 = 56;
+
+/// Completes a later fragment's tuple, or remembers a first one's. Fails if there is none to go by.
+#[inline(never)]
+pub fn identify<A: Ip>(packet: &mut Packet<Skb, A>) -> bool {
+    let (key, now) = (key(packet), kernel::now());
+    let known = A::datagrams().find(&key).filter(|datagram| now.wrapping_sub(datagram.seen) <= LIFETIME);
+    let mut datagram = known.map_or(Datagram { seen: now, ..Datagram::default() }, |datagram| *datagram);
+    let tuple = &mut packet.tuple;
+    let first = packet.ip.fragment == Fragment::First;
+    if first {
+        (datagram.source_port, datagram.destination_port) = (tuple.source_port, tuple.destination_port);
+        (datagram.protocol, datagram.seen) = (tuple.protocol as u8, now);
+    } else if let Some(protocol) = Protocol::from_number(datagram.protocol) {
+        (tuple.source_port, tuple.destination_port, tuple.protocol) = (datagram.source_port, datagram.destination_port, protocol);
+        return true;
+    } else if packet.ip.fragment_protocol == A::ICMP || hold(packet, &mut datagram).is_none() {
+        return false;
+    }
+    A::datagrams().insert(key, datagram, 0).is_ok() && first
+}
+
+#[inline(always)]
+fn hold<A: Ip>(packet: &Packet<Skb, A>, datagram: &mut Datagram) -> Option<()> {
+    let index = kernel::add(RING_POSITIONS.find(&RING)?, 1) as u32 % HELD_FRAGMENTS_LEN;
+    let held = HELD_FRAGMENTS.find(&index)?;
+    let len = checked_len(packet.ip.len())?;
+    (held.id, held.previous, held.len) = (packet.ip.fragment_id, datagram.held, len as u32);
+    datagram.held = index + 1;
+    // SAFETY: `checked_len` keeps `len` within `bytes`.
+    unsafe { packet.context.copy_out(packet.ip.start, held.bytes.as_mut_ptr(), len as u32) }
+}
+
+/// Sends a clone of this first fragment through our hook for each one held, marked to become it.
+#[inline(never)]
+pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
+    let Some(datagram) = A::datagrams().find(&key(packet)) else { return false };
+    // If no address changes, the originals were right as they were.
+    if leg.to.source.is(&packet.tuple.source) && leg.to.destination.is(&packet.tuple.destination) {
+        return false;
+    }
+    let skb = packet.context;
+    let flags = if packet.tuple.side == Side::Ingress { BPF_F_INGRESS } else { 0 };
+    kernel::repeat(MOST_PER_DATAGRAM, |_| {
+        let index = datagram.held.wrapping_sub(1);
+        let Some(held) = HELD_FRAGMENTS.find(&index).filter(|held| held.id == packet.ip.fragment_id) else { return Break(()) };
+        datagram.held = held.previous;
+        skb.set_mark(Mark::REPLAY | index);
+        let sent = skb.clone_to(flags.into());
+        skb.set_mark(Mark::NONE);
+        if sent.is_some() { Continue(()) } else { Break(()) }
+    });
+    true
+}
+
+#[inline(never)]
+pub fn become_held(skb: Skb, index: u32, link_len: u32) -> bool {
+    skb.set_mark(Mark::NONE);
+    let replace = || {
+        let held = HELD_FRAGMENTS.find(&index)?;
+        let len = checked_len(held.len)?;
+        skb.resize(link_len + len as u32)?;
+        skb.write_bytes(link_len, held.bytes.get(..len)?)
+    };
+    replace().is_some()
+}
+
+#[inline(always)]
+fn checked_len(len: u32) -> Option<usize> {
+    // Hidden from the compiler, so that the verifier sees the check on the register that is used.
+    let len = core::hint::black_box(len as usize);
+    (len > 0 && len <= HELD_FRAGMENT_BYTES).then_some(len)
+}
+
+#[inline(always)]
+fn key<A: Ip>(packet: &Packet<Skb, A>) -> DatagramKey<A> {
+    let Packet { tuple, ip, .. } = packet;
+    DatagramKey {
+        source: tuple.source,
+        destination: tuple.destination,
+        id: ip.fragment_id,
+        next_header: ip.fragment_protocol,
+        side: tuple.side,
+        _pad: [0; 2],
+    }
+}

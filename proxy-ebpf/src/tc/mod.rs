@@ -1,0 +1,83 @@
+//! The TC programs, which serve everything by themselves.
+
+mod answer;
+mod fragment;
+mod send;
+
+use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
+use proxy_common::{Counter, Side, V4, V6};
+
+use crate::maps::Lookup;
+use crate::open::{Opening, open};
+use crate::packet::{Fragment, Ip, Kind, Mark, Packet, Skb};
+use crate::{flow, report};
+
+/// Hands the packet to the device's next program, and then to the stack.
+const NEXT: i32 = TC_ACT_UNSPEC;
+const DROP: i32 = TC_ACT_SHOT as i32;
+
+#[inline(always)]
+pub fn run(skb: Skb, side: Side, link_len: u32) -> i32 {
+    match (skb.mark(), side) {
+        (Mark::SENT, Side::Egress) => return NEXT,
+        (Mark::INJECTED, Side::Ingress) => {
+            skb.set_mark(Mark::NONE);
+            return NEXT;
+        }
+        // The mark has come along through a veth, from another node's programs or our own.
+        (Mark::SENT | Mark::INJECTED, _) => skb.set_mark(Mark::NONE),
+        (mark, _) if mark & !0xff == Mark::REPLAY && !fragment::become_held(skb, mark & 0xff, link_len) => return DROP,
+        _ => {}
+    }
+    // A tagged packet is served on its VLAN's own device.
+    if skb.is_in_vlan() {
+        return NEXT;
+    }
+    match skb.ether_type() {
+        V4::ETHER_TYPE => serve::<V4>(skb, side, link_len),
+        V6::ETHER_TYPE => serve::<V6>(skb, side, link_len),
+        _ => NEXT,
+    }
+}
+
+#[inline(always)]
+fn serve<A: Ip>(skb: Skb, side: Side, link_len: u32) -> i32 {
+    let mut packet = Packet::<Skb, A>::unread(skb, side, link_len);
+    if !packet.parse() {
+        return NEXT;
+    }
+    if packet.kind == Kind::IcmpRedirect {
+        return filter_redirect(&packet);
+    }
+    if packet.ip.fragment != Fragment::Whole && !fragment::identify(&mut packet) {
+        return NEXT;
+    }
+    let leg = match flow::find(&packet) {
+        Some(leg) => leg,
+        None => match open(&packet) {
+            Opening::Opened => match flow::find(&packet) {
+                Some(leg) => leg,
+                None => return DROP,
+            },
+            Opening::NotOurs => return NEXT,
+            Opening::Refuse => return answer::refuse(&packet),
+            Opening::Drop => return DROP,
+        },
+    };
+    if packet.ip.fragment == Fragment::First {
+        fragment::release_held(&packet, leg);
+    }
+    send::translate(&packet, leg)
+}
+
+/// The node tells a sender to bypass it when it routes a packet back where it came from. For a
+/// translated packet, that advice is wrong.
+#[inline(never)]
+fn filter_redirect<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    let tuple = &packet.tuple;
+    if tuple.side == Side::Egress && (A::legs().holds(tuple) || A::legs().holds(&tuple.reply(Side::Egress))) {
+        report::count(Counter::IcmpRedirect);
+        return DROP;
+    }
+    NEXT
+}

@@ -1,0 +1,138 @@
+//! Translating a packet on its leg, and sending it on its flow's path.
+
+use core::ptr;
+
+use aya_ebpf::bindings::BPF_F_INGRESS;
+use aya_ebpf::helpers;
+use proxy_common::{Counter, Hop, Leg, Macs, Path, Role, Side};
+
+use super::{DROP, NEXT, answer};
+use crate::kernel::LOOPBACK;
+use crate::maps::Lookup;
+use crate::packet::{Context, Ip, Mark, Packet, Skb};
+use crate::report;
+use crate::route::{Reach, Route, device_mtu};
+
+/// Where a packet goes once it is rewritten.
+#[derive(Clone, Copy)]
+pub enum Exit {
+    /// On along its way.
+    Onward,
+    /// Out of a device, to the next hop that the kernel finds there.
+    Routed,
+    /// Out of a device, with the Ethernet addresses given.
+    Direct,
+    /// Into the stack, as if it had arrived on a device.
+    Inject,
+}
+
+struct Way {
+    exit: Exit,
+    hop: Hop,
+    /// Why the packet cannot go, with the MTU if that is the reason.
+    obstacle: Counter,
+    mtu: u32,
+}
+
+#[inline(never)]
+pub fn translate<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
+    let mut way = Way { exit: Exit::Onward, hop: leg.client, obstacle: Counter::RewriteFailed, mtu: 0 };
+    let stays_in_stack = leg.path == Path::Stack && (leg.role != Role::ToClient || leg.client.device == packet.context.device());
+    if (stays_in_stack || find_way(packet, leg, &mut way)) && rewrite(packet, leg) {
+        return leave(packet, way.exit, &way.hop);
+    }
+    report::dropped(&packet.tuple, leg.service, way.obstacle);
+    match way.obstacle {
+        Counter::TooBig => answer::error(packet, A::TOO_BIG, way.mtu),
+        Counter::HopLimit => answer::error(packet, A::TIME_EXCEEDED, 0),
+        _ => DROP,
+    }
+}
+
+#[inline(always)]
+fn rewrite<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
+    if leg.same_bridge && leg.role == Role::FromBackend {
+        // Bridged straight to the client, the reply would miss netfilter, which saw the request.
+        let gateway = leg.client.macs.source;
+        return !packet.has_ethernet() || packet.context.set_macs(&Macs { destination: gateway, source: packet.way_back().macs.destination }).is_some();
+    }
+    report::count(if packet.tuple.side == Side::Ingress { Counter::TcIngress } else { Counter::TcEgress });
+    packet.rewrite(&leg.to, (leg.path == Path::Express).into()).is_some()
+}
+
+/// Does the stack's work for a packet that skips it. Nothing is changed yet, so that an error can
+/// still quote the packet as it came.
+#[inline(never)]
+fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool {
+    let (context, device) = (packet.context, packet.context.device());
+    if leg.path == Path::Express && packet.ip.hop_limit <= 1 {
+        way.obstacle = Counter::HopLimit;
+        return false;
+    }
+    let mut route = Route::of(&leg.to, if leg.path == Path::Express { device } else { LOOPBACK }, packet.wire_len());
+    if leg.role == Role::FromClient {
+        (way.exit, way.hop.device) = match route.look_up(context) {
+            Reach::Ready | Reach::NoNeighbour => (Exit::Routed, route.device),
+            Reach::Nowhere if A::addresses().holds(&leg.to.destination) => (Exit::Inject, LOOPBACK),
+            Reach::Nowhere => {
+                way.obstacle = Counter::NoRoute;
+                return false;
+            }
+            Reach::TooBig => {
+                (way.obstacle, way.mtu) = (Counter::TooBig, route.mtu.into());
+                return false;
+            }
+        };
+        return true;
+    }
+    if leg.path == Path::Rerouted {
+        way.exit = Exit::Inject;
+        return true;
+    }
+    // A reply leaves by the device that its request came in on, if that still leads to the client.
+    route.device = leg.client.device;
+    let Some(mtu) = device_mtu(context, leg.client.device) else {
+        way.obstacle = Counter::NoRoute;
+        return leg.path == Path::Stack;
+    };
+    if packet.wire_len() > mtu {
+        (way.obstacle, way.mtu) = (Counter::TooBig, mtu);
+        return leg.path == Path::Stack;
+    }
+    if leg.client.has_macs() {
+        way.exit = Exit::Direct;
+    } else if route.look_up_through_device(context).has_device() {
+        way.exit = Exit::Routed;
+    }
+    true
+}
+
+#[inline(never)]
+pub fn leave<A: Ip>(packet: &Packet<Skb, A>, exit: Exit, hop: &Hop) -> i32 {
+    let skb = packet.context;
+    let arriving = packet.tuple.side == Side::Ingress;
+    match exit {
+        Exit::Inject if arriving && hop.device == skb.device() => return NEXT,
+        Exit::Onward if arriving => return NEXT,
+        Exit::Onward => {
+            skb.set_mark(Mark::SENT);
+            return NEXT;
+        }
+        Exit::Inject => skb.set_mark(Mark::INJECTED),
+        Exit::Routed | Exit::Direct => skb.set_mark(Mark::SENT),
+    }
+    if !packet.has_ethernet() && skb.add_ethernet().is_none() {
+        return DROP;
+    }
+    // Loopback takes a packet from one of the node's own addresses only if it comes with a route.
+    if matches!(exit, Exit::Routed) || hop.device == LOOPBACK {
+        // SAFETY: with no next hop given, the helper reads no memory.
+        return unsafe { helpers::bpf_redirect_neigh(hop.device, ptr::null_mut(), 0, 0) } as i32;
+    }
+    if skb.set_macs(&hop.macs).is_none() {
+        return DROP;
+    }
+    let flags = if matches!(exit, Exit::Inject) { BPF_F_INGRESS } else { 0 };
+    // SAFETY: the helper only records where the packet is to go.
+    unsafe { helpers::bpf_redirect(hop.device, flags.into()) as i32 }
+}
