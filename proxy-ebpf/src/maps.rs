@@ -109,8 +109,8 @@ per_family! {
     legs("legs_v4", "legs_v6"): Table<Tuple<A>, Leg<A>>;
     /// The newest flows' keys, in a ring. A full table makes room from these.
     newest("newest_v4", "newest_v6"): Array<Tuple<A>, { NEWEST_FLOWS as usize }>;
-    connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64>;
-    affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, SIZED_BY_AGENT>;
+    connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
+    affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, 65536>;
     /// Replies that the node or a pod waits for, and when it last asked.
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, 16384>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, 16384>;
@@ -127,7 +127,7 @@ pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 pub static MAGLEV: Table<SlotKey, MaglevChunk> = Table::new();
 
 #[btf_map(name = "cursors")]
-pub static CURSORS: Table<CursorKey, u64> = Table::new();
+pub static CURSORS: Table<CursorKey, u64, 262144> = Table::new();
 
 /// Declared here, though no program reads it, so that it has BTF like the rest.
 #[btf_map(name = "names")]

@@ -1,14 +1,25 @@
 //! The `bpf` system call, for what aya does not offer. Every raw call is here.
 
+use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use aya::maps::MapType;
 
 const MAP_LOOKUP_ELEM: libc::c_int = 1;
 const MAP_UPDATE_ELEM: libc::c_int = 2;
 const MAP_DELETE_ELEM: libc::c_int = 3;
 const MAP_GET_NEXT_KEY: libc::c_int = 4;
+const OBJ_PIN: libc::c_int = 6;
+const OBJ_GET: libc::c_int = 7;
+const PROG_TEST_RUN: libc::c_int = 10;
+const OBJ_GET_INFO_BY_FD: libc::c_int = 15;
 const MAP_LOOKUP_BATCH: libc::c_int = 24;
+const LINK_CREATE: libc::c_int = 28;
 const LINK_UPDATE: libc::c_int = 29;
+const LINK_DETACH: libc::c_int = 34;
 
 #[repr(C)]
 #[derive(Default)]
@@ -37,7 +48,7 @@ struct BatchAttr {
 ///
 /// `attr` must be what `command` expects, and each address in it must stay valid for as many bytes
 /// as the kernel reads or writes there.
-unsafe fn bpf<T>(command: libc::c_int, attr: &mut T) -> io::Result<()> {
+unsafe fn bpf<T>(command: libc::c_int, attr: &mut T) -> io::Result<RawFd> {
     // SAFETY: `attr` is valid for its size, and the caller answers for its contents.
     match unsafe {
         libc::syscall(
@@ -48,15 +59,15 @@ unsafe fn bpf<T>(command: libc::c_int, attr: &mut T) -> io::Result<()> {
         )
     } {
         -1 => Err(io::Error::last_os_error()),
-        _ => Ok(()),
+        result => Ok(result as RawFd),
     }
 }
 
 /// Turns "no such entry" into `false`.
-fn found(result: io::Result<()>) -> io::Result<bool> {
+fn found<T>(result: io::Result<T>) -> io::Result<bool> {
     match result {
         Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(false),
-        other => other.map(|()| true),
+        other => other.map(|_| true),
     }
 }
 
@@ -97,7 +108,7 @@ impl<'a> RawMap<'a> {
             _pad: 0,
         };
         // SAFETY: the key's size is checked above, and each caller checks the size of `value`.
-        unsafe { bpf(command, &mut attr) }
+        unsafe { bpf(command, &mut attr).map(drop) }
     }
 
     pub fn lookup(self, key: &[u8], value: &mut [u8]) -> io::Result<bool> {
@@ -114,14 +125,30 @@ impl<'a> RawMap<'a> {
         found(self.element(MAP_DELETE_ELEM, Some(key), 0, 0))
     }
 
-    pub fn next_key(self, after: Option<&[u8]>, next: &mut [u8]) -> io::Result<bool> {
+    fn next_key(self, after: Option<&[u8]>, next: &mut [u8]) -> io::Result<bool> {
         assert_eq!(next.len(), self.key_size);
         found(self.element(MAP_GET_NEXT_KEY, after, next.as_mut_ptr() as u64, 0))
     }
 
-    /// Visits every entry of a hash map or an array, many to a call. Unlike a walk by
-    /// [`Self::next_key`], it does not start over when an entry is deleted meanwhile.
-    pub fn scan(self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+    /// Visits every entry of a map of this kind.
+    pub fn visit(self, kind: MapType, visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+        if kind == MapType::LpmTrie { self.walk(visit) } else { self.scan(visit) }
+    }
+
+    fn walk(self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+        let (mut key, mut value) = (vec![0; self.key_size], vec![0; self.value_size]);
+        let mut previous: Option<Vec<u8>> = None;
+        while self.next_key(previous.as_deref(), &mut key)? {
+            if self.lookup(&key, &mut value)? {
+                visit(&key, &value);
+            }
+            previous = Some(key.clone());
+        }
+        Ok(())
+    }
+
+    /// Reads many entries to a call. Unlike a walk, it does not start over when one is deleted.
+    fn scan(self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
         const BATCH: usize = 1024;
         let mut keys = vec![0_u8; BATCH * self.key_size];
         let mut values = vec![0_u8; BATCH * self.value_size];
@@ -155,9 +182,94 @@ impl<'a> RawMap<'a> {
     }
 }
 
+/// Where a link attaches a program. The values are the kernel's `bpf_attach_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttachType {
+    Connect6 = 11,
+    PeerName6 = 30,
+    Xdp = 37,
+    TcxIngress = 46,
+    TcxEgress = 47,
+}
+
+/// `target` is an interface index or a cgroup's descriptor.
+pub fn create_link(program: BorrowedFd<'_>, target: u32, kind: AttachType, flags: u32) -> io::Result<OwnedFd> {
+    let mut attr = [program.as_raw_fd() as u32, target, kind as u32, flags];
+    // SAFETY: the attribute holds no address, and the call returns a new descriptor.
+    unsafe { bpf(LINK_CREATE, &mut attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
 /// Swaps the program behind a link of any kind, with no gap.
 pub fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
     let mut attr = [link.as_raw_fd() as u32, program.as_raw_fd() as u32, 0, 0];
-    // SAFETY: the attribute is two descriptors and two zeroed options; it holds no address.
-    unsafe { bpf(LINK_UPDATE, &mut attr) }
+    // SAFETY: the attribute holds no address.
+    unsafe { bpf(LINK_UPDATE, &mut attr).map(drop) }
+}
+
+/// Detaches now. Closing a link's last reference does so only some time later.
+pub fn detach_link(link: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: the attribute is one descriptor.
+    unsafe { bpf(LINK_DETACH, &mut link.as_raw_fd()).map(drop) }
+}
+
+/// The start of the kernel's `bpf_link_info`.
+#[repr(C)]
+#[derive(Default)]
+pub struct LinkInfo {
+    _kind: u32,
+    _id: u32,
+    pub program: u32,
+    _pad: u32,
+    /// For TCX and XDP, the interface index comes first. For a cgroup, this is its id. Either is
+    /// zero once the link is detached.
+    pub target: [u8; 8],
+}
+
+pub fn link_info(link: BorrowedFd<'_>) -> io::Result<LinkInfo> {
+    #[repr(C)]
+    struct InfoAttr(RawFd, u32, u64);
+
+    let mut info = LinkInfo::default();
+    let mut attr = InfoAttr(link.as_raw_fd(), size_of::<LinkInfo>() as u32, (&raw mut info) as u64);
+    // SAFETY: the kernel writes no more of `info` than the length given, and we make only links
+    // whose first fields hold no address.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr) }?;
+    Ok(info)
+}
+
+#[repr(C)]
+struct PinAttr(u64, RawFd, u32);
+
+pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path is a C string that outlives the call.
+    unsafe { bpf(OBJ_PIN, &mut PinAttr(path.as_ptr() as u64, object.as_raw_fd(), 0)).map(drop) }
+}
+
+pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path is a C string that outlives the call, which returns a new descriptor.
+    unsafe { bpf(OBJ_GET, &mut PinAttr(path.as_ptr() as u64, 0, 0)).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// Runs a program once on `input`, and returns its result.
+pub fn run_program(program: BorrowedFd<'_>, input: &[u8]) -> io::Result<u32> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct RunAttr {
+        program: RawFd,
+        result: u32,
+        input_len: u32,
+        output_len: u32,
+        input: u64,
+        output: u64,
+        repeat: u32,
+        duration: u32,
+    }
+
+    let (input_len, input) = (input.len() as u32, input.as_ptr() as u64);
+    let mut attr = RunAttr { program: program.as_raw_fd(), input_len, input, ..RunAttr::default() };
+    // SAFETY: the only address is the input's, which is read for its length.
+    unsafe { bpf(PROG_TEST_RUN, &mut attr) }?;
+    Ok(attr.result)
 }

@@ -10,6 +10,7 @@ use aya::maps::{MapData, MapType};
 use proxy_common::{Address, Family, Stored};
 use zerocopy::TryFromBytes;
 
+use super::pins::check_format;
 use super::sys::RawMap;
 
 /// A key or value that can be read back from bytes, which anyone with `bpftool` may have written.
@@ -48,6 +49,7 @@ pub struct Table<K, V> {
 
 impl<K: Entry, V: Entry> Table<K, V> {
     pub fn open(pin_path: &Path, name: &str) -> Result<Self> {
+        check_format(pin_path)?;
         let path = pin_path.join(name);
         let map = MapData::from_pin(&path)
             .with_context(|| format!("cannot open the map {}", path.display()))?;
@@ -116,11 +118,7 @@ impl<K: Entry, V: Entry> Table<K, V> {
             (Ok(key), Ok(value)) => visit(key, value),
             _ => invalid.push(key.to_vec()),
         };
-        if self.kind == MapType::LpmTrie {
-            self.walk(&mut decode)?;
-        } else {
-            self.raw().scan(&mut decode)?;
-        }
+        self.raw().visit(self.kind, &mut decode)?;
         Ok(invalid)
     }
 
@@ -129,18 +127,6 @@ impl<K: Entry, V: Entry> Table<K, V> {
         let mut entries = Vec::new();
         self.scan(|key, value| entries.push((key, value)))?;
         Ok(entries)
-    }
-
-    fn walk(&self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
-        let (mut key, mut value) = (vec![0; size_of::<K>()], vec![0; size_of::<V>()]);
-        let mut previous: Option<Vec<u8>> = None;
-        while self.raw().next_key(previous.as_deref(), &mut key)? {
-            if self.raw().lookup(&key, &mut value)? {
-                visit(&key, &value);
-            }
-            previous = Some(key.clone());
-        }
-        Ok(())
     }
 
     fn raw(&self) -> RawMap<'_> {

@@ -1,0 +1,130 @@
+//! Which program belongs where on this node.
+
+mod clsact;
+mod link;
+pub mod rivals;
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use proxy_common::Side;
+
+use self::link::Hook;
+use super::inventory::{Framing, Interface, Inventory};
+use super::netlink::Netlink;
+use super::object::{Object, Program};
+use super::pins::Pins;
+use super::preflight::kernel_is_at_least;
+use super::sys::AttachType;
+use super::{Options, XdpMode};
+
+#[derive(Default)]
+pub struct Hooks {
+    xdp_devices: BTreeSet<u32>,
+}
+
+impl Hooks {
+    pub fn xdp_devices(&self) -> &BTreeSet<u32> {
+        &self.xdp_devices
+    }
+
+    pub fn require_xdp(&self, options: &Options) -> Result<()> {
+        ensure!(
+            options.xdp == XdpMode::Off || !self.xdp_devices.is_empty(),
+            "--xdp is on, but no network card or bond holds an address of this node. XDP cannot \
+             serve a bridge or a VLAN: use --xdp=off"
+        );
+        Ok(())
+    }
+
+    /// Attaches what is missing or outdated and detaches the rest; returns how many it changed. A
+    /// device that fails holds up no other.
+    pub fn reconcile(&mut self, options: &Options, inventory: &Inventory, pins: &Pins, object: &mut Object, netlink: &mut Netlink) -> Result<u64> {
+        let wanted = wanted(options, inventory)?;
+        fs::create_dir_all(pins.links())?;
+        // First, since a device takes XDP in only one mode at a time.
+        let mut changes = link::detach_except(pins, &wanted.iter().map(|(hook, _)| hook.pin_name()).collect())?;
+        if !has_tcx() {
+            changes += clsact::detach_from(netlink, inventory.interfaces.iter().filter(|(_, interface)| interface.framing.is_none()))?;
+        }
+        self.xdp_devices.clear();
+        let mut failure = None;
+        for (hook, program) in &wanted {
+            let program = object.program(*program)?;
+            let attached = match *hook {
+                Hook::Tc { device, side } if !has_tcx() => clsact::attach(netlink, device, side, program),
+                _ => link::attach(pins, hook, program),
+            };
+            match (attached, hook) {
+                (Ok(changed), _) => {
+                    changes += u64::from(changed);
+                    if let Hook::Xdp { device, .. } = hook {
+                        self.xdp_devices.insert(*device);
+                    }
+                }
+                // The device went while we were at it.
+                (Err(error), _) if error.downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error) == Some(libc::ENODEV) => {}
+                (Err(error), hook) => {
+                    failure.get_or_insert(error.context(format!("cannot attach {} to {}", program.name, hook.describe(inventory))));
+                }
+            }
+        }
+        failure.map_or(Ok(changes), Err)
+    }
+}
+
+fn wanted(options: &Options, inventory: &Inventory) -> Result<Vec<(Hook, Program)>> {
+    let mut hooks = Vec::new();
+    // Egress first: nothing is translated on ingress before its way back is ready.
+    for side in [Side::Egress, Side::Ingress] {
+        let interfaces = inventory.interfaces.iter();
+        hooks.extend(interfaces.filter_map(|(&device, interface)| Some((Hook::Tc { device, side }, tc_program(interface, side)?))));
+    }
+    if options.xdp != XdpMode::Off {
+        let uplinks = inventory.interfaces.iter().filter(|(_, interface)| interface.is_uplink());
+        hooks.extend(uplinks.map(|(&device, _)| (Hook::Xdp { device, native: options.xdp == XdpMode::Native }, Program::Xdp)));
+    }
+    if options.loopback_fallback {
+        let cgroup = cgroup_root(options)?;
+        for (kind, program) in [(AttachType::PeerName6, Program::LoopbackPeer), (AttachType::Connect6, Program::LoopbackConnect)] {
+            hooks.push((Hook::Socket { cgroup: cgroup.clone(), kind, name: program.name() }, program));
+        }
+    }
+    Ok(hooks)
+}
+
+fn tc_program(interface: &Interface, side: Side) -> Option<Program> {
+    match (interface.framing?, side) {
+        // What leaves by loopback comes in by it.
+        (Framing::Loopback, Side::Egress) => None,
+        (Framing::Loopback | Framing::Ethernet, Side::Ingress) => Some(Program::TcIngress),
+        (Framing::Ethernet, Side::Egress) => Some(Program::TcEgress),
+        (Framing::Raw, Side::Ingress) => Some(Program::TcIngressRaw),
+        (Framing::Raw, Side::Egress) => Some(Program::TcEgressRaw),
+    }
+}
+
+fn has_tcx() -> bool {
+    kernel_is_at_least(6, 6)
+}
+
+pub fn cgroup_root(options: &Options) -> Result<PathBuf> {
+    let is_cgroup2 = |path: &PathBuf| statfs(path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    match &options.cgroup_root {
+        Some(root) if is_cgroup2(root) => Ok(root.clone()),
+        Some(root) => bail!("--cgroup-root={} is not a cgroup v2 directory", root.display()),
+        None => (["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(PathBuf::from).into_iter().find(is_cgroup2))
+            .context("socket hooks need cgroup v2, which is not under /sys/fs/cgroup: mount it and set --cgroup-root"),
+    }
+}
+
+pub fn detach_all(pins: Option<&Pins>, netlink: &mut Netlink) -> Result<()> {
+    if let Some(pins) = pins {
+        link::detach_except(pins, &HashSet::new())?;
+    }
+    let inventory = Inventory::read(netlink)?;
+    clsact::detach_from(netlink, inventory.interfaces.iter()).map(drop)
+}

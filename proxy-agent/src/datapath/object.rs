@@ -1,0 +1,196 @@
+//! The embedded eBPF object: its maps, sized and pinned, and its programs, verified when needed.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::MapData;
+use aya::programs::{self, ProgramError};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use aya_obj::EbpfSectionKind;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tracing::{debug, warn};
+
+use super::migrate::{self, Shape};
+use super::pins::{ADOPT_PROGRAM, Pins};
+use super::preflight::kernel_is_at_least;
+use super::{Limits, Options, XdpMode};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
+
+/// Maps that hold nothing for a later run.
+const UNPINNED: [&str; 1] = ["scratch"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Program {
+    TcIngress,
+    TcEgress,
+    TcIngressRaw,
+    TcEgressRaw,
+    Xdp,
+    AdoptFlow,
+    LoopbackConnect,
+    LoopbackPeer,
+}
+
+impl Program {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TcIngress => "tc_ingress",
+            Self::TcEgress => "tc_egress",
+            Self::TcIngressRaw => "tc_ingress_raw",
+            Self::TcEgressRaw => "tc_egress_raw",
+            Self::Xdp => "xdp_uplink",
+            Self::AdoptFlow => ADOPT_PROGRAM,
+            Self::LoopbackConnect => "loopback_connect",
+            Self::LoopbackPeer => "loopback_peer",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Loaded<'a> {
+    pub fd: BorrowedFd<'a>,
+    pub id: u32,
+    pub name: &'static str,
+}
+
+pub struct Object {
+    ebpf: Ebpf,
+    pinned: Vec<(String, MapData)>,
+    programs: HashMap<Program, (OwnedFd, u32)>,
+    log: Option<EbpfLogger<&'static dyn log::Log>>,
+}
+
+impl Object {
+    pub fn load(options: &Options, pins: &Pins) -> Result<Self> {
+        let shapes = shapes(&options.limits)?;
+        let log_level = if options.debug_log { aya_log::Level::Debug as u8 } else { 0 };
+        let routes_give_source = u8::from(kernel_is_at_least(6, 7));
+        let mut loader = EbpfLoader::new();
+        // Nothing is relocated against the kernel's types, which take many megabytes.
+        loader.btf(None);
+        loader.override_global(aya_log::LEVEL, &log_level, true);
+        loader.override_global("ROUTES_GIVE_SOURCE", &routes_give_source, true);
+        let mut replaced = Vec::new();
+        for (name, shape) in &shapes {
+            loader.map_max_entries(name, shape.entries);
+            let path = pins.root().join(name);
+            match Shape::pinned_at(&path)? {
+                Some(pinned) if !migrate::can_keep(name, &pinned, shape) => replaced.push(name.as_str()),
+                _ => drop(loader.map_pin_path(name, path)),
+            }
+        }
+        let mut ebpf = loader.load(OBJECT).context("cannot create the eBPF maps")?;
+        let log = options.debug_log.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
+        let mut object = Self { ebpf, pinned: Vec::new(), programs: HashMap::new(), log };
+
+        // What the verifier refuses must stop the start before anything that runs is touched.
+        let xdp = (options.xdp != XdpMode::Off).then_some(Program::Xdp);
+        for program in [Program::TcIngress, Program::TcEgress, Program::AdoptFlow].into_iter().chain(xdp) {
+            object.program(program)?;
+        }
+        migrate::begin(pins, &object.ebpf, &replaced)?;
+        for (name, _) in shapes {
+            object.pinned.push((name.clone(), MapData::from_pin(pins.root().join(name))?));
+        }
+        pins.pin(object.program(Program::AdoptFlow)?.fd, &pins.root().join(ADOPT_PROGRAM))?;
+        Ok(object)
+    }
+
+    pub fn program(&mut self, program: Program) -> Result<Loaded<'_>> {
+        let name = program.name();
+        let (fd, id) = match self.programs.entry(program) {
+            std::collections::hash_map::Entry::Occupied(loaded) => loaded.into_mut(),
+            std::collections::hash_map::Entry::Vacant(room) => {
+                let unloaded = self.ebpf.program_mut(name).with_context(|| format!("the eBPF object has no {name}"))?;
+                room.insert(verify(unloaded).with_context(|| format!("the kernel refused the program {name}"))?)
+            }
+        };
+        Ok(Loaded { fd: (*fd).as_fd(), id: *id, name })
+    }
+
+    /// Pins again what someone has unpinned, and returns how many that were.
+    pub fn restore_pins(&mut self, pins: &Pins) -> Result<u64> {
+        pins.stamp_format()?;
+        let adopt = self.programs.get(&Program::AdoptFlow).map(|(fd, _)| (ADOPT_PROGRAM, fd.as_fd()));
+        let mut restored = 0;
+        for (name, fd) in self.pinned.iter().map(|(name, map)| (name.as_str(), map.fd().as_fd())).chain(adopt) {
+            let path = pins.root().join(name);
+            if !path.exists() {
+                pins.pin(fd, &path)?;
+                restored += 1;
+            }
+        }
+        Ok(restored)
+    }
+
+    /// The task that carries the programs' debug messages into the log, if they are on.
+    pub fn take_log(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+        let logger = self.log.take()?;
+        let carry = async move {
+            let mut logger = AsyncFd::with_interest(logger, Interest::READABLE)?;
+            loop {
+                let mut ready = logger.readable_mut().await?;
+                ready.get_inner_mut().flush();
+                ready.clear_ready();
+            }
+        };
+        Some(async {
+            let Err::<std::convert::Infallible, std::io::Error>(error) = carry.await;
+            warn!("the datapath's debug messages have stopped: {error}");
+        })
+    }
+}
+
+fn verify(program: &mut programs::Program) -> Result<(OwnedFd, u32)> {
+    let loaded = match program {
+        programs::Program::SchedClassifier(program) => program.load(),
+        programs::Program::Xdp(program) => program.load(),
+        programs::Program::CgroupSockAddr(program) => program.load(),
+        _ => bail!("it is of an unexpected type"),
+    };
+    if let Err(ProgramError::LoadError { io_error, verifier_log }) = &loaded {
+        // The log can run to megabytes, and ends with the reason.
+        let log = verifier_log.to_string();
+        debug!("{log}");
+        let start = log.rmatch_indices('\n').nth(12).map_or(0, |(index, _)| index);
+        bail!("{io_error}; the verifier's log ends:{}", &log[start..]);
+    }
+    loaded?;
+    let info = program.info()?;
+    debug!(name = info.name_as_str(), verified = info.verified_instruction_count(), "loaded a program");
+    Ok((program.fd()?.as_fd().try_clone_to_owned()?, info.id()))
+}
+
+pub fn pinned_maps() -> Result<Vec<String>> {
+    Ok(shapes(&Limits::default())?.into_iter().map(|(name, _)| name).collect())
+}
+
+/// Each map that is pinned, as this release wants it.
+fn shapes(limits: &Limits) -> Result<Vec<(String, Shape)>> {
+    let object = aya_obj::Object::parse(OBJECT).context("the embedded eBPF object is damaged")?;
+    let pinned = object.maps.into_iter().filter(|(name, map)| {
+        map.section_kind() == EbpfSectionKind::BtfMaps && !UNPINNED.contains(&name.as_str())
+    });
+    Ok(pinned
+        .map(|(name, map)| {
+            let entries = size(&name, limits).unwrap_or(map.max_entries());
+            (name, Shape { kind: map.map_type(), key: map.key_size(), value: map.value_size(), entries })
+        })
+        .collect())
+}
+
+/// The sizes that follow from flags. Up front, a hash map takes only 16 bytes for each entry.
+fn size(map: &str, limits: &Limits) -> Option<u32> {
+    Some(match migrate::stem(map) {
+        "frontends" | "services" | "names" | "source_ranges" => limits.services.saturating_mul(2),
+        "slots" | "members" => limits.endpoints,
+        "maglev" => (limits.endpoints / 4).max(1024),
+        "flows" => limits.flows,
+        "legs" => limits.flows.saturating_mul(4),
+        _ => return None,
+    })
+}
