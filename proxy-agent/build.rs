@@ -13,14 +13,30 @@ fn main() {
 }
 
 fn build() -> Result<(), String> {
-    for source in ["build.rs", "../proxy-ebpf/src", "../proxy-ebpf/Cargo.toml", "../proxy-common", "../xtask/src/ebpf.rs"] {
+    for source in [
+        "build.rs",
+        "../proxy-ebpf/src",
+        "../proxy-ebpf/Cargo.toml",
+        "../proxy-common",
+        "../xtask/src/ebpf.rs",
+    ] {
         println!("cargo::rerun-if-changed={source}");
     }
     let tools = [
-        (ebpf::has_rust_src(), "rust-src (`rustup component add rust-src`)"),
-        (ebpf::has_linker(), "bpf-linker (`cargo install bpf-linker`)"),
+        (
+            ebpf::has_rust_src(),
+            "rust-src (`rustup component add rust-src`)",
+        ),
+        (
+            ebpf::has_linker(),
+            "bpf-linker (`cargo install bpf-linker`)",
+        ),
     ];
-    let missing: Vec<_> = tools.iter().filter(|(found, _)| !found).map(|(_, tool)| *tool).collect();
+    let missing: Vec<_> = tools
+        .iter()
+        .filter(|(found, _)| !found)
+        .map(|(_, tool)| *tool)
+        .collect();
     if !missing.is_empty() {
         return Err(format!(
             "building the eBPF programs needs {}. In a checkout, `cargo xtask build-ebpf` installs what is missing.",
@@ -28,7 +44,11 @@ fn build() -> Result<(), String> {
         ));
     }
 
-    let directory = |name| env::var_os(name).map(PathBuf::from).ok_or(format!("{name} is not set"));
+    let directory = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .ok_or(format!("{name} is not set"))
+    };
     let workspace = directory("CARGO_MANIFEST_DIR")?.join("..");
     // Beside the build scripts' own folders, so that `build`, `test` and `clippy` share the work.
     let target_dir = directory("OUT_DIR")?.join("../../ebpf");
@@ -38,6 +58,9 @@ fn build() -> Result<(), String> {
     if !status.success() {
         return Err("the eBPF programs did not build; `cargo xtask build-ebpf` shows why".into());
     }
-    println!("cargo::rustc-env=EBPF_OBJECT={}", ebpf::object(&target_dir).display());
+    println!(
+        "cargo::rustc-env=EBPF_OBJECT={}",
+        ebpf::object(&target_dir).display()
+    );
     Ok(())
 }

@@ -140,8 +140,9 @@ impl Address for V6 {
 
     #[inline(always)]
     fn word(&self, index: usize) -> u32 {
-        let (words, _) = self.octets.as_chunks();
-        words.get(index).map_or(0, |word| u32::from_ne_bytes(*word))
+        // SAFETY: the type is four aligned words. Read as bytes, they would be loaded one by one.
+        let words = unsafe { &*core::ptr::from_ref(self).cast::<[u32; 4]>() };
+        words.get(index).copied().unwrap_or(0)
     }
 
     #[inline(always)]

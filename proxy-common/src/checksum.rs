@@ -9,13 +9,18 @@ pub struct Sum(u64);
 impl Sum {
     #[inline(always)]
     pub fn of<const N: usize>(words: &[u32; N]) -> Self {
-        words.iter().fold(Self::default(), |sum, &word| sum.plus(word))
+        words
+            .iter()
+            .fold(Self::default(), |sum, &word| sum.plus(word))
     }
 
     /// What TCP, UDP and ICMPv6 checksums cover of the IP header.
     #[inline(always)]
     pub fn pseudo_header<A: Address>(source: &A, destination: &A, protocol: u8, len: u32) -> Self {
-        Self::of(&source.words()).and(Self::of(&destination.words())).plus(u32::from(protocol).to_be()).plus(len.to_be())
+        Self::of(&source.words())
+            .and(Self::of(&destination.words()))
+            .plus(u32::from(protocol).to_be())
+            .plus(len.to_be())
     }
 
     #[inline(always)]

@@ -195,16 +195,22 @@ impl<A> BackendKey<A> {
 
 impl SetKind {
     pub const ALL: [Self; 3] = [Self::Cluster, Self::Local, Self::Overflow];
+
+    #[inline(always)]
+    fn pick<T>(self, [cluster, local, overflow]: [T; 3]) -> T {
+        // Otherwise the compiler makes the byte an offset, whose range the verifier does not know.
+        match core::hint::black_box(self as u8) {
+            0 => cluster,
+            1 => local,
+            _ => overflow,
+        }
+    }
 }
 
 impl Service {
     #[inline(always)]
     pub fn set(&self, kind: SetKind) -> &Set {
-        match kind {
-            SetKind::Cluster => &self.cluster,
-            SetKind::Local => &self.local,
-            SetKind::Overflow => &self.overflow,
-        }
+        kind.pick([&self.cluster, &self.local, &self.overflow])
     }
 
     /// Whether flows are counted in `connections_v*`. Other Services do not pay for it.
@@ -217,10 +223,6 @@ impl Service {
 impl Member {
     #[inline(always)]
     pub fn is_in(&self, set: SetKind) -> bool {
-        match set {
-            SetKind::Cluster => self.in_cluster,
-            SetKind::Local => self.in_local,
-            SetKind::Overflow => self.in_overflow,
-        }
+        set.pick([self.in_cluster, self.in_local, self.in_overflow])
     }
 }

@@ -57,7 +57,14 @@ pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) {
         }
     }
     // SAFETY: the kernel passes `body` back to `round`, which takes that very type.
-    unsafe { helpers::bpf_loop(times, round::<F> as *mut c_void, ptr::from_mut(&mut body).cast(), 0) };
+    unsafe {
+        helpers::bpf_loop(
+            times,
+            round::<F> as *mut c_void,
+            ptr::from_mut(&mut body).cast(),
+            0,
+        )
+    };
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,7 +85,10 @@ pub fn find_socket<A: Address>(context: *mut c_void, tuple: &Tuple<A>, namespace
 
     let ports = [tuple.source_port.to_be(), tuple.destination_port.to_be()];
     let mut query = Query([tuple.source, tuple.destination], ports);
-    let (query, size) = (ptr::from_mut(&mut query).cast(), size_of::<Query<A>>() as u32);
+    let (query, size) = (
+        ptr::from_mut(&mut query).cast(),
+        size_of::<Query<A>>() as u32,
+    );
     // SAFETY: `Query` has the layout of `bpf_sock_tuple` for its family, and a socket that is found
     // is read only before its release.
     unsafe {
@@ -92,6 +102,10 @@ pub fn find_socket<A: Address>(context: *mut c_void, tuple: &Tuple<A>, namespace
         }
         let state = (*socket).state;
         helpers::bpf_sk_release(socket.cast());
-        if tuple.protocol == Protocol::Udp || state == BPF_TCP_LISTEN { Socket::Listening } else { Socket::Connected }
+        if tuple.protocol == Protocol::Udp || state == BPF_TCP_LISTEN {
+            Socket::Listening
+        } else {
+            Socket::Connected
+        }
     }
 }

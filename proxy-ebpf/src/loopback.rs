@@ -19,7 +19,11 @@ pub fn connect(context: &SockAddrContext) {
     // verifier requires.
     let (protocol, port, address) = unsafe {
         let word = |index: usize| (&raw const (*call).user_ip6[index]).read_volatile();
-        ((*call).protocol, (&raw const (*call).user_port).read_volatile(), [word(0), word(1), word(2), word(3)])
+        (
+            (*call).protocol,
+            (&raw const (*call).user_port).read_volatile(),
+            [word(0), word(1), word(2), word(3)],
+        )
     };
     let port = u16::from_be(port as u16);
     let falls_back = protocol == Protocol::Tcp as u32
@@ -64,7 +68,15 @@ fn is_ipv6_only(context: &SockAddrContext) -> bool {
     const IPV6_V6ONLY: i32 = 26;
     let mut only = 0_u32;
     // SAFETY: the helper writes at most the four bytes that it is given, and zeros if it fails.
-    unsafe { helpers::bpf_getsockopt(context.as_ptr(), SOL_IPV6, IPV6_V6ONLY, (&raw mut only).cast(), 4) };
+    unsafe {
+        helpers::bpf_getsockopt(
+            context.as_ptr(),
+            SOL_IPV6,
+            IPV6_V6ONLY,
+            (&raw mut only).cast(),
+            4,
+        )
+    };
     only != 0
 }
 

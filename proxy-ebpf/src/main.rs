@@ -2,7 +2,10 @@
 
 #![no_std]
 #![no_main]
-#![expect(internal_features, reason = "the BPF target has atomics only as intrinsics")]
+#![expect(
+    internal_features,
+    reason = "the BPF target has atomics only as intrinsics"
+)]
 #![feature(core_intrinsics)]
 
 mod flow;
@@ -14,6 +17,7 @@ mod packet;
 mod report;
 mod route;
 mod select;
+mod stages;
 mod tc;
 mod xdp;
 

@@ -9,7 +9,8 @@ use proxy_common::*;
 const SIZED_BY_AGENT: usize = 1;
 
 /// Takes memory as entries are added.
-pub type Table<K, V, const SIZE: usize = SIZED_BY_AGENT> = HashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
+pub type Table<K, V, const SIZE: usize = SIZED_BY_AGENT> =
+    HashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
 
 /// Access to a map's values. They stay allocated for as long as the program runs, and other CPUs
 /// change them only in aligned words.
@@ -58,7 +59,10 @@ impl<V, const SIZE: usize> Lookup<u32, V> for PerCpuArray<V, SIZE> {
 
 /// A counter that comes into being at zero.
 #[inline(always)]
-pub fn counter<K>(table: &Table<K, u64>, key: &K) -> Option<&'static mut u64> {
+pub fn counter<K, const SIZE: usize>(
+    table: &Table<K, u64, SIZE>,
+    key: &K,
+) -> Option<&'static mut u64> {
     table.find(key).or_else(|| {
         // It fails if another CPU was quicker, which is as good.
         let _ = table.insert(key, 0, BPF_NOEXIST.into());
@@ -69,7 +73,8 @@ pub fn counter<K>(table: &Table<K, u64>, key: &K) -> Option<&'static mut u64> {
 /// Whether any prefix in a trie covers `key`.
 #[inline(always)]
 pub fn covers<K, const SIZE: usize>(trie: &LpmTrie<K, u8, SIZE>, key: K) -> bool {
-    trie.get(&Key::new(8 * size_of::<K>() as u32, key)).is_some()
+    trie.get(&Key::new(8 * size_of::<K>() as u32, key))
+        .is_some()
 }
 
 /// Declares each map twice, and [`Maps`] to reach the one of a family.
@@ -178,5 +183,7 @@ static SCRATCH: PerCpuArray<[u64; SCRATCH_WORDS], 1> = PerCpuArray::new();
 pub unsafe fn scratch<T>() -> Option<&'static mut T> {
     const { assert!(size_of::<T>() <= 8 * SCRATCH_WORDS && align_of::<T>() <= 8) };
     // SAFETY: the value is this CPU's own, and large and aligned enough.
-    SCRATCH.pointer(&0).map(|words| unsafe { &mut *words.cast() })
+    SCRATCH
+        .pointer(&0)
+        .map(|words| unsafe { &mut *words.cast() })
 }

@@ -1,7 +1,9 @@
 //! Telling the agent what happened: counters, `proxy-agent trace`, and debug messages.
 
 use aya_log_ebpf::debug;
-use proxy_common::{Address, Counter, Family, Flow, Path, Rule, ServiceId, TraceEvent, Tuple, V4, V6};
+use proxy_common::{
+    Address, Counter, Family, Flow, Path, Rule, ServiceId, TraceEvent, Tuple, V4, V6,
+};
 
 use crate::kernel;
 use crate::maps::{COUNTERS, Lookup, TRACE_EVENTS, TRACE_FILTER};
@@ -25,15 +27,28 @@ pub fn opened<A: Address>(key: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
 }
 
 #[inline(never)]
-fn announce<A: Address>(tuple: &Tuple<A>, service: ServiceId, outcome: Counter, rule: Rule, flow: Option<&Flow<A>>) -> bool {
+fn announce<A: Address>(
+    tuple: &Tuple<A>,
+    service: ServiceId,
+    outcome: Counter,
+    rule: Rule,
+    flow: Option<&Flow<A>>,
+) -> bool {
     count(outcome);
     let onward = flow.map_or(tuple, |flow| &flow.outside);
     log(tuple, onward, outcome);
-    let Some(tracing) = TRACE_FILTER.find(&0) else { return false };
-    if tracing.until == 0 || tracing.until < kernel::now() || !tracing.filter.matches(tuple, service, outcome) {
+    let Some(tracing) = TRACE_FILTER.find(&0) else {
+        return false;
+    };
+    if tracing.until == 0
+        || tracing.until < kernel::now()
+        || !tracing.filter.matches(tuple, service, outcome)
+    {
         return false;
     }
-    let Some(mut event) = TRACE_EVENTS.reserve(0) else { return false };
+    let Some(mut event) = TRACE_EVENTS.reserve(0) else {
+        return false;
+    };
     event.write(TraceEvent {
         client: tuple.source.words(),
         frontend: tuple.destination.words(),

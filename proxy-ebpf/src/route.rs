@@ -3,7 +3,8 @@
 use core::ptr;
 
 use aya_ebpf::bindings::{
-    BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, BPF_FIB_LOOKUP_OUTPUT, BPF_FIB_LOOKUP_SRC, bpf_fib_lookup,
+    BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS,
+    BPF_FIB_LOOKUP_OUTPUT, BPF_FIB_LOOKUP_SRC, bpf_fib_lookup,
 };
 use aya_ebpf::{Global, helpers};
 use proxy_common::{Macs, Tuple};
@@ -84,7 +85,14 @@ impl Route {
     /// After this, [`Self::source`] has an answer too.
     #[inline(always)]
     pub fn look_up_with_source<C: Context>(&mut self, context: C) -> Reach {
-        self.ask(context, if ROUTES_GIVE_SOURCE.load() == 0 { 0 } else { BPF_FIB_LOOKUP_SRC })
+        self.ask(
+            context,
+            if ROUTES_GIVE_SOURCE.load() == 0 {
+                0
+            } else {
+                BPF_FIB_LOOKUP_SRC
+            },
+        )
     }
 
     /// The address that the node would send from on this route.
@@ -93,18 +101,31 @@ impl Route {
         if ROUTES_GIVE_SOURCE.load() != 0 && reach.has_device() {
             return Some(A::from_words(self.source));
         }
-        DEVICES.find(&self.device).map(|device| device.source::<A>()).filter(A::is_unicast)
+        DEVICES
+            .find(&self.device)
+            .map(|device| device.source::<A>())
+            .filter(A::is_unicast)
     }
 
     #[inline(always)]
     pub fn macs(&self) -> Macs {
-        Macs { destination: self.destination_mac, source: self.source_mac }
+        Macs {
+            destination: self.destination_mac,
+            source: self.source_mac,
+        }
     }
 
     #[inline(always)]
     fn ask<C: Context>(&mut self, context: C, flags: u32) -> Reach {
         // SAFETY: `Route` has the layout of `bpf_fib_lookup`, and any bytes are valid for it.
-        let result = unsafe { helpers::bpf_fib_lookup(context.raw(), ptr::from_mut(self).cast(), size_of::<Self>() as i32, flags) };
+        let result = unsafe {
+            helpers::bpf_fib_lookup(
+                context.raw(),
+                ptr::from_mut(self).cast(),
+                size_of::<Self>() as i32,
+                flags,
+            )
+        };
         match result as u32 {
             BPF_FIB_LKUP_RET_SUCCESS => Reach::Ready,
             BPF_FIB_LKUP_RET_NO_NEIGH => Reach::NoNeighbour,

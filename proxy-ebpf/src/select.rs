@@ -31,22 +31,46 @@ impl<A: Maps> Pick<A> {
         if self.service.affinity_seconds != 0 && self.recall(may_overflow) {
             return true;
         }
-        let limit = if may_overflow { self.service.local_max_connections } else { 0 };
-        if limit != 0 && self.service.overflow.count != 0 && self.least_loaded(Scheduler::LeastConnections) && self.load >= limit {
+        let limit = if may_overflow {
+            self.service.local_max_connections
+        } else {
+            0
+        };
+        if limit != 0
+            && self.service.overflow.count != 0
+            && self.least_loaded(Scheduler::LeastConnections)
+            && self.load >= limit
+        {
             self.set = SetKind::Overflow;
         }
         if !self.schedule() && !self.any_current() {
             return false;
         }
         // The scheduler may have chosen a full backend while another has room.
-        if limit != 0 && self.set == SetKind::Local && self.connections(&self.backend) >= limit && self.service.overflow.count != 0 {
+        if limit != 0
+            && self.set == SetKind::Local
+            && self.connections(&self.backend) >= limit
+            && self.service.overflow.count != 0
+        {
             self.least_loaded(Scheduler::LeastConnections);
         }
         if self.service.affinity_seconds != 0 {
             let Slot { address, port, .. } = self.backend;
-            let affinity = Affinity { address, port, _pad: [0; 2], last_used: kernel::now() };
+            let affinity = Affinity {
+                address,
+                port,
+                _pad: [0; 2],
+                last_used: kernel::now(),
+            };
             // If it fails, the client is only picked for again.
-            let _ = A::affinity().insert(AffinityKey { service: self.id, client: self.client }, affinity, 0);
+            let _ = A::affinity().insert(
+                AffinityKey {
+                    service: self.id,
+                    client: self.client,
+                },
+                affinity,
+                0,
+            );
         }
         true
     }
@@ -54,12 +78,22 @@ impl<A: Maps> Pick<A> {
     /// The backend that this client had, if that is recent and the client may still use it.
     #[inline(never)]
     fn recall(&mut self, may_overflow: bool) -> bool {
-        let Some(affinity) = A::affinity().find(&AffinityKey { service: self.id, client: self.client }) else { return false };
+        let Some(affinity) = A::affinity().find(&AffinityKey {
+            service: self.id,
+            client: self.client,
+        }) else {
+            return false;
+        };
         let now = kernel::now();
-        if now.saturating_sub(affinity.last_used) > seconds_to_ticks(self.service.affinity_seconds) {
+        if now.saturating_sub(affinity.last_used) > seconds_to_ticks(self.service.affinity_seconds)
+        {
             return false;
         }
-        let Some(member) = A::members().find(&BackendKey::new(self.id, affinity.address, affinity.port)) else { return false };
+        let Some(member) =
+            A::members().find(&BackendKey::new(self.id, affinity.address, affinity.port))
+        else {
+            return false;
+        };
         if may_overflow && member.in_overflow {
             self.set = SetKind::Overflow;
         } else if !member.is_in(self.set) {
@@ -88,7 +122,9 @@ impl<A: Maps> Pick<A> {
     /// The agent removed the slot after we read the Service, so read that again.
     #[inline(never)]
     fn any_current(&mut self) -> bool {
-        let Some(service) = SERVICES.find(&self.id) else { return false };
+        let Some(service) = SERVICES.find(&self.id) else {
+            return false;
+        };
         self.service = *service;
         if self.members().count == 0 && self.set == SetKind::Overflow {
             self.set = SetKind::Local;
@@ -98,8 +134,13 @@ impl<A: Maps> Pick<A> {
 
     #[inline(never)]
     fn next_turn(&self) -> u64 {
-        let key = CursorKey { service: self.id, set: self.set, _pad: [0; 3] };
-        maps::counter(&CURSORS, &key).map_or_else(|| kernel::random().into(), |cursor| kernel::add(cursor, 1))
+        let key = CursorKey {
+            service: self.id,
+            set: self.set,
+            _pad: [0; 3],
+        };
+        maps::counter(&CURSORS, &key)
+            .map_or_else(|| kernel::random().into(), |cursor| kernel::add(cursor, 1))
     }
 
     /// Finds the slot whose share of the total weight holds this turn's position.
@@ -128,7 +169,9 @@ impl<A: Maps> Pick<A> {
         let chunk = MAGLEV.find(&self.key(entry / MAGLEV_CHUNK));
         // Hidden from the compiler, which would drop the bounds check that the verifier needs.
         let offset = core::hint::black_box(entry % MAGLEV_CHUNK) as usize;
-        chunk.and_then(|chunk| chunk.slots.get(offset)).map_or(u32::MAX, |&index| index.into())
+        chunk
+            .and_then(|chunk| chunk.slots.get(offset))
+            .map_or(u32::MAX, |&index| index.into())
     }
 
     /// Starts at a random slot, so that ties are spread, and a sample is fair.
@@ -138,7 +181,7 @@ impl<A: Maps> Pick<A> {
         self.low = kernel::random() % count;
         self.lowest_cost = u64::MAX;
         kernel::repeat(count.min(LEAST_LOADED_SAMPLE), |step| {
-            if let Some(slot) = self.slot(self.low.wrapping_add(step) % count) {
+            if let Some(slot) = self.slot(self.low.wrapping_add(step) % count.max(1)) {
                 let load = self.connections(slot);
                 let cost = scheduler.cost(load, slot.weight);
                 if cost < self.lowest_cost {

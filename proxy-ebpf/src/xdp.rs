@@ -7,8 +7,9 @@ use proxy_common::{Counter, Hop, Leg, Path, Role, Side, V4, V6};
 
 use crate::maps::{DEVICES, Lookup};
 use crate::open::{Opening, open};
-use crate::packet::{Context, ETHERNET_LEN, Fragment, Frame, Ip, Kind, Packet};
+use crate::packet::{Context, ETHERNET_LEN, Fragment, Frame, Headers, Ip, Packet};
 use crate::route::{Reach, Route, device_mtu};
+use crate::stages::Stages;
 use crate::{flow, report};
 
 #[inline(always)]
@@ -21,24 +22,43 @@ pub fn run(frame: Frame) -> u32 {
 }
 
 #[inline(always)]
-fn serve<A: Ip>(frame: Frame) -> u32 {
-    let mut packet = Packet::<Frame, A>::unread(frame, Side::Ingress, ETHERNET_LEN);
-    if !packet.parse() || packet.kind != Kind::Transport || packet.ip.fragment != Fragment::Whole {
+fn serve<A: Stages<Frame>>(frame: Frame) -> u32 {
+    let mut headers = Headers::<A>::unread(Side::Ingress, ETHERNET_LEN);
+    if !A::read(frame, &mut headers) {
         return XDP_PASS;
     }
-    match flow::find(&packet).or_else(|| (open(&packet) == Opening::Opened).then(|| flow::find(&packet))?) {
-        Some(leg) if leg.path == Path::Express => forward(&packet, leg),
+    let packet = Packet {
+        context: frame,
+        headers: &headers,
+    };
+    let mut leg = flow::find(&packet);
+    if leg.is_none() && open(&packet) == Opening::Opened {
+        leg = flow::find(&packet);
+    }
+    match leg {
+        Some(leg) if leg.path == Path::Express => A::send(&packet, leg) as u32,
         _ => XDP_PASS,
     }
 }
 
-#[inline(never)]
-fn forward<A: Ip>(packet: &Packet<Frame, A>, leg: &Leg<A>) -> u32 {
+#[inline(always)]
+pub fn read<A: Ip>(frame: Frame, headers: &mut Headers<A>) -> bool {
+    headers.read(frame).is_some() && headers.ip.fragment == Fragment::Whole
+}
+
+#[inline(always)]
+pub fn send<A: Ip>(packet: &Packet<Frame, A>, leg: &Leg<A>) -> u32 {
     if packet.ip.hop_limit <= 1 || packet.checksum_looks_unfinished() {
         return XDP_PASS;
     }
-    let Some(hop) = next_hop(packet, leg) else { return XDP_PASS };
-    if packet.rewrite(&leg.to, 1).and_then(|()| packet.context.set_macs(&hop.macs)).is_none() {
+    let Some(hop) = next_hop(packet, leg) else {
+        return XDP_PASS;
+    };
+    if packet
+        .rewrite(&leg.to, 1)
+        .and_then(|()| packet.context.set_macs(&hop.macs))
+        .is_none()
+    {
         report::count(Counter::RewriteFailed);
         return XDP_DROP;
     }
@@ -56,7 +76,10 @@ fn next_hop<A: Ip>(packet: &Packet<Frame, A>, leg: &Leg<A>) -> Option<Hop> {
     let (frame, len) = (packet.context, packet.ip.len());
     let hop = if leg.role == Role::FromClient {
         let mut route = Route::of(&leg.to, frame.device(), len);
-        (route.look_up(frame) == Reach::Ready).then(|| Hop { device: route.device, macs: route.macs() })?
+        (route.look_up(frame) == Reach::Ready).then(|| Hop {
+            device: route.device,
+            macs: route.macs(),
+        })?
     } else {
         (len <= device_mtu(frame, leg.client.device)?).then_some(leg.client)?
     };

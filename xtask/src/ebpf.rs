@@ -10,6 +10,15 @@ const TARGET: &str = if cfg!(target_endian = "little") {
     "bpfeb-unknown-none"
 };
 
+const RUSTFLAGS: [&str; 4] = [
+    "-Cdebuginfo=2",
+    "-Clink-arg=--btf",
+    // 32-bit registers, and atomics that return the old value.
+    "-Ctarget-cpu=v3",
+    // Otherwise even the smallest fill becomes a call to a loop over bytes.
+    "-Clink-arg=--disable-expand-memcpy-in-order",
+];
+
 /// Whether the standard library's source is installed: `core` is compiled for BPF from it.
 pub fn has_rust_src() -> bool {
     let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
@@ -46,11 +55,7 @@ pub fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Command {
         .arg(target_dir)
         // Rust ships no `core` for BPF, and building one is unstable.
         .env("RUSTC_BOOTSTRAP", "1")
-        // v3 has 32-bit registers and atomics that return the old value.
-        .env(
-            "RUSTFLAGS",
-            "-Cdebuginfo=2 -Clink-arg=--btf -Ctarget-cpu=v3",
-        );
+        .env("RUSTFLAGS", RUSTFLAGS.join(" "));
     // An outer cargo's settings are for the host.
     for name in [
         "CARGO_ENCODED_RUSTFLAGS",

@@ -59,13 +59,27 @@ fn adopt(pin_path: &Path, wanted: &dyn Fn(ServiceId) -> bool) -> Result<()> {
     adopt_family::<V6>(pin_path, wanted)
 }
 
-fn adopt_family<A: StoredAddress>(pin_path: &Path, wanted: &dyn Fn(ServiceId) -> bool) -> Result<()> {
-    let program = sys::open_pin(&pin_path.join(ADOPT_PROGRAM)).context("cannot open the program adopt_flow")?;
+fn adopt_family<A: StoredAddress>(
+    pin_path: &Path,
+    wanted: &dyn Fn(ServiceId) -> bool,
+) -> Result<()> {
+    let program = sys::open_pin(&pin_path.join(ADOPT_PROGRAM))
+        .context("cannot open the program adopt_flow")?;
     let mut outcome = Ok(0);
     table::<A>(pin_path)?.scan(|key, flow| {
         if outcome.is_ok() && wanted(flow.service) {
-            outcome = sys::run_program(program.as_fd(), Adoption { _header: [0; 15], family: A::FAMILY, key }.as_bytes());
+            outcome = sys::run_program(
+                program.as_fd(),
+                Adoption {
+                    _header: [0; 15],
+                    family: A::FAMILY,
+                    key,
+                }
+                .as_bytes(),
+            );
         }
     })?;
-    outcome.map(drop).context("cannot run the program adopt_flow")
+    outcome
+        .map(drop)
+        .context("cannot run the program adopt_flow")
 }

@@ -6,8 +6,12 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use proxy_common::Family;
 use rtnetlink::packet_route::RouteNetlinkMessage;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
-use rtnetlink::packet_route::link::{InfoKind, InfoPortKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
+};
+use rtnetlink::packet_route::link::{
+    InfoKind, InfoPortKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage,
+};
 
 use super::netlink::Netlink;
 
@@ -70,13 +74,17 @@ impl Inventory {
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.interfaces.values().flat_map(|interface| &interface.addresses).map(|address| address.ip)
+        self.interfaces
+            .values()
+            .flat_map(|interface| &interface.addresses)
+            .map(|address| address.ip)
     }
 }
 
 impl Interface {
     fn new(link: LinkMessage) -> Self {
-        let (mut name, mut mac, mut controller, mut namespace) = (String::new(), [0; 6], None, None);
+        let (mut name, mut mac, mut controller, mut namespace) =
+            (String::new(), [0; 6], None, None);
         let (mut kind, mut port_kind) = (None, None);
         for attribute in link.attributes {
             match attribute {
@@ -95,13 +103,17 @@ impl Interface {
         // Each packet must meet us once on its way in or out: at a bridge's ports rather than the
         // bridge, but at a bond rather than its members.
         let is_edge = !matches!(kind, Some(InfoKind::Bridge | InfoKind::Vrf | InfoKind::Ifb))
-            && matches!(port_kind, None | Some(InfoPortKind::Bridge | InfoPortKind::Vrf));
+            && matches!(
+                port_kind,
+                None | Some(InfoPortKind::Bridge | InfoPortKind::Vrf)
+            );
         Self {
             name,
             mac,
             framing: Framing::of(link.header.link_layer_type).filter(|_| is_edge),
             bridge: controller.filter(|_| port_kind == Some(InfoPortKind::Bridge)),
-            peer_namespace: namespace.filter(|_| matches!(kind, Some(InfoKind::Veth | InfoKind::Netkit))),
+            peer_namespace: namespace
+                .filter(|_| matches!(kind, Some(InfoKind::Veth | InfoKind::Netkit))),
             addresses: Vec::new(),
             kind,
         }
@@ -113,15 +125,22 @@ impl Interface {
         self.framing == Some(Framing::Ethernet)
             && self.bridge.is_none()
             && match self.kind {
-                None | Some(InfoKind::Bond) => self.addresses.iter().any(|address| address.is_source),
-                Some(InfoKind::Veth) => self.addresses.iter().any(|address| address.is_source && address.has_neighbours),
+                None | Some(InfoKind::Bond) => {
+                    self.addresses.iter().any(|address| address.is_source)
+                }
+                Some(InfoKind::Veth) => self
+                    .addresses
+                    .iter()
+                    .any(|address| address.is_source && address.has_neighbours),
                 Some(_) => false,
             }
     }
 
     pub fn source(&self, family: Family) -> Option<IpAddr> {
         let sources = self.addresses.iter().filter(|address| address.is_source);
-        sources.map(|address| address.ip).find(|&ip| Family::of(ip) == family)
+        sources
+            .map(|address| address.ip)
+            .find(|&ip| Family::of(ip) == family)
     }
 }
 
@@ -148,7 +167,9 @@ impl BoundAddress {
             })
             .min()?;
         let header = &message.header;
-        let unfit = AddressHeaderFlags::Secondary | AddressHeaderFlags::Tentative | AddressHeaderFlags::Deprecated;
+        let unfit = AddressHeaderFlags::Secondary
+            | AddressHeaderFlags::Tentative
+            | AddressHeaderFlags::Deprecated;
         Some(Self {
             ip,
             is_source: header.scope == AddressScope::Universe && !header.flags.intersects(unfit),

@@ -64,7 +64,15 @@ impl Datapath {
         pins.stamp_format()?;
         let object = Object::load(options, &pins)?;
         let tables = NodeTables::open(options)?;
-        Ok(Self { options: options.clone(), pins, object, tables, hooks: Hooks::default(), netlink, settled: None })
+        Ok(Self {
+            options: options.clone(),
+            pins,
+            object,
+            tables,
+            hooks: Hooks::default(),
+            netlink,
+            settled: None,
+        })
     }
 
     /// Attaches to every device, taking over earlier attachments with no gap. While the Node is not
@@ -99,7 +107,10 @@ impl Datapath {
             let wait = match outcome {
                 Ok(repaired) => {
                     if repaired != 0 {
-                        warn!(repaired, "repaired attachments or node entries that someone else had changed");
+                        warn!(
+                            repaired,
+                            "repaired attachments or node entries that someone else had changed"
+                        );
                         repairs.inc_by(repaired);
                     }
                     sync_period
@@ -128,9 +139,19 @@ impl Datapath {
         let (inventory, was_settled) = (&inputs.0, self.settled.take().as_ref() == Some(&inputs));
         let mut changes = self.object.restore_pins(&self.pins)?;
         // A device's entry comes before its programs, and its `has_xdp` after them.
-        changes += self.tables.update(&self.options, inventory, node, self.hooks.xdp_devices())?;
-        changes += self.hooks.reconcile(&self.options, inventory, &self.pins, &mut self.object, &mut self.netlink)?;
-        changes += self.tables.update(&self.options, inventory, node, self.hooks.xdp_devices())?;
+        changes += self
+            .tables
+            .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
+        changes += self.hooks.reconcile(
+            &self.options,
+            inventory,
+            &self.pins,
+            &mut self.object,
+            &mut self.netlink,
+        )?;
+        changes += self
+            .tables
+            .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
         self.settled = Some(inputs);
         Ok(if was_settled { changes } else { 0 })
     }
@@ -138,7 +159,10 @@ impl Datapath {
 
 /// Detaches every program and removes every pin. Fails while an agent runs.
 pub fn cleanup(pin_path: &Path) -> Result<()> {
-    let pins = pin_path.exists().then(|| Pins::claim(pin_path)).transpose()?;
+    let pins = pin_path
+        .exists()
+        .then(|| Pins::claim(pin_path))
+        .transpose()?;
     hooks::detach_all(pins.as_ref(), &mut Netlink::connect()?)?;
     pins.map_or(Ok(()), |pins| pins.remove(&object::pinned_maps()?))
 }

@@ -4,7 +4,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use rtnetlink::sys::{Socket, SocketAddr};
@@ -21,7 +23,10 @@ impl Netlink {
     pub fn connect() -> Result<Self> {
         let socket = Socket::new(NETLINK_ROUTE).context("cannot open a netlink socket")?;
         socket.connect(&SocketAddr::new(0, 0))?;
-        Ok(Self { socket, sequence: 0 })
+        Ok(Self {
+            socket,
+            sequence: 0,
+        })
     }
 
     pub fn dump(&mut self, request: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
@@ -32,10 +37,15 @@ impl Netlink {
         self.exchange(request, flags | NLM_F_ACK).map(drop)
     }
 
-    fn exchange(&mut self, request: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<RouteNetlinkMessage>> {
+    fn exchange(
+        &mut self,
+        request: RouteNetlinkMessage,
+        flags: u16,
+    ) -> io::Result<Vec<RouteNetlinkMessage>> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut request = NetlinkMessage::from(request);
-        (request.header.flags, request.header.sequence_number) = (flags | NLM_F_REQUEST, self.sequence);
+        (request.header.flags, request.header.sequence_number) =
+            (flags | NLM_F_REQUEST, self.sequence);
         request.finalize();
         let mut bytes = vec![0; request.buffer_len()];
         request.serialize(&mut bytes);
@@ -49,7 +59,9 @@ impl Netlink {
                     Ok(message) if message.header.sequence_number != self.sequence => {}
                     Ok(message) => match message.payload {
                         NetlinkPayload::InnerMessage(answer) => answers.push(answer),
-                        NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                        NetlinkPayload::Error(error) if error.code.is_some() => {
+                            return Err(error.to_io());
+                        }
                         NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(answers),
                         _ => {}
                     },
@@ -79,15 +91,25 @@ impl Changes {
     pub fn subscribe() -> Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind(&SocketAddr::new(0, groups as u32)).context("cannot listen for changes of devices")?;
+        socket
+            .bind(&SocketAddr::new(0, groups as u32))
+            .context("cannot listen for changes of devices")?;
         socket.set_non_blocking(true)?;
-        Ok(Self(AsyncFd::new(socket)?))
+        // SAFETY: the socket owns its descriptor, and never replaces it.
+        Ok(Self(unsafe { AsyncFd::register(socket) }?))
     }
 
     pub async fn next(&mut self) -> io::Result<()> {
-        let mut ready = self.0.ready(tokio::io::Interest::READABLE | tokio::io::Interest::ERROR).await?;
+        let mut ready = self
+            .0
+            .ready(tokio::io::Interest::READABLE | tokio::io::Interest::ERROR)
+            .await?;
         loop {
-            match nix::sys::socket::recv(self.0.as_raw_fd(), &mut [0], nix::sys::socket::MsgFlags::empty()) {
+            match nix::sys::socket::recv(
+                self.0.as_raw_fd(),
+                &mut [0],
+                nix::sys::socket::MsgFlags::empty(),
+            ) {
                 Ok(_) | Err(nix::Error::ENOBUFS | nix::Error::EINTR) => {}
                 Err(nix::Error::EAGAIN) => break,
                 Err(error) => return Err(error.into()),

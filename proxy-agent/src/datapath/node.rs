@@ -9,7 +9,9 @@ use ipnet::IpNet;
 use proxy_common::{Device, Family, LocalAddress, NO_NAMESPACE, Settings, V4, V6};
 
 use super::inventory::{Interface, Inventory};
-use super::{Entry, NodeNetwork, NodePortAddresses, Options, PodDetection, Prefix, StoredAddress, Table};
+use super::{
+    Entry, NodeNetwork, NodePortAddresses, Options, PodDetection, Prefix, StoredAddress, Table,
+};
 
 pub struct NodeTables {
     devices: Table<u32, Device>,
@@ -37,9 +39,18 @@ impl NodeTables {
     }
 
     /// Returns the number of writes.
-    pub fn update(&self, options: &Options, inventory: &Inventory, node: Option<&NodeNetwork>, xdp: &BTreeSet<u32>) -> Result<u64> {
+    pub fn update(
+        &self,
+        options: &Options,
+        inventory: &Inventory,
+        node: Option<&NodeNetwork>,
+        xdp: &BTreeSet<u32>,
+    ) -> Result<u64> {
         let devices = inventory.interfaces.iter().map(|(&index, interface)| {
-            (index, describe(interface, options, inventory, node, xdp.contains(&index)))
+            (
+                index,
+                describe(interface, options, inventory, node, xdp.contains(&index)),
+            )
         });
         let mut writes = make_equal(&self.devices, devices.collect())?
             + self.v4.update(options, inventory, node)?
@@ -47,7 +58,10 @@ impl NodeTables {
 
         let current = self.settings.get(&0)?;
         let draining = current.is_some_and(|settings| settings.draining);
-        let wanted = Settings { draining, ..self.wanted_settings(options)? };
+        let wanted = Settings {
+            draining,
+            ..self.wanted_settings(options)?
+        };
         if current != Some(wanted) {
             self.settings.put(&0, &wanted)?;
             writes += 1;
@@ -56,7 +70,10 @@ impl NodeTables {
     }
 
     fn wanted_settings(&self, options: &Options) -> Result<Settings> {
-        let by_device = matches!(options.pod_detection, PodDetection::BridgeInterface(_) | PodDetection::InterfaceNamePrefix(_));
+        let by_device = matches!(
+            options.pod_detection,
+            PodDetection::BridgeInterface(_) | PodDetection::InterfaceNamePrefix(_)
+        );
         Ok(Settings {
             timeouts: options.timeouts,
             max_flows: options.limits.flows,
@@ -77,12 +94,22 @@ impl<A: StoredAddress> FamilyTables<A> {
         })
     }
 
-    fn update(&self, options: &Options, inventory: &Inventory, node: Option<&NodeNetwork>) -> Result<u64> {
+    fn update(
+        &self,
+        options: &Options,
+        inventory: &Inventory,
+        node: Option<&NodeNetwork>,
+    ) -> Result<u64> {
         let mut addresses = HashMap::new();
-        for (ip, address) in inventory.addresses().filter_map(|ip| Some((ip, A::from_ip(ip)?))) {
+        for (ip, address) in inventory
+            .addresses()
+            .filter_map(|ip| Some((ip, A::from_ip(ip)?)))
+        {
             let entry = match serves_node_ports(ip, options, node) {
                 Some(serves_node_ports) => LocalAddress { serves_node_ports },
-                None => self.addresses.get(&address)?.unwrap_or(LocalAddress { serves_node_ports: false }),
+                None => self.addresses.get(&address)?.unwrap_or(LocalAddress {
+                    serves_node_ports: false,
+                }),
             };
             addresses.insert(address, entry);
         }
@@ -94,7 +121,15 @@ impl<A: StoredAddress> FamilyTables<A> {
             (PodDetection::NodeCidr, None) => return Ok(writes),
             _ => &[],
         };
-        let prefix = |range: &IpNet| Some((Prefix { bits: range.prefix_len().into(), key: A::from_ip(range.network())? }, 1));
+        let prefix = |range: &IpNet| {
+            Some((
+                Prefix {
+                    bits: range.prefix_len().into(),
+                    key: A::from_ip(range.network())?,
+                },
+                1,
+            ))
+        };
         Ok(writes + make_equal(&self.pod_ranges, ranges.iter().filter_map(prefix).collect())?)
     }
 }
@@ -108,15 +143,27 @@ fn serves_node_ports(ip: IpAddr, options: &Options, node: Option<&NodeNetwork>) 
         NodePortAddresses::All => true,
         NodePortAddresses::Primary => node?.primary_addresses.contains(&ip),
         NodePortAddresses::Within(ranges) => {
-            let mut ranges = ranges.iter().filter(|range| range.addr().is_ipv4() == ip.is_ipv4()).peekable();
+            let mut ranges = ranges
+                .iter()
+                .filter(|range| range.addr().is_ipv4() == ip.is_ipv4())
+                .peekable();
             ranges.peek().is_none() || ranges.any(|range| range.contains(&ip))
         }
     })
 }
 
-fn describe(interface: &Interface, options: &Options, inventory: &Inventory, node: Option<&NodeNetwork>, has_xdp: bool) -> Device {
+fn describe(
+    interface: &Interface,
+    options: &Options,
+    inventory: &Inventory,
+    node: Option<&NodeNetwork>,
+    has_xdp: bool,
+) -> Device {
     // The stack takes a bridge's port for the bridge.
-    let in_stack = interface.bridge.and_then(|bridge| inventory.interfaces.get(&bridge)).unwrap_or(interface);
+    let in_stack = interface
+        .bridge
+        .and_then(|bridge| inventory.interfaces.get(&bridge))
+        .unwrap_or(interface);
     Device {
         source_v4: source(in_stack, inventory, node),
         source_v6: source(in_stack, inventory, node),
@@ -133,16 +180,26 @@ fn describe(interface: &Interface, options: &Options, inventory: &Inventory, nod
 }
 
 /// The device's own address, or, since many CNIs' veths have none, the node's.
-fn source<A: StoredAddress>(interface: &Interface, inventory: &Inventory, node: Option<&NodeNetwork>) -> A {
+fn source<A: StoredAddress>(
+    interface: &Interface,
+    inventory: &Inventory,
+    node: Option<&NodeNetwork>,
+) -> A {
     let primary = || {
         let mut primaries = node?.primary_addresses.iter().copied();
-        primaries.find(|&ip| Family::of(ip) == A::FAMILY && inventory.addresses().any(|own| own == ip))
+        primaries
+            .find(|&ip| Family::of(ip) == A::FAMILY && inventory.addresses().any(|own| own == ip))
     };
     let any = || {
         let interfaces = inventory.interfaces.values();
-        interfaces.filter_map(|other| Some((!other.is_uplink(), other.source(A::FAMILY)?))).min_by_key(|(rank, _)| *rank)
+        interfaces
+            .filter_map(|other| Some((!other.is_uplink(), other.source(A::FAMILY)?)))
+            .min_by_key(|(rank, _)| *rank)
     };
-    let ip = interface.source(A::FAMILY).or_else(primary).or_else(|| any().map(|(_, ip)| ip));
+    let ip = interface
+        .source(A::FAMILY)
+        .or_else(primary)
+        .or_else(|| any().map(|(_, ip)| ip));
     ip.and_then(A::from_ip).unwrap_or(A::UNSPECIFIED)
 }
 
@@ -153,7 +210,10 @@ fn ephemeral_ports() -> Option<[u16; 2]> {
 }
 
 /// Adds before it removes, and returns the number of writes.
-fn make_equal<K: Entry + Eq + Hash, V: Entry + Eq>(table: &Table<K, V>, mut wanted: HashMap<K, V>) -> Result<u64> {
+fn make_equal<K: Entry + Eq + Hash, V: Entry + Eq>(
+    table: &Table<K, V>,
+    mut wanted: HashMap<K, V>,
+) -> Result<u64> {
     let mut write = || {
         let mut stale = Vec::new();
         let invalid = table.scan(|key, value| match wanted.get(&key) {
@@ -162,7 +222,9 @@ fn make_equal<K: Entry + Eq + Hash, V: Entry + Eq>(table: &Table<K, V>, mut want
             None => stale.push(key),
         })?;
         invalid.iter().try_for_each(|key| table.delete_raw(key))?;
-        wanted.iter().try_for_each(|(key, value)| table.put(key, value))?;
+        wanted
+            .iter()
+            .try_for_each(|(key, value)| table.put(key, value))?;
         stale.iter().try_for_each(|key| table.delete(key))?;
         std::io::Result::Ok((invalid.len() + wanted.len() + stale.len()) as u64)
     };

@@ -67,7 +67,11 @@ pub struct Object {
 impl Object {
     pub fn load(options: &Options, pins: &Pins) -> Result<Self> {
         let shapes = shapes(&options.limits)?;
-        let log_level = if options.debug_log { aya_log::Level::Debug as u8 } else { 0 };
+        let log_level = if options.debug_log {
+            aya_log::Level::Debug as u8
+        } else {
+            0
+        };
         let routes_give_source = u8::from(kernel_is_at_least(6, 7));
         let mut loader = EbpfLoader::new();
         // Nothing is relocated against the kernel's types, which take many megabytes.
@@ -79,24 +83,42 @@ impl Object {
             loader.map_max_entries(name, shape.entries);
             let path = pins.root().join(name);
             match Shape::pinned_at(&path)? {
-                Some(pinned) if !migrate::can_keep(name, &pinned, shape) => replaced.push(name.as_str()),
+                Some(pinned) if !migrate::can_keep(name, &pinned, shape) => {
+                    replaced.push(name.as_str())
+                }
                 _ => drop(loader.map_pin_path(name, path)),
             }
         }
         let mut ebpf = loader.load(OBJECT).context("cannot create the eBPF maps")?;
-        let log = options.debug_log.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
-        let mut object = Self { ebpf, pinned: Vec::new(), programs: HashMap::new(), log };
+        let log = options
+            .debug_log
+            .then(|| EbpfLogger::init(&mut ebpf))
+            .transpose()?;
+        let mut object = Self {
+            ebpf,
+            pinned: Vec::new(),
+            programs: HashMap::new(),
+            log,
+        };
 
         // What the verifier refuses must stop the start before anything that runs is touched.
         let xdp = (options.xdp != XdpMode::Off).then_some(Program::Xdp);
-        for program in [Program::TcIngress, Program::TcEgress, Program::AdoptFlow].into_iter().chain(xdp) {
+        for program in [Program::TcIngress, Program::TcEgress, Program::AdoptFlow]
+            .into_iter()
+            .chain(xdp)
+        {
             object.program(program)?;
         }
         migrate::begin(pins, &object.ebpf, &replaced)?;
         for (name, _) in shapes {
-            object.pinned.push((name.clone(), MapData::from_pin(pins.root().join(name))?));
+            object
+                .pinned
+                .push((name.clone(), MapData::from_pin(pins.root().join(name))?));
         }
-        pins.pin(object.program(Program::AdoptFlow)?.fd, &pins.root().join(ADOPT_PROGRAM))?;
+        pins.pin(
+            object.program(Program::AdoptFlow)?.fd,
+            &pins.root().join(ADOPT_PROGRAM),
+        )?;
         Ok(object)
     }
 
@@ -105,19 +127,37 @@ impl Object {
         let (fd, id) = match self.programs.entry(program) {
             std::collections::hash_map::Entry::Occupied(loaded) => loaded.into_mut(),
             std::collections::hash_map::Entry::Vacant(room) => {
-                let unloaded = self.ebpf.program_mut(name).with_context(|| format!("the eBPF object has no {name}"))?;
-                room.insert(verify(unloaded).with_context(|| format!("the kernel refused the program {name}"))?)
+                let unloaded = self
+                    .ebpf
+                    .program_mut(name)
+                    .with_context(|| format!("the eBPF object has no {name}"))?;
+                room.insert(
+                    verify(unloaded)
+                        .with_context(|| format!("the kernel refused the program {name}"))?,
+                )
             }
         };
-        Ok(Loaded { fd: (*fd).as_fd(), id: *id, name })
+        Ok(Loaded {
+            fd: (*fd).as_fd(),
+            id: *id,
+            name,
+        })
     }
 
     /// Pins again what someone has unpinned, and returns how many that were.
     pub fn restore_pins(&mut self, pins: &Pins) -> Result<u64> {
         pins.stamp_format()?;
-        let adopt = self.programs.get(&Program::AdoptFlow).map(|(fd, _)| (ADOPT_PROGRAM, fd.as_fd()));
+        let adopt = self
+            .programs
+            .get(&Program::AdoptFlow)
+            .map(|(fd, _)| (ADOPT_PROGRAM, fd.as_fd()));
         let mut restored = 0;
-        for (name, fd) in self.pinned.iter().map(|(name, map)| (name.as_str(), map.fd().as_fd())).chain(adopt) {
+        for (name, fd) in self
+            .pinned
+            .iter()
+            .map(|(name, map)| (name.as_str(), map.fd().as_fd()))
+            .chain(adopt)
+        {
             let path = pins.root().join(name);
             if !path.exists() {
                 pins.pin(fd, &path)?;
@@ -131,7 +171,9 @@ impl Object {
     pub fn take_log(&mut self) -> Option<impl Future<Output = ()> + use<>> {
         let logger = self.log.take()?;
         let carry = async move {
-            let mut logger = AsyncFd::with_interest(logger, Interest::READABLE)?;
+            // SAFETY: the logger owns its descriptor, and never replaces it.
+            let mut logger =
+                unsafe { AsyncFd::register_with_interest(logger, Interest::READABLE) }?;
             loop {
                 let mut ready = logger.readable_mut().await?;
                 ready.get_inner_mut().flush();
@@ -152,21 +194,38 @@ fn verify(program: &mut programs::Program) -> Result<(OwnedFd, u32)> {
         programs::Program::CgroupSockAddr(program) => program.load(),
         _ => bail!("it is of an unexpected type"),
     };
-    if let Err(ProgramError::LoadError { io_error, verifier_log }) = &loaded {
+    if let Err(ProgramError::LoadError {
+        io_error,
+        verifier_log,
+    }) = &loaded
+    {
         // The log can run to megabytes, and ends with the reason.
         let log = verifier_log.to_string();
         debug!("{log}");
-        let start = log.rmatch_indices('\n').nth(12).map_or(0, |(index, _)| index);
-        bail!("{io_error}; the verifier's log ends:{}", &log[start..]);
+        let lines: Vec<_> = log
+            .lines()
+            .filter(|line| !line.starts_with("subprog "))
+            .collect();
+        bail!(
+            "{io_error}; the verifier's log ends:\n{}",
+            lines[lines.len().saturating_sub(12)..].join("\n")
+        );
     }
     loaded?;
     let info = program.info()?;
-    debug!(name = info.name_as_str(), verified = info.verified_instruction_count(), "loaded a program");
+    debug!(
+        name = info.name_as_str(),
+        verified = info.verified_instruction_count(),
+        "loaded a program"
+    );
     Ok((program.fd()?.as_fd().try_clone_to_owned()?, info.id()))
 }
 
 pub fn pinned_maps() -> Result<Vec<String>> {
-    Ok(shapes(&Limits::default())?.into_iter().map(|(name, _)| name).collect())
+    Ok(shapes(&Limits::default())?
+        .into_iter()
+        .map(|(name, _)| name)
+        .collect())
 }
 
 /// Each map that is pinned, as this release wants it.
@@ -178,7 +237,15 @@ fn shapes(limits: &Limits) -> Result<Vec<(String, Shape)>> {
     Ok(pinned
         .map(|(name, map)| {
             let entries = size(&name, limits).unwrap_or(map.max_entries());
-            (name, Shape { kind: map.map_type(), key: map.key_size(), value: map.value_size(), entries })
+            (
+                name,
+                Shape {
+                    kind: map.map_type(),
+                    key: map.key_size(),
+                    value: map.value_size(),
+                    entries,
+                },
+            )
         })
         .collect())
 }

@@ -33,16 +33,25 @@ impl Pins {
         fs::create_dir_all(root).with_context(|| format!("cannot create {shown}"))?;
         let directory = File::open(root).with_context(|| format!("cannot open {shown}"))?;
         match directory.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!("another proxy-agent is running on {shown}; stop it first"),
+            Err(TryLockError::WouldBlock) => {
+                bail!("another proxy-agent is running on {shown}; stop it first")
+            }
             locked => locked.with_context(|| format!("cannot lock {shown}"))?,
         }
         // An abstract name belongs to the network namespace, so it also stops one with other pins.
-        let node_lock = match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name("ebpf-proxy/lock")?) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse => bail!("another proxy-agent is running on this node; stop it first"),
-            bound => bound.context("cannot lock this node")?,
-        };
+        let node_lock =
+            match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name("ebpf-proxy/lock")?) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                    bail!("another proxy-agent is running on this node; stop it first")
+                }
+                bound => bound.context("cannot lock this node")?,
+            };
         check_format(root)?;
-        Ok(Self { root: root.to_owned(), _directory_lock: directory, _node_lock: node_lock })
+        Ok(Self {
+            root: root.to_owned(),
+            _directory_lock: directory,
+            _node_lock: node_lock,
+        })
     }
 
     pub fn root(&self) -> &Path {
@@ -60,7 +69,9 @@ impl Pins {
 
     pub fn stamp_format(&self) -> Result<()> {
         if read_format(&self.root)? != Some(FORMAT) {
-            self.replace(&self.root.join(FORMAT_LINK), |staged| std::os::unix::fs::symlink(FORMAT.to_string(), staged))?;
+            self.replace(&self.root.join(FORMAT_LINK), |staged| {
+                std::os::unix::fs::symlink(FORMAT.to_string(), staged)
+            })?;
         }
         Ok(())
     }
@@ -82,11 +93,17 @@ impl Pins {
     /// Removes what is ours by name, since the directory may be shared.
     pub fn remove(self, maps: &[String]) -> Result<()> {
         for directory in [self.links(), self.retired()] {
-            absent_is_fine(fs::remove_dir_all(&directory)).with_context(|| format!("cannot remove {}", directory.display()))?;
+            absent_is_fine(fs::remove_dir_all(&directory))
+                .with_context(|| format!("cannot remove {}", directory.display()))?;
         }
-        for name in maps.iter().map(String::as_str).chain([ADOPT_PROGRAM, STAGED, FORMAT_LINK]) {
+        for name in maps
+            .iter()
+            .map(String::as_str)
+            .chain([ADOPT_PROGRAM, STAGED, FORMAT_LINK])
+        {
             let path = self.root.join(name);
-            absent_is_fine(fs::remove_file(&path)).with_context(|| format!("cannot remove {}", path.display()))?;
+            absent_is_fine(fs::remove_file(&path))
+                .with_context(|| format!("cannot remove {}", path.display()))?;
         }
         // It stays if it is a mount point, or holds what is not ours.
         let _ = fs::remove_dir(&self.root);
@@ -116,10 +133,21 @@ fn read_format(root: &Path) -> Result<Option<u32>> {
     let context = || format!("cannot read the pin format from {}", path.display());
     match fs::read_link(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        target => target.with_context(context)?.to_string_lossy().parse().map(Some).with_context(context),
+        target => target
+            .with_context(context)?
+            .to_string_lossy()
+            .parse()
+            .map(Some)
+            .with_context(context),
     }
 }
 
 pub fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    result.or_else(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }

@@ -27,20 +27,37 @@ pub enum Severity {
 
 pub fn preflight(options: &Options) -> Vec<Check> {
     let check = |name, if_failed, outcome: Result<String>| match outcome {
-        Ok(detail) => Check { name, severity: Severity::Fine, detail },
-        Err(error) => Check { name, severity: if_failed, detail: format!("{error:#}") },
+        Ok(detail) => Check {
+            name,
+            severity: Severity::Fine,
+            detail,
+        },
+        Err(error) => Check {
+            name,
+            severity: if_failed,
+            detail: format!("{error:#}"),
+        },
     };
     // Where we serve already, stopping would only freeze the Services as they are.
-    let beside_a_rival = if pins::has_links(&options.pin_path) { Severity::Warning } else { Severity::Fatal };
+    let beside_a_rival = if pins::has_links(&options.pin_path) {
+        Severity::Warning
+    } else {
+        Severity::Fatal
+    };
     let mut checks = vec![
         check("privileges", Severity::Fatal, privileges()),
         check("kernel", Severity::Fatal, kernel()),
         check("pin path", Severity::Fatal, pin_path(&options.pin_path)),
         check("forwarding", Severity::Warning, forwarding()),
-        check("other TC programs", beside_a_rival, hooks::rivals::check().map(|()| "no policy engine is in the way".into())),
+        check(
+            "other TC programs",
+            beside_a_rival,
+            hooks::rivals::check().map(|()| "no policy engine is in the way".into()),
+        ),
     ];
     if options.loopback_fallback {
-        let root = hooks::cgroup_root(options).map(|root| format!("socket hooks attach to {}", root.display()));
+        let root = hooks::cgroup_root(options)
+            .map(|root| format!("socket hooks attach to {}", root.display()));
         checks.push(check("cgroup", Severity::Fatal, root));
     }
     checks
@@ -77,19 +94,36 @@ fn privileges() -> Result<String> {
     const BPF: u64 = 1 << 39;
 
     let status = fs::read_to_string("/proc/self/status")?;
-    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap_or("0");
+    let effective = status
+        .lines()
+        .find_map(|line| line.strip_prefix("CapEff:"))
+        .unwrap_or("0");
     let effective = u64::from_str_radix(effective.trim(), 16)?;
-    let needed = [("CAP_NET_ADMIN", NET_ADMIN), ("CAP_BPF", BPF | SYS_ADMIN), ("CAP_PERFMON", PERFMON | SYS_ADMIN)];
-    let missing: Vec<_> = needed.iter().filter(|(_, any)| effective & any == 0).map(|(name, _)| *name).collect();
+    let needed = [
+        ("CAP_NET_ADMIN", NET_ADMIN),
+        ("CAP_BPF", BPF | SYS_ADMIN),
+        ("CAP_PERFMON", PERFMON | SYS_ADMIN),
+    ];
+    let missing: Vec<_> = needed
+        .iter()
+        .filter(|(_, any)| effective & any == 0)
+        .map(|(name, _)| *name)
+        .collect();
     if !missing.is_empty() {
-        bail!("missing privileges: run as root, or grant {}", missing.join(", "));
+        bail!(
+            "missing privileges: run as root, or grant {}",
+            missing.join(", ")
+        );
     }
     Ok("CAP_NET_ADMIN, CAP_BPF and CAP_PERFMON are granted".into())
 }
 
 fn pin_path(path: &Path) -> Result<String> {
     let path = std::path::absolute(path)?;
-    let on_bpffs = path.ancestors().find_map(|existing| statfs(existing).ok()).is_some_and(|found| found.filesystem_type() == BPF_FS_MAGIC);
+    let on_bpffs = path
+        .ancestors()
+        .find_map(|existing| statfs(existing).ok())
+        .is_some_and(|found| found.filesystem_type() == BPF_FS_MAGIC);
     if !on_bpffs {
         bail!(
             "{} is not on a BPF file system: mount one (`mount -t bpf bpf /sys/fs/bpf`) or change --pin-path",
@@ -101,7 +135,10 @@ fn pin_path(path: &Path) -> Result<String> {
 }
 
 fn forwarding() -> Result<String> {
-    let is_on = |setting: &str| fs::read_to_string(format!("/proc/sys/net/{setting}")).is_ok_and(|value| value.trim() != "0");
+    let is_on = |setting: &str| {
+        fs::read_to_string(format!("/proc/sys/net/{setting}"))
+            .is_ok_and(|value| value.trim() != "0")
+    };
     match (is_on("ipv4/ip_forward"), is_on("ipv6/conf/all/forwarding")) {
         (true, true) => Ok("on for IPv4 and IPv6".into()),
         (true, false) => Ok("on for IPv4 only".into()),

@@ -132,7 +132,11 @@ impl<'a> RawMap<'a> {
 
     /// Visits every entry of a map of this kind.
     pub fn visit(self, kind: MapType, visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
-        if kind == MapType::LpmTrie { self.walk(visit) } else { self.scan(visit) }
+        if kind == MapType::LpmTrie {
+            self.walk(visit)
+        } else {
+            self.scan(visit)
+        }
     }
 
     fn walk(self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
@@ -193,7 +197,12 @@ pub enum AttachType {
 }
 
 /// `target` is an interface index or a cgroup's descriptor.
-pub fn create_link(program: BorrowedFd<'_>, target: u32, kind: AttachType, flags: u32) -> io::Result<OwnedFd> {
+pub fn create_link(
+    program: BorrowedFd<'_>,
+    target: u32,
+    kind: AttachType,
+    flags: u32,
+) -> io::Result<OwnedFd> {
     let mut attr = [program.as_raw_fd() as u32, target, kind as u32, flags];
     // SAFETY: the attribute holds no address, and the call returns a new descriptor.
     unsafe { bpf(LINK_CREATE, &mut attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
@@ -230,7 +239,11 @@ pub fn link_info(link: BorrowedFd<'_>) -> io::Result<LinkInfo> {
     struct InfoAttr(RawFd, u32, u64);
 
     let mut info = LinkInfo::default();
-    let mut attr = InfoAttr(link.as_raw_fd(), size_of::<LinkInfo>() as u32, (&raw mut info) as u64);
+    let mut attr = InfoAttr(
+        link.as_raw_fd(),
+        size_of::<LinkInfo>() as u32,
+        (&raw mut info) as u64,
+    );
     // SAFETY: the kernel writes no more of `info` than the length given, and we make only links
     // whose first fields hold no address.
     unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr) }?;
@@ -243,13 +256,21 @@ struct PinAttr(u64, RawFd, u32);
 pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path is a C string that outlives the call.
-    unsafe { bpf(OBJ_PIN, &mut PinAttr(path.as_ptr() as u64, object.as_raw_fd(), 0)).map(drop) }
+    unsafe {
+        bpf(
+            OBJ_PIN,
+            &mut PinAttr(path.as_ptr() as u64, object.as_raw_fd(), 0),
+        )
+        .map(drop)
+    }
 }
 
 pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path is a C string that outlives the call, which returns a new descriptor.
-    unsafe { bpf(OBJ_GET, &mut PinAttr(path.as_ptr() as u64, 0, 0)).map(|fd| OwnedFd::from_raw_fd(fd)) }
+    unsafe {
+        bpf(OBJ_GET, &mut PinAttr(path.as_ptr() as u64, 0, 0)).map(|fd| OwnedFd::from_raw_fd(fd))
+    }
 }
 
 /// Runs a program once on `input`, and returns its result.
@@ -268,7 +289,12 @@ pub fn run_program(program: BorrowedFd<'_>, input: &[u8]) -> io::Result<u32> {
     }
 
     let (input_len, input) = (input.len() as u32, input.as_ptr() as u64);
-    let mut attr = RunAttr { program: program.as_raw_fd(), input_len, input, ..RunAttr::default() };
+    let mut attr = RunAttr {
+        program: program.as_raw_fd(),
+        input_len,
+        input,
+        ..RunAttr::default()
+    };
     // SAFETY: the only address is the input's, which is read for its length.
     unsafe { bpf(PROG_TEST_RUN, &mut attr) }?;
     Ok(attr.result)

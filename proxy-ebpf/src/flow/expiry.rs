@@ -20,7 +20,11 @@ pub fn start<A: Maps>(flow: &mut Flow<A>) -> bool {
     // SAFETY: the timer is in a value of this map, whose key and value `on_timer` takes.
     let ready = unsafe {
         // This fails for a timer that runs already, and the next call for one that could not be made.
-        helpers::bpf_timer_init(timer, ptr::from_ref(A::flows()).cast_mut().cast(), CLOCK_MONOTONIC);
+        helpers::bpf_timer_init(
+            timer,
+            ptr::from_ref(A::flows()).cast_mut().cast(),
+            CLOCK_MONOTONIC,
+        );
         helpers::bpf_timer_set_callback(timer, on_timer::<A> as *mut c_void) == 0
     };
     ready && wake_at(flow, deadline(flow))
@@ -47,8 +51,14 @@ extern "C" fn on_timer<A: Maps>(_map: *mut c_void, key: &Tuple<A>, flow: &mut Fl
 
 #[inline(never)]
 fn deadline<A: Maps>(flow: &Flow<A>) -> u32 {
-    let seconds = SETTINGS.find(&0).map_or(0, |settings| settings.timeouts.seconds(flow.inside.protocol, flow.state.phase()));
-    flow.last_seen.saturating_add(seconds_to_ticks(seconds)).saturating_add(REPORT_INTERVAL)
+    let seconds = SETTINGS.find(&0).map_or(0, |settings| {
+        settings
+            .timeouts
+            .seconds(flow.inside.protocol, flow.state.phase())
+    });
+    flow.last_seen
+        .saturating_add(seconds_to_ticks(seconds))
+        .saturating_add(REPORT_INTERVAL)
 }
 
 #[inline(always)]
@@ -64,7 +74,11 @@ fn wake_at<A>(flow: &mut Flow<A>, deadline: u32) -> bool {
 #[inline(always)]
 pub fn adopt(input: Skb) -> Option<()> {
     let family: u8 = input.read(core::mem::offset_of!(Adoption<V4>, family) as u32)?;
-    if family == Family::V4 as u8 { adopt_in::<V4>(input) } else { adopt_in::<V6>(input) }
+    if family == Family::V4 as u8 {
+        adopt_in::<V4>(input)
+    } else {
+        adopt_in::<V6>(input)
+    }
 }
 
 #[inline(always)]
@@ -72,11 +86,19 @@ fn adopt_in<A: Maps>(input: Skb) -> Option<()> {
     let mut key = core::mem::MaybeUninit::<Tuple<A>>::uninit();
     // SAFETY: the copy fills the key, which the agent wrote from a valid one.
     let key = unsafe {
-        input.copy_out(core::mem::offset_of!(Adoption<A>, key) as u32, key.as_mut_ptr().cast(), size_of::<Tuple<A>>() as u32)?;
+        input.copy_out(
+            core::mem::offset_of!(Adoption<A>, key) as u32,
+            key.as_mut_ptr().cast(),
+            size_of::<Tuple<A>>() as u32,
+        )?;
         key.assume_init_ref()
     };
     let flow = A::flows().find(key)?;
-    if !flow.state.has(State::ENDING) && SERVICES.find(&flow.service).is_some_and(|service| service.counts_connections()) {
+    if !flow.state.has(State::ENDING)
+        && SERVICES
+            .find(&flow.service)
+            .is_some_and(|service| service.counts_connections())
+    {
         table::count_connection(flow);
     }
     start(flow).then_some(())

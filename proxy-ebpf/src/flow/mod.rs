@@ -6,4 +6,4 @@ mod track;
 
 pub use expiry::adopt;
 pub use table::{Admission, add_leg, admit, end, insert, remove_leg};
-pub use track::find;
+pub use track::{find, follow};

@@ -32,10 +32,15 @@ impl Admission {
 #[inline(never)]
 pub fn admit<A: Maps>(key: &Tuple<A>, settings: &Settings) -> bool {
     let family = A::FAMILY.index();
-    let (Some(count), Some(position)) = (FLOW_COUNTS.find(&family), RING_POSITIONS.find(&family)) else { return false };
+    let (Some(count), Some(position)) = (FLOW_COUNTS.find(&family), RING_POSITIONS.find(&family))
+    else {
+        return false;
+    };
     let reserve = (settings.max_flows / 8).max(1);
     let index = kernel::add(position, 1) as u32 % reserve.min(NEWEST_FLOWS);
-    let Some(newest) = A::newest().find(&index) else { return false };
+    let Some(newest) = A::newest().find(&index) else {
+        return false;
+    };
     let older = core::mem::replace(newest, *key);
     if *count as i64 >= i64::from(settings.max_flows.saturating_sub(reserve))
         && let Some(flow) = A::flows().find(&older)
@@ -49,11 +54,17 @@ pub fn admit<A: Maps>(key: &Tuple<A>, settings: &Settings) -> bool {
 
 /// Adds one leg of a flow, building it in `room`.
 #[inline(never)]
-pub fn add_leg<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role, room: &mut Leg<A>) -> Admission {
+pub fn add_leg<A: Maps>(
+    key: &Tuple<A>,
+    flow: &Flow<A>,
+    role: Role,
+    room: &mut Leg<A>,
+) -> Admission {
     room.to = flow.leg_target(key, role);
     room.flow = *key;
     room.client = flow.client;
-    (room.service, room.role, room.path, room.same_bridge) = (flow.service, role, flow.path, flow.same_bridge);
+    (room.service, room.role, room.path, room.same_bridge) =
+        (flow.service, role, flow.path, flow.same_bridge);
     (room.reported, room.sequence, room.has_sequence) = (0, 0, false);
     Admission::of(A::legs().insert(flow.leg_key(key, role), room, BPF_NOEXIST.into()))
 }
@@ -70,7 +81,9 @@ pub fn insert<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, counted: bool) -> Admissi
     if admission != Admission::Added {
         return admission;
     }
-    let Some(stored) = A::flows().find(key) else { return Admission::Full };
+    let Some(stored) = A::flows().find(key) else {
+        return Admission::Full;
+    };
     if !expiry::start(stored) {
         let _ = A::flows().remove(key);
         return Admission::Full;
@@ -107,8 +120,12 @@ fn count_flow<A: Maps>(change: i64) {
 
 #[inline(never)]
 pub fn count_connection<A: Maps>(flow: &mut Flow<A>) -> bool {
-    let Some(count) = maps::counter(A::connections(), &flow.backend()) else { return false };
-    let before = State { bits: kernel::set_bits(&mut flow.state.bits, State::COUNTED) };
+    let Some(count) = maps::counter(A::connections(), &flow.backend()) else {
+        return false;
+    };
+    let before = State {
+        bits: kernel::set_bits(&mut flow.state.bits, State::COUNTED),
+    };
     if !before.has(State::COUNTED) {
         kernel::add(count, 1);
     }
@@ -118,7 +135,8 @@ pub fn count_connection<A: Maps>(flow: &mut Flow<A>) -> bool {
 
 #[inline(never)]
 pub fn uncount_connection<A: Maps>(flow: &mut Flow<A>) -> bool {
-    let counted = flow.state.has(State::COUNTED) && kernel::clear_bits(&mut flow.state.bits, State::COUNTED) & State::COUNTED != 0;
+    let counted = flow.state.has(State::COUNTED)
+        && kernel::clear_bits(&mut flow.state.bits, State::COUNTED) & State::COUNTED != 0;
     if counted && let Some(count) = A::connections().find(&flow.backend()) {
         kernel::add(count, -1);
     }

@@ -1,13 +1,14 @@
 //! Following a flow's state. Most packets touch only their leg, and report to the flow about once
 //! a second.
 
-use proxy_common::{BackendKey, Flow, Leg, Protocol, Role, State};
+use proxy_common::{BackendKey, Flow, Leg, Path, Protocol, Role, State};
 
 use super::{expiry, table};
 use crate::kernel;
 use crate::maps::{Lookup, SERVICES};
 use crate::open::find_frontend;
 use crate::packet::{Context, Ip, Kind, Packet, Signal};
+use crate::stages::Stages;
 
 /// In ticks.
 pub const REPORT_INTERVAL: u32 = 8;
@@ -16,33 +17,45 @@ const SEQUENCE_WINDOW: u32 = 1 << 22;
 
 /// The leg that translates this packet. A flow that the packet shows to be over is ended.
 #[inline(always)]
-pub fn find<C: Context, A: Ip>(packet: &Packet<C, A>) -> Option<&'static mut Leg<A>> {
+pub fn find<C: Context, A: Stages<C>>(packet: &Packet<C, A>) -> Option<&'static mut Leg<A>> {
     let leg = A::legs().find(&packet.tuple)?;
-    (packet.kind != Kind::Transport || track(packet, leg)).then_some(leg)
-}
-
-#[inline(never)]
-fn track<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>) -> bool {
     // A request or a reply may pass two legs, of which one is enough.
-    if leg.role == Role::ToBackend || (leg.role == Role::FromBackend && leg.path == proxy_common::Path::Stack) {
-        return true;
+    let is_tracked =
+        leg.role != Role::ToBackend && (leg.role != Role::FromBackend || leg.path != Path::Stack);
+    if !is_tracked || packet.kind != Kind::Transport {
+        return Some(leg);
     }
-    let now = kernel::now();
-    let lost_backend = packet.tuple.protocol == Protocol::Udp
-        && leg.role == Role::FromClient
-        && leg.service != 0
-        && !A::members().holds(&BackendKey::new(leg.service, leg.to.destination, leg.to.destination_port));
     if packet.signal == Signal::None {
         (leg.sequence, leg.has_sequence) = (packet.sequence, true);
-        if !lost_backend && now.wrapping_sub(leg.reported) < REPORT_INTERVAL {
-            return true;
+        if kernel::now().wrapping_sub(leg.reported) < REPORT_INTERVAL && !has_lost_backend(leg) {
+            return Some(leg);
         }
     }
+    A::follow(packet, leg).then_some(leg)
+}
+
+/// UDP has no end of its own, so each request checks that its backend still serves.
+#[inline(always)]
+fn has_lost_backend<A: Ip>(leg: &Leg<A>) -> bool {
+    leg.to.protocol == Protocol::Udp
+        && leg.role == Role::FromClient
+        && leg.service != 0
+        && !A::members().holds(&BackendKey::new(
+            leg.service,
+            leg.to.destination,
+            leg.to.destination_port,
+        ))
+}
+
+/// Tells a leg's flow of a packet. Fails if the flow is over.
+#[inline(always)]
+pub fn follow<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>) -> bool {
+    let now = kernel::now();
     let Some(flow) = A::flows().find(&leg.flow) else {
         let _ = A::legs().remove(packet.tuple);
         return false;
     };
-    if leg.role == Role::FromClient && (lost_backend || is_superseded(packet, flow)) {
+    if leg.role == Role::FromClient && (has_lost_backend(leg) || is_superseded(packet, flow)) {
         table::end(&packet.tuple, flow);
         return false;
     }
@@ -59,7 +72,9 @@ fn is_superseded<C: Context, A: Ip>(packet: &Packet<C, A>, flow: &Flow<A>) -> bo
     }
     // A live connection keeps its backend, which will answer a stray SYN as TCP prescribes.
     let phase = flow.state.phase();
-    packet.signal == Signal::Open && !phase.is_live() && (phase.is_over() || packet.sequence != flow.initial_sequence)
+    packet.signal == Signal::Open
+        && !phase.is_live()
+        && (phase.is_over() || packet.sequence != flow.initial_sequence)
 }
 
 #[inline(never)]
@@ -72,17 +87,27 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
     } else {
         leg.client = flow.client;
     }
-    let distance = packet.sequence.wrapping_sub(leg.sequence).wrapping_add(SEQUENCE_WINDOW);
+    let distance = packet
+        .sequence
+        .wrapping_sub(leg.sequence)
+        .wrapping_add(SEQUENCE_WINDOW);
     let plausible = !leg.has_sequence || distance <= 2 * SEQUENCE_WINDOW;
     match packet.signal {
-        Signal::Fin if plausible => seen |= if request { State::CLIENT_FIN } else { State::BACKEND_FIN },
+        Signal::Fin if plausible => {
+            seen |= if request {
+                State::CLIENT_FIN
+            } else {
+                State::BACKEND_FIN
+            }
+        }
         Signal::Reset if plausible => seen |= State::RESET,
         Signal::Fin | Signal::Reset => {}
         // A stray SYN must not move the window of a live connection.
         Signal::Open if flow.state.has(State::CONFIRMED) => {}
         Signal::Open | Signal::Accept => {
             // An INIT's tag is the one that the other side will use.
-            (leg.sequence, leg.has_sequence) = (packet.sequence, packet.tuple.protocol == Protocol::Tcp);
+            (leg.sequence, leg.has_sequence) =
+                (packet.sequence, packet.tuple.protocol == Protocol::Tcp);
             if !request && flow.state.has(State::ENDING) {
                 reopen(flow);
             }
@@ -110,7 +135,10 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
 #[inline(always)]
 fn reopen<A: Ip>(flow: &mut Flow<A>) {
     kernel::clear_bits(&mut flow.state.bits, State::ENDING);
-    if SERVICES.find(&flow.service).is_some_and(|service| service.counts_connections()) {
+    if SERVICES
+        .find(&flow.service)
+        .is_some_and(|service| service.counts_connections())
+    {
         table::count_connection(flow);
     }
 }

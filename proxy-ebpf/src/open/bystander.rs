@@ -11,7 +11,9 @@ use crate::{flow, kernel};
 #[inline(never)]
 pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
     let routed = packet.is_routed();
-    let reply = packet.tuple.reply(if routed { Side::Ingress } else { Side::Egress });
+    let reply = packet
+        .tuple
+        .reply(if routed { Side::Ingress } else { Side::Egress });
     let Some(leg) = A::legs().find(&reply) else {
         if routed {
             expect(&reply);
@@ -22,7 +24,9 @@ pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
         // On a bridge's flow this is the flow's own request.
         leg.role == Role::FromBackend && !leg.same_bridge
     } else {
-        leg.role == Role::ToClient && leg.path == Path::Stack && leg.client.device == packet.context.device()
+        leg.role == Role::ToClient
+            && leg.path == Path::Stack
+            && leg.client.device == packet.context.device()
     };
     collides && !end_if_over(&leg.flow)
 }
@@ -31,17 +35,26 @@ pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
 fn end_if_over<A: Ip>(key: &Tuple<A>) -> bool {
     // A copy, since the leg that holds it is about to go.
     let key = *key;
-    A::flows().find(&key).is_some_and(|flow| flow.state.phase().is_over() && flow::end(&key, flow))
+    A::flows()
+        .find(&key)
+        .is_some_and(|flow| flow.state.phase().is_over() && flow::end(&key, flow))
 }
 
 /// Remembers a reply that we could take for ours: one to a frontend's port, or to a port that
 /// source NAT may choose. A CNI's masquerade sends from both.
 #[inline(always)]
 fn expect<A: Ip>(reply: &Tuple<A>) {
-    let Some(settings) = SETTINGS.find(&0) else { return };
+    let Some(settings) = SETTINGS.find(&0) else {
+        return;
+    };
     let at_risk = match reply.protocol {
-        Protocol::Udp => super::frontend_at(&reply.destination, reply.destination_port, Protocol::Udp).is_some(),
-        _ => !super::ports::is_ephemeral(reply.destination_port, settings) && A::addresses().holds(&reply.destination),
+        Protocol::Udp => {
+            super::frontend_at(&reply.destination, reply.destination_port, Protocol::Udp).is_some()
+        }
+        _ => {
+            !super::ports::is_ephemeral(reply.destination_port, settings)
+                && A::addresses().holds(&reply.destination)
+        }
     };
     if at_risk {
         let now = kernel::now();
@@ -58,7 +71,9 @@ pub fn is_expected_reply<A: Ip>(tuple: &Tuple<A>) -> bool {
     if tuple.protocol != Protocol::Udp {
         return false;
     }
-    let (Some(asked), Some(settings)) = (A::expected().find(tuple), SETTINGS.find(&0)) else { return false };
+    let (Some(asked), Some(settings)) = (A::expected().find(tuple), SETTINGS.find(&0)) else {
+        return false;
+    };
     let now = kernel::now();
     let fresh = now.saturating_sub(*asked) <= seconds_to_ticks(settings.timeouts.udp_stream);
     if fresh {

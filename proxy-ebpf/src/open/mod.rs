@@ -12,8 +12,10 @@ use crate::packet::{Context, Ip, Kind, Packet, Signal};
 use crate::report;
 use crate::route::{Reach, Route};
 use crate::select::Pick;
+use crate::stages::Stages;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Opening {
     /// The packet has a leg now.
     Opened,
@@ -43,11 +45,19 @@ pub fn find_frontend<A: Ip>(tuple: &Tuple<A>) -> Option<Frontend> {
 
 #[inline(always)]
 fn frontend_at<A: Ip>(address: &A, port: u16, protocol: Protocol) -> Option<&'static Frontend> {
-    if *FRONTEND_PORTS.find(&port.into())? == 0 { None } else { look_up_frontend(address, port, protocol) }
+    if *FRONTEND_PORTS.find(&port.into())? == 0 {
+        None
+    } else {
+        look_up_frontend(address, port, protocol)
+    }
 }
 
 #[inline(never)]
-fn look_up_frontend<A: Ip>(address: &A, port: u16, protocol: Protocol) -> Option<&'static Frontend> {
+fn look_up_frontend<A: Ip>(
+    address: &A,
+    port: u16,
+    protocol: Protocol,
+) -> Option<&'static Frontend> {
     let mut key = FrontendKey::new(*address, port, protocol);
     if let Some(frontend) = A::frontends().find(&key) {
         return (frontend.kind != FrontendKind::NodePort).then_some(frontend);
@@ -60,21 +70,29 @@ fn look_up_frontend<A: Ip>(address: &A, port: u16, protocol: Protocol) -> Option
 }
 
 #[inline(always)]
-pub fn open<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
+pub fn open<C: Context, A: Stages<C>>(packet: &Packet<C, A>) -> Opening {
     // A reply to a connection that went out from here may arrive on a NodePort's number.
-    let may_open = packet.kind == Kind::Transport && (packet.signal == Signal::Open || packet.tuple.protocol == Protocol::Udp);
-    if may_open { open_new(packet) } else { Opening::NotOurs }
+    let may_open = packet.kind == Kind::Transport
+        && (packet.signal == Signal::Open || packet.tuple.protocol == Protocol::Udp);
+    if may_open {
+        A::open(packet)
+    } else {
+        Opening::NotOurs
+    }
 }
 
-#[inline(never)]
-fn open_new<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
+#[inline(always)]
+pub fn open_new<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
     let tuple = &packet.tuple;
     let frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
     if frontend.is_none() && (C::IS_XDP || !bystander::collides(packet)) {
         return Opening::NotOurs;
     }
     // SAFETY: each step below writes the fields that the later ones read.
-    let (Some(draft), Some(settings)) = (unsafe { maps::scratch::<Draft<A>>() }, SETTINGS.find(&0)) else { return Opening::NotOurs };
+    let (Some(draft), Some(settings)) = (unsafe { maps::scratch::<Draft<A>>() }, SETTINGS.find(&0))
+    else {
+        return Opening::NotOurs;
+    };
     if !draft.begin(packet) {
         return Opening::NotOurs;
     }
@@ -91,7 +109,9 @@ fn open_new<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
         Opening::Opened => report::opened(tuple, &draft.flow, draft.rule),
         // XDP leaves these to TC, which will count them.
         Opening::Refuse | Opening::Drop if C::IS_XDP => {}
-        Opening::Refuse | Opening::Drop => report::dropped(tuple, draft.flow.service, draft.failure),
+        Opening::Refuse | Opening::Drop => {
+            report::dropped(tuple, draft.flow.service, draft.failure)
+        }
     }
     opening
 }
@@ -106,29 +126,60 @@ impl<A: Ip> Draft<A> {
         flow.client = packet.way_back();
         (flow.service, flow.state, flow.initial_sequence) = (0, State::default(), packet.sequence);
         (flow.opened, flow.last_seen, flow.due) = (now, now, now);
-        flow.path = if packet.is_routed() { Path::Rerouted } else { Path::Stack };
+        flow.path = if packet.is_routed() {
+            Path::Rerouted
+        } else {
+            Path::Stack
+        };
         (flow.same_bridge, flow._pad) = (false, [0; 6]);
         (self.rule, self.source_nat, self.counted) = (Rule::ClusterPolicy, false, false);
 
-        let Some(device) = DEVICES.find(&flow.client.device) else { return false };
+        let Some(device) = DEVICES.find(&flow.client.device) else {
+            return false;
+        };
         self.device = *device;
         if flow.client.device == LOOPBACK {
             return true;
         }
-        let mac = |mac: [u8; 6]| u64::from_ne_bytes([mac[0], mac[1], mac[2], mac[3], mac[4], mac[5], 0, 0]);
-        let for_us = packet.is_routed() || packet.context.is_for_host() || mac(flow.client.macs.source) == mac(self.device.mac);
-        for_us && tuple.source.is_unicast() && !tuple.source.is_loopback() && !tuple.destination.is_loopback()
+        let mac = |mac: [u8; 6]| {
+            u64::from_ne_bytes([mac[0], mac[1], mac[2], mac[3], mac[4], mac[5], 0, 0])
+        };
+        let for_us = packet.is_routed()
+            || packet.context.is_for_host()
+            || mac(flow.client.macs.source) == mac(self.device.mac);
+        for_us
+            && tuple.source.is_unicast()
+            && !tuple.source.is_loopback()
+            && !tuple.destination.is_loopback()
     }
 
     #[inline(never)]
-    fn choose_backend<C: Context>(&mut self, packet: &Packet<C, A>, frontend: &Frontend, settings: &Settings) -> Opening {
+    fn choose_backend<C: Context>(
+        &mut self,
+        packet: &Packet<C, A>,
+        frontend: &Frontend,
+        settings: &Settings,
+    ) -> Opening {
         let (tuple, frontend) = (&packet.tuple, *frontend);
-        if bystander::is_expected_reply(tuple) || (frontend.kind == FrontendKind::ClusterIp && has_local_listener(packet)) {
+        if bystander::is_expected_reply(tuple)
+            || (frontend.kind == FrontendKind::ClusterIp && has_local_listener(packet))
+        {
             return Opening::NotOurs;
         }
-        let Some(service) = SERVICES.find(&frontend.service) else { return Opening::NotOurs };
-        (self.flow.service, self.pick.id, self.pick.service) = (frontend.service, frontend.service, *service);
-        if frontend.restricted && !maps::covers(A::source_ranges(), SourceRangeKey { service: frontend.service, address: tuple.source }) {
+        let Some(service) = SERVICES.find(&frontend.service) else {
+            return Opening::NotOurs;
+        };
+        (self.flow.service, self.pick.id, self.pick.service) =
+            (frontend.service, frontend.service, *service);
+        if frontend.restricted
+            && !maps::covers(
+                A::source_ranges(),
+                SourceRangeKey {
+                    service: frontend.service,
+                    address: tuple.source,
+                },
+            )
+        {
             self.failure = Counter::SourceNotAllowed;
             return Opening::Drop;
         }
@@ -145,16 +196,23 @@ impl<A: Ip> Draft<A> {
             self.source_nat = false;
         }
         self.counted = self.pick.service.counts_connections();
-        (self.flow.inside.destination, self.flow.inside.destination_port) = (self.pick.backend.address, self.pick.backend.port);
+        (
+            self.flow.inside.destination,
+            self.flow.inside.destination_port,
+        ) = (self.pick.backend.address, self.pick.backend.port);
         Opening::Opened
     }
 
     #[inline(never)]
     fn classify<C: Context>(&self, packet: &Packet<C, A>) -> Client {
         let source = &packet.tuple.source;
-        if packet.is_routed() && (source.is_loopback() || A::addresses().holds(source)) {
+        if self.flow.client.device == LOOPBACK
+            || (packet.is_routed() && A::addresses().holds(source))
+        {
             Client::Node
-        } else if (self.device.leads_to_pods && !packet.is_routed()) || maps::covers(A::pod_ranges(), *source) {
+        } else if (self.device.leads_to_pods && !packet.is_routed())
+            || maps::covers(A::pod_ranges(), *source)
+        {
             Client::Pod
         } else {
             Client::Outside
@@ -162,8 +220,18 @@ impl<A: Ip> Draft<A> {
     }
 
     #[inline(never)]
-    fn apply_policy(&mut self, client: Client, frontend: &Frontend, settings: &Settings) -> Opening {
-        let (outcome, rule) = decide(frontend, &self.pick.service, client, settings.masquerade(A::FAMILY));
+    fn apply_policy(
+        &mut self,
+        client: Client,
+        frontend: &Frontend,
+        settings: &Settings,
+    ) -> Opening {
+        let (outcome, rule) = decide(
+            frontend,
+            &self.pick.service,
+            client,
+            settings.masquerade(A::FAMILY),
+        );
         self.rule = rule;
         self.failure = match rule {
             Rule::NotAnEntryNode => Counter::NotAnEntryNode,
@@ -205,13 +273,21 @@ impl<A: Ip> Draft<A> {
         let mut route = Route::of(&flow.inside, entry, 1);
         let reach = route.look_up_with_source(packet.context);
         if !source_nat {
-            flow.same_bridge = flow.path == Path::Stack && reach.has_device() && route.device == entry;
+            flow.same_bridge =
+                flow.path == Path::Stack && reach.has_device() && route.device == entry;
             return true;
         }
         self.failure = Counter::NoRoute;
-        let Some(source) = route.source::<A>(reach) else { return false };
+        let Some(source) = route.source::<A>(reach) else {
+            return false;
+        };
         flow.outside.source = source;
-        if C::IS_XDP && reach != Reach::Nowhere && DEVICES.find(&route.device).is_some_and(|device| device.has_xdp) {
+        if C::IS_XDP
+            && reach != Reach::Nowhere
+            && DEVICES
+                .find(&route.device)
+                .is_some_and(|device| device.has_xdp)
+        {
             flow.path = Path::Express;
         }
         true
@@ -233,7 +309,8 @@ impl<A: Ip> Draft<A> {
         }
         // If another CPU opened the same flow first, this packet joins that one.
         A::flows().find(key).is_some_and(|stored| {
-            !stored.state.has(State::ENDED) && flow::add_leg(key, stored, Role::FromClient, &mut self.leg) != Admission::Full
+            !stored.state.has(State::ENDED)
+                && flow::add_leg(key, stored, Role::FromClient, &mut self.leg) != Admission::Full
         })
     }
 }
@@ -241,5 +318,6 @@ impl<A: Ip> Draft<A> {
 /// A ClusterIP that is bound on this node, as by NodeLocal DNSCache, is left to its listener.
 #[inline(always)]
 fn has_local_listener<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
-    A::addresses().holds(&packet.tuple.destination) && kernel::find_socket(packet.context.raw(), &packet.tuple, OWN_NAMESPACE) != Socket::None
+    A::addresses().holds(&packet.tuple.destination)
+        && kernel::find_socket(packet.context.raw(), &packet.tuple, OWN_NAMESPACE) != Socket::None
 }

@@ -4,7 +4,9 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 use core::ops::RangeInclusive;
 
-use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Role, Settings, Side, Tuple, seconds_to_ticks};
+use proxy_common::{
+    Counter, NO_NAMESPACE, Path, Protocol, Role, Settings, Side, Tuple, seconds_to_ticks,
+};
 
 use super::Draft;
 use crate::flow::{self, Admission};
@@ -36,7 +38,11 @@ pub fn is_ephemeral(port: u16, settings: &Settings) -> bool {
 impl<A: Ip> Draft<A> {
     /// Adds every leg but the client's, or none.
     #[inline(always)]
-    pub(super) fn claim_ports<C: Context>(&mut self, packet: &Packet<C, A>, settings: &Settings) -> bool {
+    pub(super) fn claim_ports<C: Context>(
+        &mut self,
+        packet: &Packet<C, A>,
+        settings: &Settings,
+    ) -> bool {
         let key = &packet.tuple;
         if self.flow.has_leg(Role::ToClient) && !self.claim(packet, Role::ToClient, settings) {
             return false;
@@ -51,7 +57,10 @@ impl<A: Ip> Draft<A> {
             self.claim(packet, Role::FromBackend, settings)
         };
         if claimed {
-            if !self.flow.has_leg(Role::ToBackend) || flow::add_leg(key, &self.flow, Role::ToBackend, &mut self.leg) == Admission::Added {
+            if !self.flow.has_leg(Role::ToBackend)
+                || flow::add_leg(key, &self.flow, Role::ToBackend, &mut self.leg)
+                    == Admission::Added
+            {
                 return true;
             }
             flow::remove_leg(key, &self.flow, Role::FromBackend);
@@ -61,7 +70,12 @@ impl<A: Ip> Draft<A> {
     }
 
     #[inline(never)]
-    fn claim<C: Context>(&mut self, packet: &Packet<C, A>, role: Role, settings: &Settings) -> bool {
+    fn claim<C: Context>(
+        &mut self,
+        packet: &Packet<C, A>,
+        role: Role,
+        settings: &Settings,
+    ) -> bool {
         (self.search.role, self.search.result) = (role, Admission::Taken);
         kernel::repeat(TRIES, |attempt| self.try_port(packet, attempt, settings));
         if self.search.result == Admission::Taken {
@@ -71,11 +85,23 @@ impl<A: Ip> Draft<A> {
     }
 
     #[inline(always)]
-    fn try_port<C: Context>(&mut self, packet: &Packet<C, A>, attempt: u32, settings: &Settings) -> ControlFlow<()> {
+    fn try_port<C: Context>(
+        &mut self,
+        packet: &Packet<C, A>,
+        attempt: u32,
+        settings: &Settings,
+    ) -> ControlFlow<()> {
         let inside = self.search.role == Role::ToClient;
         let own_port = attempt == 0 && (inside || !self.flow.has_source_nat());
-        let port = if own_port { packet.tuple.source_port } else { random_port(packet.tuple.source_port, attempt) };
-        if !own_port && attempt < POLITE_TRIES && (is_ephemeral(port, settings) || USUAL_NODE_PORTS.contains(&port)) {
+        let port = if own_port {
+            packet.tuple.source_port
+        } else {
+            random_port(packet.tuple.source_port, attempt)
+        };
+        if !own_port
+            && attempt < POLITE_TRIES
+            && (is_ephemeral(port, settings) || USUAL_NODE_PORTS.contains(&port))
+        {
             return Continue(());
         }
         if inside {
@@ -90,13 +116,23 @@ impl<A: Ip> Draft<A> {
         if attempt >= POLITE_TRIES {
             reclaim(&self.search.reply, attempt);
         }
-        self.search.result = flow::add_leg(&packet.tuple, &self.flow, self.search.role, &mut self.leg);
-        if self.search.result == Admission::Taken { Continue(()) } else { Break(()) }
+        self.search.result =
+            flow::add_leg(&packet.tuple, &self.flow, self.search.role, &mut self.leg);
+        if self.search.result == Admission::Taken {
+            Continue(())
+        } else {
+            Break(())
+        }
     }
 
     /// Whether something other than a flow's reply leg stands in the way of this tuple.
     #[inline(never)]
-    fn is_used_by_others<C: Context>(&self, packet: &Packet<C, A>, own_port: bool, attempt: u32) -> bool {
+    fn is_used_by_others<C: Context>(
+        &self,
+        packet: &Packet<C, A>,
+        own_port: bool,
+        attempt: u32,
+    ) -> bool {
         let (reply, context) = (&self.search.reply, packet.context.raw());
         if reply.source_port == reply.destination_port && reply.source.is(&reply.destination) {
             return true;
@@ -121,18 +157,28 @@ impl<A: Ip> Draft<A> {
 /// A privileged port stays one, as with netfilter: NFS servers insist on it.
 #[inline(always)]
 fn random_port(original: u16, attempt: u32) -> u16 {
-    let (first, count) = if original < 1024 && attempt < POLITE_TRIES { (600, 424) } else { (1024, 64512) };
+    let (first, count) = if original < 1024 && attempt < POLITE_TRIES {
+        (600, 424)
+    } else {
+        (1024, 64512)
+    };
     (first + kernel::random() % count) as u16
 }
 
 /// Ends the flow that holds a tuple, if no connection is lost by that.
 #[inline(never)]
 fn reclaim<A: Ip>(reply: &Tuple<A>, attempt: u32) -> bool {
-    let Some(key) = A::legs().find(reply).map(|leg| leg.flow) else { return false };
-    let Some(flow) = A::flows().find(&key) else { return false };
+    let Some(key) = A::legs().find(reply).map(|leg| leg.flow) else {
+        return false;
+    };
+    let Some(flow) = A::flows().find(&key) else {
+        return false;
+    };
     let phase = flow.state.phase();
     let stalled = kernel::now().saturating_sub(flow.last_seen) > seconds_to_ticks(5);
-    let ended = !phase.is_live() && (phase.is_over() || stalled || attempt >= DESPERATE_TRIES) && flow::end(&key, flow);
+    let ended = !phase.is_live()
+        && (phase.is_over() || stalled || attempt >= DESPERATE_TRIES)
+        && flow::end(&key, flow);
     if ended {
         report::count(Counter::FlowsEvicted);
     }

@@ -4,11 +4,13 @@ use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ptr;
 
-use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, xdp_md};
+use aya_ebpf::bindings::{
+    __sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, xdp_md,
+};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_ebpf::{EbpfContext, helpers};
 use proxy_common::checksum::Sum;
-use proxy_common::{Macs, Protocol, Stored};
+use proxy_common::{Macs, Protocol, Stored, V4, V6};
 
 /// Types for which any bytes are a value.
 pub trait Plain: Copy {}
@@ -17,6 +19,8 @@ impl Plain for u8 {}
 impl Plain for u16 {}
 impl Plain for u32 {}
 impl Plain for Macs {}
+impl Plain for V4 {}
+impl Plain for V6 {}
 impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 /// How a rewrite changed what a TCP or UDP checksum covers.
@@ -50,7 +54,13 @@ pub trait Context: Copy {
     fn set_macs(self, macs: &Macs) -> Option<()>;
 
     /// Brings the checksum at `offset`, now `old`, up to date.
-    fn patch_checksum(self, offset: u32, old: u16, change: &Change, protocol: Protocol) -> Option<()>;
+    fn patch_checksum(
+        self,
+        offset: u32,
+        old: u16,
+        change: &Change,
+        protocol: Protocol,
+    ) -> Option<()>;
 
     #[inline(always)]
     fn read<T: Plain>(self, offset: u32) -> Option<T> {
@@ -74,7 +84,7 @@ fn succeeded(result: i64) -> Option<()> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Skb(*mut __sk_buff);
+pub struct Skb(pub *mut __sk_buff);
 
 /// What one of our programs tells the next that sees the same packet. It travels in `tc_index`,
 /// which unlike the firewall mark has no other user on a node.
@@ -214,14 +224,36 @@ impl Context for Skb {
 
     /// Only the kernel knows whether the field is final or left for a network card to finish.
     #[inline(always)]
-    fn patch_checksum(self, offset: u32, _old: u16, change: &Change, protocol: Protocol) -> Option<()> {
-        let flags = u64::from(if protocol == Protocol::Udp { BPF_F_MARK_MANGLED_0 } else { 0 });
+    fn patch_checksum(
+        self,
+        offset: u32,
+        _old: u16,
+        change: &Change,
+        protocol: Protocol,
+    ) -> Option<()> {
+        let flags = u64::from(if protocol == Protocol::Udp {
+            BPF_F_MARK_MANGLED_0
+        } else {
+            0
+        });
         let (pseudo_header, ports) = (change.pseudo_header.to_u32(), change.ports.to_u32());
         // SAFETY: the helpers check the offset, and no pointer into the packet is ever held.
         unsafe {
             let pseudo_flags = flags | u64::from(BPF_F_PSEUDO_HDR);
-            succeeded(helpers::bpf_l4_csum_replace(self.0, offset, 0, pseudo_header.into(), pseudo_flags))?;
-            succeeded(helpers::bpf_l4_csum_replace(self.0, offset, 0, ports.into(), flags))?;
+            succeeded(helpers::bpf_l4_csum_replace(
+                self.0,
+                offset,
+                0,
+                pseudo_header.into(),
+                pseudo_flags,
+            ))?;
+            succeeded(helpers::bpf_l4_csum_replace(
+                self.0,
+                offset,
+                0,
+                ports.into(),
+                flags,
+            ))?;
             // The second call leaves the whole packet's sum alone, but `write_bytes` did not.
             helpers::bpf_csum_update(self.0, !ports);
         }
@@ -230,7 +262,7 @@ impl Context for Skb {
 }
 
 #[derive(Clone, Copy)]
-pub struct Frame(*mut xdp_md);
+pub struct Frame(pub *mut xdp_md);
 
 impl Frame {
     #[inline(always)]
@@ -287,7 +319,16 @@ impl Context for Frame {
     }
 
     #[inline(always)]
-    fn patch_checksum(self, offset: u32, old: u16, change: &Change, protocol: Protocol) -> Option<()> {
-        self.write(offset, &super::rewrite::patched(old, change.pseudo_header.and(change.ports), protocol))
+    fn patch_checksum(
+        self,
+        offset: u32,
+        old: u16,
+        change: &Change,
+        protocol: Protocol,
+    ) -> Option<()> {
+        self.write(
+            offset,
+            &super::rewrite::patched(old, change.pseudo_header.and(change.ports), protocol),
+        )
     }
 }

@@ -3,11 +3,12 @@
 use proxy_common::checksum::Sum;
 use proxy_common::{Address, Tuple, V4, V6};
 
-use super::Context;
+use super::context::{Context, Plain};
 use crate::maps::Maps;
 
 /// What an IP header says besides its addresses. Offsets count from the start of the frame.
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct IpHeader {
     pub start: u32,
     /// Past any options and extension headers.
@@ -22,6 +23,7 @@ pub struct IpHeader {
     pub fragment_protocol: u8,
     pub hop_limit: u8,
     pub fragment: Fragment,
+    pub _pad: u16,
 }
 
 impl IpHeader {
@@ -50,7 +52,7 @@ impl Fragment {
     }
 }
 
-pub trait Ip: Maps {
+pub trait Ip: Maps + Plain {
     const ETHER_TYPE: u16;
     const SOCKET_FAMILY: u8;
     const HEADER_LEN: u32;
@@ -76,14 +78,29 @@ pub trait Ip: Maps {
     fn is_loopback(&self) -> bool;
 
     /// Reads the header at `header.start`, and its addresses into `tuple`.
-    fn read_header<C: Context>(context: C, header: &mut IpHeader, tuple: &mut Tuple<Self>) -> Option<()>;
+    fn read_header<C: Context>(
+        context: C,
+        header: &mut IpHeader,
+        tuple: &mut Tuple<Self>,
+    ) -> Option<()>;
 
     /// Accounts for a change of addresses and lowers the hop limit by `hops`. Returns how that
     /// changed the header's other bytes.
-    fn patch_header<C: Context>(context: C, header: &IpHeader, addresses: Sum, hops: u8) -> Option<Sum>;
+    fn patch_header<C: Context>(
+        context: C,
+        header: &IpHeader,
+        addresses: Sum,
+        hops: u8,
+    ) -> Option<Sum>;
 
     /// Writes a new header with no options.
-    fn write_header<C: Context>(context: C, start: u32, addresses: &[Self; 2], protocol: u8, payload_len: u32) -> Option<()>;
+    fn write_header<C: Context>(
+        context: C,
+        start: u32,
+        addresses: &[Self; 2],
+        protocol: u8,
+        payload_len: u32,
+    ) -> Option<()>;
 }
 
 const HOP_LIMIT: u8 = 64;
@@ -121,7 +138,11 @@ impl Ip for V4 {
     }
 
     #[inline(always)]
-    fn read_header<C: Context>(context: C, header: &mut IpHeader, tuple: &mut Tuple<Self>) -> Option<()> {
+    fn read_header<C: Context>(
+        context: C,
+        header: &mut IpHeader,
+        tuple: &mut Tuple<Self>,
+    ) -> Option<()> {
         let [first, second, third, source, destination] = context.read::<[u32; 5]>(header.start)?;
         let (first, second) = (u32::from_be(first), u32::from_be(second));
         let header_len = (first >> 24 & 0xf) * 4;
@@ -134,14 +155,20 @@ impl Ip for V4 {
         header.fragment_id = second >> 16;
         header.fragment = Fragment::new(second as u16 & 0x1fff, second & 0x2000 != 0);
         header.checksum = u16::from_ne_bytes(checksum);
-        (header.protocol, header.fragment_protocol, header.hop_limit) = (protocol, protocol, hop_limit);
+        (header.protocol, header.fragment_protocol, header.hop_limit) =
+            (protocol, protocol, hop_limit);
         tuple.source = Self::from_words([source, 0, 0, 0]);
         tuple.destination = Self::from_words([destination, 0, 0, 0]);
         Some(())
     }
 
     #[inline(always)]
-    fn patch_header<C: Context>(context: C, header: &IpHeader, addresses: Sum, hops: u8) -> Option<Sum> {
+    fn patch_header<C: Context>(
+        context: C,
+        header: &IpHeader,
+        addresses: Sum,
+        hops: u8,
+    ) -> Option<Sum> {
         let old = u16::from_ne_bytes([header.hop_limit, header.protocol]);
         let new = u16::from_ne_bytes([header.hop_limit.wrapping_sub(hops), header.protocol]);
         let hop_limit = Sum::default().replacing(old.into(), new.into());
@@ -151,7 +178,13 @@ impl Ip for V4 {
     }
 
     #[inline(always)]
-    fn write_header<C: Context>(context: C, start: u32, addresses: &[Self; 2], protocol: u8, payload_len: u32) -> Option<()> {
+    fn write_header<C: Context>(
+        context: C,
+        start: u32,
+        addresses: &[Self; 2],
+        protocol: u8,
+        payload_len: u32,
+    ) -> Option<()> {
         const DONT_FRAGMENT: u32 = 0x4000;
         let mut words = [
             (0x4500_0000 | (Self::HEADER_LEN + payload_len)).to_be(),
@@ -195,7 +228,11 @@ impl Ip for V6 {
         const TARGET_LINK_ADDRESS: u8 = 2;
         let options = icmp + 40;
         let [option, units] = context.read::<[u8; 2]>(options)?;
-        let skipped = if option == TARGET_LINK_ADDRESS { 8 * u32::from(units) } else { 0 };
+        let skipped = if option == TARGET_LINK_ADDRESS {
+            8 * u32::from(units)
+        } else {
+            0
+        };
         Some(options + skipped + 8)
     }
 
@@ -210,7 +247,11 @@ impl Ip for V6 {
     }
 
     #[inline(always)]
-    fn read_header<C: Context>(context: C, header: &mut IpHeader, tuple: &mut Tuple<Self>) -> Option<()> {
+    fn read_header<C: Context>(
+        context: C,
+        header: &mut IpHeader,
+        tuple: &mut Tuple<Self>,
+    ) -> Option<()> {
         let [first, second, a, b, c, d, e, f, g, h] = context.read::<[u32; 10]>(header.start)?;
         if u32::from_be(first) >> 28 != 6 {
             return None;
@@ -234,7 +275,13 @@ impl Ip for V6 {
     }
 
     #[inline(always)]
-    fn write_header<C: Context>(context: C, start: u32, addresses: &[Self; 2], protocol: u8, payload_len: u32) -> Option<()> {
+    fn write_header<C: Context>(
+        context: C,
+        start: u32,
+        addresses: &[Self; 2],
+        protocol: u8,
+        payload_len: u32,
+    ) -> Option<()> {
         let second = payload_len << 16 | u32::from(protocol) << 8 | u32::from(HOP_LIMIT);
         context.write(start, &[0x6000_0000_u32.to_be(), second.to_be()])?;
         context.write(start + Self::ADDRESSES, addresses)
@@ -243,13 +290,18 @@ impl Ip for V6 {
 
 #[inline(always)]
 fn is_extension(protocol: u8) -> bool {
-    matches!(protocol, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS)
+    matches!(
+        protocol,
+        HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS
+    )
 }
 
 #[inline(never)]
 fn skip_extensions<C: Context>(context: C, header: &mut IpHeader) -> bool {
     for _ in 0..MAX_EXTENSIONS {
-        let Some([first, id]) = context.read::<[u32; 2]>(header.transport) else { return false };
+        let Some([first, id]) = context.read::<[u32; 2]>(header.transport) else {
+            return false;
+        };
         let [next, units, rest @ ..] = first.to_ne_bytes();
         let mut len = 8 + 8 * u32::from(units);
         if header.protocol == FRAGMENT {

@@ -5,18 +5,35 @@ mod ip;
 mod parse;
 mod rewrite;
 
+use core::ops::Deref;
+
 pub use context::{Change, Context, Frame, Mark, Skb};
 pub use ip::{Fragment, Ip, IpHeader};
-pub use rewrite::ports;
 use proxy_common::{Hop, Macs, Side, Tuple};
+pub use rewrite::ports;
 
 use crate::kernel::LOOPBACK;
 
 pub const ETHERNET_LEN: u32 = 14;
 
 /// A packet whose headers are whole and consistent.
-pub struct Packet<C, A> {
+pub struct Packet<'a, C, A> {
     pub context: C,
+    pub headers: &'a Headers<A>,
+}
+
+impl<C, A> Deref for Packet<'_, C, A> {
+    type Target = Headers<A>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Headers<A> {
+        self.headers
+    }
+}
+
+/// What we have read of a packet.
+#[repr(C)]
+pub struct Headers<A> {
     /// For an ICMP error, that of a reply to the packet it quotes: the error travels the same way.
     pub tuple: Tuple<A>,
     pub ip: IpHeader,
@@ -29,6 +46,7 @@ pub struct Packet<C, A> {
     pub checksum: u16,
     pub kind: Kind,
     pub signal: Signal,
+    _pad: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,7 +71,7 @@ pub enum Signal {
     Reset,
 }
 
-impl<C: Context, A: Ip> Packet<C, A> {
+impl<C: Context, A: Ip> Packet<'_, C, A> {
     /// Whether the stack has routed it already: it is on its way out, or on loopback.
     #[inline(always)]
     pub fn is_routed(&self) -> bool {
@@ -68,9 +86,22 @@ impl<C: Context, A: Ip> Packet<C, A> {
     /// Where this packet is, with the Ethernet addresses that an answer to it would have.
     #[inline(always)]
     pub fn way_back(&self) -> Hop {
-        let macs = if self.has_ethernet() { self.context.read::<Macs>(0) } else { None };
-        let Macs { destination, source } = macs.unwrap_or_default();
-        Hop { device: self.context.device(), macs: Macs { destination: source, source: destination } }
+        let macs = if self.has_ethernet() {
+            self.context.read::<Macs>(0)
+        } else {
+            None
+        };
+        let Macs {
+            destination,
+            source,
+        } = macs.unwrap_or_default();
+        Hop {
+            device: self.context.device(),
+            macs: Macs {
+                destination: source,
+                source: destination,
+            },
+        }
     }
 
     /// The size of the largest IP packet that this one becomes on a wire.

@@ -1,17 +1,16 @@
-//! From bytes to a [`Packet`]. Whatever is not understood in full is left to the stack.
+//! From bytes to [`Headers`]. Whatever is not understood in full is left to the stack.
 
 use proxy_common::{Protocol, Side, Tuple};
 
-use super::{Context, Fragment, Ip, IpHeader, Kind, Packet, Signal};
+use super::{Context, Fragment, Headers, Ip, IpHeader, Kind, Signal};
 
 const ICMP_HEADER_LEN: u32 = 8;
 
-impl<C: Context, A: Ip> Packet<C, A> {
-    /// A packet of which nothing is read yet, whose IP header is at `start`.
+impl<A: Ip> Headers<A> {
+    /// Nothing is read yet but that the IP header is at `start`.
     #[inline(always)]
-    pub fn unread(context: C, side: Side, start: u32) -> Self {
+    pub fn unread(side: Side, start: u32) -> Self {
         Self {
-            context,
             tuple: Tuple {
                 source: A::UNSPECIFIED,
                 destination: A::UNSPECIFIED,
@@ -21,27 +20,26 @@ impl<C: Context, A: Ip> Packet<C, A> {
                 side,
                 _pad: [0; 2],
             },
-            ip: IpHeader { start, ..IpHeader::default() },
+            ip: IpHeader {
+                start,
+                ..IpHeader::default()
+            },
             quote: IpHeader::default(),
             sequence: 0,
             transport_len: 0,
             checksum: 0,
             kind: Kind::Transport,
             signal: Signal::None,
+            _pad: 0,
         }
     }
 
-    #[inline(never)]
-    pub fn parse(&mut self) -> bool {
-        self.read_headers().is_some()
-    }
-
     #[inline(always)]
-    fn read_headers(&mut self) -> Option<()> {
-        A::read_header(self.context, &mut self.ip, &mut self.tuple)?;
-        let len = self.context.len();
+    pub fn read<C: Context>(&mut self, context: C) -> Option<()> {
+        A::read_header(context, &mut self.ip, &mut self.tuple)?;
+        let len = context.len();
         // Segmentation offload makes packets too long for the length field.
-        if len - self.ip.start > u32::from(u16::MAX) && self.context.segment_size() != 0 {
+        if len - self.ip.start > u32::from(u16::MAX) && context.segment_size() != 0 {
             self.ip.end = len;
         }
         if self.ip.end > len || self.ip.transport > self.ip.end {
@@ -52,27 +50,32 @@ impl<C: Context, A: Ip> Packet<C, A> {
             return Some(());
         }
         if self.ip.protocol == A::ICMP {
-            return self.read_icmp();
+            // XDP leaves ICMP to TC.
+            return if C::IS_XDP {
+                None
+            } else {
+                self.read_icmp(context)
+            };
         }
         self.tuple.protocol = Protocol::from_number(self.ip.protocol)?;
         let ports = match self.tuple.protocol {
-            Protocol::Tcp => self.read_tcp()?,
-            Protocol::Udp => self.read_udp()?,
-            Protocol::Sctp => self.read_sctp()?,
+            Protocol::Tcp => self.read_tcp(context)?,
+            Protocol::Udp => self.read_udp(context)?,
+            Protocol::Sctp => self.read_sctp(context)?,
         };
         (self.tuple.source_port, self.tuple.destination_port) = split_ports(ports);
         (self.ip.transport + self.transport_len <= self.ip.end).then_some(())
     }
 
     #[inline(always)]
-    fn read_tcp(&mut self) -> Option<u32> {
+    fn read_tcp<C: Context>(&mut self, context: C) -> Option<u32> {
         const FIN: u8 = 1;
         const SYN: u8 = 2;
         const RST: u8 = 4;
         const ACK: u8 = 16;
         const SYN_ACK: u8 = SYN | ACK;
 
-        let [ports, sequence, _, control, last] = self.context.read::<[u32; 5]>(self.ip.transport)?;
+        let [ports, sequence, _, control, last] = context.read::<[u32; 5]>(self.ip.transport)?;
         let [offset, flags, ..] = control.to_ne_bytes();
         let [checksum @ .., _, _] = last.to_ne_bytes();
         self.transport_len = u32::from(offset >> 4) * 4;
@@ -90,8 +93,8 @@ impl<C: Context, A: Ip> Packet<C, A> {
     }
 
     #[inline(always)]
-    fn read_udp(&mut self) -> Option<u32> {
-        let [ports, rest] = self.context.read::<[u32; 2]>(self.ip.transport)?;
+    fn read_udp<C: Context>(&mut self, context: C) -> Option<u32> {
+        let [ports, rest] = context.read::<[u32; 2]>(self.ip.transport)?;
         let [_, _, checksum @ ..] = rest.to_ne_bytes();
         self.transport_len = 8;
         self.checksum = u16::from_ne_bytes(checksum);
@@ -100,18 +103,18 @@ impl<C: Context, A: Ip> Packet<C, A> {
 
     /// The chunks that open and close an association come first in their packets.
     #[inline(always)]
-    fn read_sctp(&mut self) -> Option<u32> {
+    fn read_sctp<C: Context>(&mut self, context: C) -> Option<u32> {
         const INIT: u8 = 1;
         const ABORT: u8 = 6;
         const SHUTDOWN_COMPLETE: u8 = 14;
 
-        let [ports, tag, _, chunk] = self.context.read::<[u32; 4]>(self.ip.transport)?;
+        let [ports, tag, _, chunk] = context.read::<[u32; 4]>(self.ip.transport)?;
         self.transport_len = 16;
         self.sequence = tag;
         match chunk.to_ne_bytes()[0] {
             INIT => {
                 self.signal = Signal::Open;
-                self.sequence = self.context.read(self.ip.transport + 16)?;
+                self.sequence = context.read(self.ip.transport + 16)?;
             }
             ABORT | SHUTDOWN_COMPLETE => self.signal = Signal::Reset,
             _ => {}
@@ -120,38 +123,40 @@ impl<C: Context, A: Ip> Packet<C, A> {
     }
 
     #[inline(always)]
-    fn read_icmp(&mut self) -> Option<()> {
-        let icmp_type = self.context.read::<u8>(self.ip.transport)?;
+    fn read_icmp<C: Context>(&mut self, context: C) -> Option<()> {
+        let icmp_type = context.read::<u8>(self.ip.transport)?;
         if self.ip.fragment != Fragment::Whole {
             return None;
         }
         (self.kind, self.quote.start) = if icmp_type == A::REDIRECT {
-            (Kind::IcmpRedirect, A::redirect_quote(self.context, self.ip.transport)?)
+            (
+                Kind::IcmpRedirect,
+                A::redirect_quote(context, self.ip.transport)?,
+            )
         } else if A::is_icmp_error(icmp_type) {
             (Kind::IcmpError, self.ip.transport + ICMP_HEADER_LEN)
         } else {
             return None;
         };
-        read_quote(self).then_some(())
+        self.read_quote(context)
     }
-}
 
-/// Takes the tuple from the packet that an ICMP message quotes, which its receiver must have sent.
-#[inline(never)]
-fn read_quote<C: Context, A: Ip>(packet: &mut Packet<C, A>) -> bool {
-    let mut read = || {
-        let mut quoted = packet.tuple;
-        A::read_header(packet.context, &mut packet.quote, &mut quoted)?;
-        let has_ports = packet.quote.fragment != Fragment::Later && packet.quote.transport + 8 <= packet.ip.end;
-        if !has_ports || !quoted.source.is(&packet.tuple.destination) {
+    /// Takes the tuple from the packet that an ICMP message quotes, which its receiver must have sent.
+    #[inline(always)]
+    fn read_quote<C: Context>(&mut self, context: C) -> Option<()> {
+        let mut quoted = self.tuple;
+        A::read_header(context, &mut self.quote, &mut quoted)?;
+        let has_ports =
+            self.quote.fragment != Fragment::Later && self.quote.transport + 8 <= self.ip.end;
+        if !has_ports || !quoted.source.is(&self.tuple.destination) {
             return None;
         }
-        quoted.protocol = Protocol::from_number(packet.quote.protocol)?;
-        (quoted.source_port, quoted.destination_port) = split_ports(packet.context.read(packet.quote.transport)?);
-        packet.tuple = quoted.reply(quoted.side);
+        quoted.protocol = Protocol::from_number(self.quote.protocol)?;
+        (quoted.source_port, quoted.destination_port) =
+            split_ports(context.read(self.quote.transport)?);
+        self.tuple = quoted.reply(quoted.side);
         Some(())
-    };
-    read().is_some()
+    }
 }
 
 #[inline(always)]

@@ -6,14 +6,18 @@ use proxy_common::checksum::{CRC_ONE_BYTE, Sum, crc_multiply};
 use proxy_common::{Address, Protocol, Tuple};
 
 use super::context::Change;
-use super::{Context, Fragment, Ip, Kind, Packet};
+use super::{Context, Fragment, Headers, Ip, Kind, Packet};
 use crate::{kernel, maps};
 
-impl<C: Context, A: Ip> Packet<C, A> {
+impl<C: Context, A: Ip> Packet<'_, C, A> {
     /// `hops` is 1 where we forward the packet in the stack's place, and otherwise 0.
     #[inline(always)]
     pub fn rewrite(&self, to: &Tuple<A>, hops: u8) -> Option<()> {
-        let done = if !C::IS_XDP && self.kind == Kind::IcmpError { rewrite_error(self, to, hops) } else { rewrite(self, to, hops) };
+        let done = if !C::IS_XDP && self.kind == Kind::IcmpError {
+            rewrite_error(self, to, hops)
+        } else {
+            rewrite(self, to, hops)
+        };
         done.then_some(())
     }
 
@@ -22,26 +26,43 @@ impl<C: Context, A: Ip> Packet<C, A> {
     #[inline(always)]
     pub fn checksum_looks_unfinished(&self) -> bool {
         let payload_len = self.ip.end - self.ip.transport;
-        Sum::pseudo_header(&self.tuple.source, &self.tuple.destination, self.ip.protocol, payload_len).to_u16() == self.checksum
+        Sum::pseudo_header(
+            &self.tuple.source,
+            &self.tuple.destination,
+            self.ip.protocol,
+            payload_len,
+        )
+        .to_u16()
+            == self.checksum
     }
 }
 
 #[inline(never)]
 fn rewrite<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, hops: u8) -> bool {
-    let Packet { context, tuple, ip, .. } = packet;
+    let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
         let (old_ports, new_ports) = (ports(tuple), ports(to));
-        let change = Change { pseudo_header: address_change(tuple, to), ports: Sum::default().replacing(old_ports, new_ports) };
+        let change = Change {
+            pseudo_header: address_change(tuple, to),
+            ports: Sum::default().replacing(old_ports, new_ports),
+        };
         context.write(ip.start + A::ADDRESSES, to.addresses())?;
-        A::patch_header(*context, ip, change.pseudo_header, hops)?;
+        A::patch_header(context, ip, change.pseudo_header, hops)?;
         if packet.kind == Kind::LaterFragment {
             return Some(());
         }
         context.write(ip.transport, &new_ports)?;
         match checksum_offset(tuple.protocol) {
             Some(_) if tuple.protocol == Protocol::Udp && packet.checksum == 0 => Some(()),
-            Some(offset) => context.patch_checksum(ip.transport + offset, packet.checksum, &change, tuple.protocol),
-            None => (old_ports == new_ports || patch_crc(packet, old_ports ^ new_ports)).then_some(()),
+            Some(offset) => context.patch_checksum(
+                ip.transport + offset,
+                packet.checksum,
+                &change,
+                tuple.protocol,
+            ),
+            None => {
+                (old_ports == new_ports || patch_crc(packet, old_ports ^ new_ports)).then_some(())
+            }
         }
     };
     write().is_some()
@@ -50,37 +71,77 @@ fn rewrite<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, hops: u8) ->
 /// Translates the quoted packet, and the error's own addresses with it.
 #[inline(never)]
 fn rewrite_error<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, hops: u8) -> bool {
-    let Packet { context, tuple, ip, quote, .. } = packet;
+    let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
-        let addresses = address_change(tuple, to);
-        context.write(quote.start + A::ADDRESSES, &to.destination)?;
-        context.write(quote.start + A::ADDRESSES + size_of::<A>() as u32, &to.source)?;
-        // The quote's ports are the other way round, which a sum does not notice.
+        let mut body = Sum::default();
+        rewrite_quote(packet, to, &mut body).then_some(())?;
+        let source = ip.start + A::ADDRESSES;
+        let mut outer = Sum::default();
+        replace_address(
+            context,
+            source + size_of::<A>() as u32,
+            &to.destination,
+            &mut outer,
+        )
+        .then_some(())?;
+        // As with netfilter, a router behind the translation is hidden like the end that it serves.
+        (tuple.source.is(&to.source) || replace_address(context, source, &to.source, &mut outer))
+            .then_some(())?;
+        A::patch_header(context, ip, outer, hops)?;
+        let covered = if A::ICMP_HAS_PSEUDO_HEADER {
+            body.and(outer)
+        } else {
+            body
+        };
+        context.write(
+            ip.transport + 2,
+            &covered.applied_to(context.read(ip.transport + 2)?),
+        )
+    };
+    write().is_some()
+}
+
+/// The quoted packet went the other way. Sets `body` to the change in the error's body.
+#[inline(never)]
+fn rewrite_quote<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, body: &mut Sum) -> bool {
+    let (
+        context,
+        Headers {
+            tuple, ip, quote, ..
+        },
+    ) = (packet.context, packet.headers);
+    let mut write = || {
+        let source = quote.start + A::ADDRESSES;
+        replace_address(context, source, &to.destination, body).then_some(())?;
+        replace_address(context, source + size_of::<A>() as u32, &to.source, body).then_some(())?;
         context.write(quote.transport, &ports(to).rotate_left(16))?;
-        let ends = addresses.replacing(ports(tuple), ports(to));
-        let mut body = ends.and(A::patch_header(*context, quote, addresses, 0)?);
+        let ends = body.replacing(ports(tuple), ports(to));
+        *body = ends.and(A::patch_header(context, quote, *body, 0)?);
         if let Some(offset) = checksum_offset(tuple.protocol).map(|offset| quote.transport + offset)
             && offset + 2 <= ip.end
         {
             let old: u16 = context.read(offset)?;
-            let new = if tuple.protocol == Protocol::Udp && old == 0 { 0 } else { patched(old, ends, tuple.protocol) };
+            let new = if tuple.protocol == Protocol::Udp && old == 0 {
+                0
+            } else {
+                patched(old, ends, tuple.protocol)
+            };
             context.write(offset, &new)?;
-            body = body.replacing(old.into(), new.into());
+            *body = body.replacing(old.into(), new.into());
         }
-
-        // As with netfilter, a router behind the translation is hidden like the end that it serves.
-        let mut outer = Sum::default().replacing_address(&tuple.destination, &to.destination);
-        context.write(ip.start + A::ADDRESSES + size_of::<A>() as u32, &to.destination)?;
-        if !tuple.source.is(&to.source) {
-            let sender = A::from_words(context.read(ip.start + A::ADDRESSES)?);
-            outer = outer.replacing_address(&sender, &to.source);
-            context.write(ip.start + A::ADDRESSES, &to.source)?;
-        }
-        A::patch_header(*context, ip, outer, hops)?;
-        let covered = if A::ICMP_HAS_PSEUDO_HEADER { body.and(outer) } else { body };
-        context.write(ip.transport + 2, &covered.applied_to(context.read(ip.transport + 2)?))
+        Some(())
     };
     write().is_some()
+}
+
+/// Adds the change to `sum`.
+#[inline(never)]
+fn replace_address<C: Context, A: Ip>(context: C, offset: u32, new: &A, sum: &mut Sum) -> bool {
+    let Some(old) = context.read(offset) else {
+        return false;
+    };
+    *sum = sum.replacing_address(&old, new);
+    context.write(offset, new).is_some()
 }
 
 /// Updates SCTP's CRC, which covers no address, after its ports changed by `delta`.
@@ -91,7 +152,7 @@ fn patch_crc<C: Context, A: Ip>(packet: &Packet<C, A>, delta: u32) -> bool {
         factor: u32,
     }
 
-    let Packet { context, ip, .. } = packet;
+    let (context, Headers { ip, .. }) = (packet.context, packet.headers);
     let write = || {
         // A fragment does not tell how much follows.
         if ip.fragment != Fragment::Whole {
@@ -99,7 +160,10 @@ fn patch_crc<C: Context, A: Ip>(packet: &Packet<C, A>, delta: u32) -> bool {
         }
         // SAFETY: it is filled at once, and a flow is never being opened while a packet is rewritten.
         let power = unsafe { maps::scratch::<Power>() }?;
-        *power = Power { product: u32::from_le(delta), factor: CRC_ONE_BYTE };
+        *power = Power {
+            product: u32::from_le(delta),
+            factor: CRC_ONE_BYTE,
+        };
         let len = ip.end - ip.transport;
         kernel::repeat(u16::BITS, |bit| {
             if len >> (bit & 15) & 1 != 0 {
@@ -108,7 +172,10 @@ fn patch_crc<C: Context, A: Ip>(packet: &Packet<C, A>, delta: u32) -> bool {
             power.factor = multiply(power.factor, power.factor);
             ControlFlow::Continue(())
         });
-        context.write(ip.transport + 8, &(context.read::<u32>(ip.transport + 8)? ^ power.product.to_le()))
+        context.write(
+            ip.transport + 8,
+            &(context.read::<u32>(ip.transport + 8)? ^ power.product.to_le()),
+        )
     };
     write().is_some()
 }
@@ -144,5 +211,7 @@ pub fn ports<A>(tuple: &Tuple<A>) -> u32 {
 
 #[inline(always)]
 fn address_change<A: Address>(from: &Tuple<A>, to: &Tuple<A>) -> Sum {
-    Sum::default().replacing_address(&from.source, &to.source).replacing_address(&from.destination, &to.destination)
+    Sum::default()
+        .replacing_address(&from.source, &to.source)
+        .replacing_address(&from.destination, &to.destination)
 }

@@ -10,7 +10,7 @@ use super::DROP;
 use super::send::{Exit, leave};
 use crate::kernel::LOOPBACK;
 use crate::maps;
-use crate::packet::{Change, Context, Ip, Kind, Packet, Skb, ports};
+use crate::packet::{Change, Context, Headers, Ip, Kind, Packet, Skb, ports};
 
 /// How much of a packet an error quotes: enough for any header that names a connection.
 const QUOTE_LEN: usize = 256;
@@ -20,7 +20,9 @@ const TCP_HEADER_LEN: u32 = 20;
 #[inline(always)]
 pub fn refuse<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
     // A reset reuses the TCP header's place, to which an unfinished checksum still points.
-    if packet.tuple.protocol == Protocol::Tcp && packet.ip.transport == packet.ip.start + A::HEADER_LEN {
+    if packet.tuple.protocol == Protocol::Tcp
+        && packet.ip.transport == packet.ip.start + A::HEADER_LEN
+    {
         reset(packet)
     } else {
         error(packet, A::PORT_UNREACHABLE, 0)
@@ -30,16 +32,41 @@ pub fn refuse<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
 #[inline(never)]
 fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
     const RST_ACK: u32 = 0x5014_0000;
-    let Packet { context, tuple, ip, .. } = packet;
+    let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
         let data_len = ip.end - ip.transport - packet.transport_len;
         let acknowledged = packet.sequence.wrapping_add(1).wrapping_add(data_len);
-        let header = [ports(tuple).rotate_left(16), 0, acknowledged.to_be(), RST_ACK.to_be(), 0];
+        let header = [
+            ports(tuple).rotate_left(16),
+            0,
+            acknowledged.to_be(),
+            RST_ACK.to_be(),
+            0,
+        ];
         context.resize(ip.transport + TCP_HEADER_LEN)?;
-        A::write_header(*context, ip.start, &[tuple.destination, tuple.source], ip.protocol, TCP_HEADER_LEN)?;
+        A::write_header(
+            context,
+            ip.start,
+            &[tuple.destination, tuple.source],
+            ip.protocol,
+            TCP_HEADER_LEN,
+        )?;
         context.write(ip.transport, &header)?;
-        let pseudo_header = Sum::pseudo_header(&tuple.source, &tuple.destination, ip.protocol, TCP_HEADER_LEN);
-        context.patch_checksum(ip.transport + 16, 0, &Change { pseudo_header, ports: Sum::of(&header) }, Protocol::Tcp)
+        let pseudo_header = Sum::pseudo_header(
+            &tuple.source,
+            &tuple.destination,
+            ip.protocol,
+            TCP_HEADER_LEN,
+        );
+        context.patch_checksum(
+            ip.transport + 16,
+            0,
+            &Change {
+                pseudo_header,
+                ports: Sum::of(&header),
+            },
+            Protocol::Tcp,
+        )
     };
     write().map_or(DROP, |()| send_back(packet))
 }
@@ -47,7 +74,7 @@ fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
 /// `detail` is the header's second word: for a packet that is too big, the MTU.
 #[inline(never)]
 pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail: u32) -> i32 {
-    let Packet { context, tuple, ip, .. } = packet;
+    let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
         let len = core::hint::black_box(ip.len() as usize).clamp(1, QUOTE_LEN) as u32;
         // SAFETY: it is cleared at once, and a flow is never being opened while a packet is answered.
@@ -59,20 +86,37 @@ pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail:
         // SAFETY: `quote` holds `QUOTE_LEN` bytes, and `len` is no more.
         let quoted = unsafe {
             context.copy_out(ip.start, quote.as_mut_ptr().cast(), len)?;
-            helpers::bpf_csum_diff(ptr::null_mut(), 0, quote.as_mut_ptr().cast(), QUOTE_LEN as u32, 0)
+            helpers::bpf_csum_diff(
+                ptr::null_mut(),
+                0,
+                quote.as_mut_ptr().cast(),
+                QUOTE_LEN as u32,
+                0,
+            )
         };
         let payload_len = ICMP_HEADER_LEN + len;
         let mut header = [u32::from_ne_bytes([icmp_type, code, 0, 0]), detail.to_be()];
         let mut sum = Sum::of(&header).plus(quoted as u32);
         if A::ICMP_HAS_PSEUDO_HEADER {
-            sum = sum.and(Sum::pseudo_header(&tuple.source, &tuple.destination, A::ICMP, payload_len));
+            sum = sum.and(Sum::pseudo_header(
+                &tuple.source,
+                &tuple.destination,
+                A::ICMP,
+                payload_len,
+            ));
         }
         let [high, low] = (!sum.to_u16()).to_ne_bytes();
         header[0] = u32::from_ne_bytes([icmp_type, code, high, low]);
 
         context.resize(ip.start + len)?;
         context.grow_network_header(A::HEADER_LEN + ICMP_HEADER_LEN)?;
-        A::write_header(*context, ip.start, &[tuple.destination, tuple.source], A::ICMP, payload_len)?;
+        A::write_header(
+            context,
+            ip.start,
+            &[tuple.destination, tuple.source],
+            A::ICMP,
+            payload_len,
+        )?;
         context.write(ip.start + A::HEADER_LEN, &header)
     };
     // An error is never sent about another, nor about each fragment.

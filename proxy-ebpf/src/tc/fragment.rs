@@ -6,11 +6,14 @@
 use core::ops::ControlFlow::{Break, Continue};
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
-use proxy_common::{Datagram, DatagramKey, HELD_FRAGMENT_BYTES, HELD_FRAGMENTS_LEN, Leg, Protocol, Side, seconds_to_ticks};
+use proxy_common::{
+    Datagram, DatagramKey, HELD_FRAGMENT_BYTES, HELD_FRAGMENTS_LEN, Leg, Protocol, Side,
+    seconds_to_ticks,
+};
 
 use crate::kernel;
 use crate::maps::{HELD_FRAGMENTS, Lookup, RING_POSITIONS};
-use crate::packet::{Context, Fragment, Ip, Mark, Packet, Skb};
+use crate::packet::{Context, Fragment, Headers, Ip, Mark, Packet, Skb};
 
 /// Short, because a busy sender soon uses an id again.
 const LIFETIME: u32 = seconds_to_ticks(5);
@@ -20,53 +23,78 @@ const MOST_PER_DATAGRAM: u32 = 56;
 
 /// Completes a later fragment's tuple, or remembers a first one's. Fails if there is none to go by.
 #[inline(never)]
-pub fn identify<A: Ip>(packet: &mut Packet<Skb, A>) -> bool {
+pub fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
     let (key, now) = (key(packet), kernel::now());
-    let known = A::datagrams().find(&key).filter(|datagram| now.wrapping_sub(datagram.seen) <= LIFETIME);
-    let mut datagram = known.map_or(Datagram { seen: now, ..Datagram::default() }, |datagram| *datagram);
+    let known = A::datagrams()
+        .find(&key)
+        .filter(|datagram| now.wrapping_sub(datagram.seen) <= LIFETIME);
+    let mut datagram = known.map_or(
+        Datagram {
+            seen: now,
+            ..Datagram::default()
+        },
+        |datagram| *datagram,
+    );
     let tuple = &mut packet.tuple;
     let first = packet.ip.fragment == Fragment::First;
     if first {
-        (datagram.source_port, datagram.destination_port) = (tuple.source_port, tuple.destination_port);
+        (datagram.source_port, datagram.destination_port) =
+            (tuple.source_port, tuple.destination_port);
         (datagram.protocol, datagram.seen) = (tuple.protocol as u8, now);
     } else if let Some(protocol) = Protocol::from_number(datagram.protocol) {
-        (tuple.source_port, tuple.destination_port, tuple.protocol) = (datagram.source_port, datagram.destination_port, protocol);
+        (tuple.source_port, tuple.destination_port, tuple.protocol) =
+            (datagram.source_port, datagram.destination_port, protocol);
         return true;
-    } else if packet.ip.fragment_protocol == A::ICMP || hold(packet, &mut datagram).is_none() {
+    } else if packet.ip.fragment_protocol == A::ICMP || hold(skb, packet, &mut datagram).is_none() {
         return false;
     }
     A::datagrams().insert(key, datagram, 0).is_ok() && first
 }
 
 #[inline(always)]
-fn hold<A: Ip>(packet: &Packet<Skb, A>, datagram: &mut Datagram) -> Option<()> {
+fn hold<A: Ip>(skb: Skb, packet: &Headers<A>, datagram: &mut Datagram) -> Option<()> {
     let index = kernel::add(RING_POSITIONS.find(&RING)?, 1) as u32 % HELD_FRAGMENTS_LEN;
     let held = HELD_FRAGMENTS.find(&index)?;
     let len = checked_len(packet.ip.len())?;
     (held.id, held.previous, held.len) = (packet.ip.fragment_id, datagram.held, len as u32);
     datagram.held = index + 1;
     // SAFETY: `checked_len` keeps `len` within `bytes`.
-    unsafe { packet.context.copy_out(packet.ip.start, held.bytes.as_mut_ptr(), len as u32) }
+    unsafe { skb.copy_out(packet.ip.start, held.bytes.as_mut_ptr(), len as u32) }
 }
 
 /// Sends a clone of this first fragment through our hook for each one held, marked to become it.
 #[inline(never)]
 pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
-    let Some(datagram) = A::datagrams().find(&key(packet)) else { return false };
+    let Some(datagram) = A::datagrams().find(&key(packet)) else {
+        return false;
+    };
     // If no address changes, the originals were right as they were.
     if leg.to.source.is(&packet.tuple.source) && leg.to.destination.is(&packet.tuple.destination) {
         return false;
     }
     let skb = packet.context;
-    let flags = if packet.tuple.side == Side::Ingress { BPF_F_INGRESS } else { 0 };
+    let flags = if packet.tuple.side == Side::Ingress {
+        BPF_F_INGRESS
+    } else {
+        0
+    };
     kernel::repeat(MOST_PER_DATAGRAM, |_| {
         let index = datagram.held.wrapping_sub(1);
-        let Some(held) = HELD_FRAGMENTS.find(&index).filter(|held| held.id == packet.ip.fragment_id) else { return Break(()) };
+        let Some(held) = HELD_FRAGMENTS
+            .find(&index)
+            .filter(|held| held.id == packet.ip.fragment_id)
+        else {
+            return Break(());
+        };
         datagram.held = held.previous;
         skb.set_mark(Mark::REPLAY | index);
         let sent = skb.clone_to(flags.into());
         skb.set_mark(Mark::NONE);
-        if sent.is_some() { Continue(()) } else { Break(()) }
+        if sent.is_some() {
+            Continue(())
+        } else {
+            Break(())
+        }
     });
     true
 }
@@ -91,8 +119,8 @@ fn checked_len(len: u32) -> Option<usize> {
 }
 
 #[inline(always)]
-fn key<A: Ip>(packet: &Packet<Skb, A>) -> DatagramKey<A> {
-    let Packet { tuple, ip, .. } = packet;
+fn key<A: Ip>(packet: &Headers<A>) -> DatagramKey<A> {
+    let Headers { tuple, ip, .. } = packet;
     DatagramKey {
         source: tuple.source,
         destination: tuple.destination,

@@ -5,11 +5,12 @@ mod fragment;
 mod send;
 
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
-use proxy_common::{Counter, Side, V4, V6};
+use proxy_common::{Counter, Leg, Side, Tuple, V4, V6};
 
 use crate::maps::Lookup;
 use crate::open::{Opening, open};
-use crate::packet::{Fragment, Ip, Kind, Mark, Packet, Skb};
+use crate::packet::{Fragment, Headers, Ip, Kind, Mark, Packet, Skb};
+use crate::stages::Stages;
 use crate::{flow, report};
 
 /// Hands the packet to the device's next program, and then to the stack.
@@ -26,7 +27,12 @@ pub fn run(skb: Skb, side: Side, link_len: u32) -> i32 {
         }
         // The mark has come along through a veth, from another node's programs or our own.
         (Mark::SENT | Mark::INJECTED, _) => skb.set_mark(Mark::NONE),
-        (mark, _) if mark & !0xff == Mark::REPLAY && !fragment::become_held(skb, mark & 0xff, link_len) => return DROP,
+        (mark, _)
+            if mark & !0xff == Mark::REPLAY
+                && !fragment::become_held(skb, mark & 0xff, link_len) =>
+        {
+            return DROP;
+        }
         _ => {}
     }
     // A tagged packet is served on its VLAN's own device.
@@ -41,41 +47,50 @@ pub fn run(skb: Skb, side: Side, link_len: u32) -> i32 {
 }
 
 #[inline(always)]
-fn serve<A: Ip>(skb: Skb, side: Side, link_len: u32) -> i32 {
-    let mut packet = Packet::<Skb, A>::unread(skb, side, link_len);
-    if !packet.parse() {
+fn serve<A: Stages<Skb>>(skb: Skb, side: Side, link_len: u32) -> i32 {
+    let mut headers = Headers::<A>::unread(side, link_len);
+    if !A::read(skb, &mut headers) {
         return NEXT;
     }
-    if packet.kind == Kind::IcmpRedirect {
-        return filter_redirect(&packet);
-    }
-    if packet.ip.fragment != Fragment::Whole && !fragment::identify(&mut packet) {
-        return NEXT;
-    }
-    let leg = match flow::find(&packet) {
-        Some(leg) => leg,
-        None => match open(&packet) {
-            Opening::Opened => match flow::find(&packet) {
-                Some(leg) => leg,
-                None => return DROP,
-            },
-            Opening::NotOurs => return NEXT,
-            Opening::Refuse => return answer::refuse(&packet),
-            Opening::Drop => return DROP,
-        },
+    let packet = Packet {
+        context: skb,
+        headers: &headers,
     };
-    if packet.ip.fragment == Fragment::First {
-        fragment::release_held(&packet, leg);
+    if packet.kind == Kind::IcmpRedirect {
+        return filter_redirect(&packet.tuple);
     }
-    send::translate(&packet, leg)
+    if let Some(leg) = flow::find(&packet) {
+        return A::send(&packet, leg);
+    }
+    match open(&packet) {
+        Opening::Opened => flow::find(&packet).map_or(DROP, |leg| A::send(&packet, leg)),
+        Opening::NotOurs => NEXT,
+        Opening::Refuse => answer::refuse(&packet),
+        Opening::Drop => DROP,
+    }
+}
+
+#[inline(always)]
+pub fn read<A: Ip>(skb: Skb, headers: &mut Headers<A>) -> bool {
+    headers.read(skb).is_some()
+        && (headers.ip.fragment == Fragment::Whole || fragment::identify(skb, headers))
+}
+
+#[inline(always)]
+pub fn send<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
+    if packet.ip.fragment == Fragment::First {
+        fragment::release_held(packet, leg);
+    }
+    send::translate(packet, leg)
 }
 
 /// The node tells a sender to bypass it when it routes a packet back where it came from. For a
 /// translated packet, that advice is wrong.
 #[inline(never)]
-fn filter_redirect<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
-    let tuple = &packet.tuple;
-    if tuple.side == Side::Egress && (A::legs().holds(tuple) || A::legs().holds(&tuple.reply(Side::Egress))) {
+fn filter_redirect<A: Ip>(tuple: &Tuple<A>) -> i32 {
+    if tuple.side == Side::Egress
+        && (A::legs().holds(tuple) || A::legs().holds(&tuple.reply(Side::Egress)))
+    {
         report::count(Counter::IcmpRedirect);
         return DROP;
     }

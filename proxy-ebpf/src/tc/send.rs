@@ -34,10 +34,16 @@ struct Way {
     mtu: u32,
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn translate<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
-    let mut way = Way { exit: Exit::Onward, hop: leg.client, obstacle: Counter::RewriteFailed, mtu: 0 };
-    let stays_in_stack = leg.path == Path::Stack && (leg.role != Role::ToClient || leg.client.device == packet.context.device());
+    let mut way = Way {
+        exit: Exit::Onward,
+        hop: leg.client,
+        obstacle: Counter::RewriteFailed,
+        mtu: 0,
+    };
+    let stays_in_stack = leg.path == Path::Stack
+        && (leg.role != Role::ToClient || leg.client.device == packet.context.device());
     if (stays_in_stack || find_way(packet, leg, &mut way)) && rewrite(packet, leg) {
         return leave(packet, way.exit, &way.hop);
     }
@@ -54,10 +60,23 @@ fn rewrite<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
     if leg.same_bridge && leg.role == Role::FromBackend {
         // Bridged straight to the client, the reply would miss netfilter, which saw the request.
         let gateway = leg.client.macs.source;
-        return !packet.has_ethernet() || packet.context.set_macs(&Macs { destination: gateway, source: packet.way_back().macs.destination }).is_some();
+        return !packet.has_ethernet()
+            || packet
+                .context
+                .set_macs(&Macs {
+                    destination: gateway,
+                    source: packet.way_back().macs.destination,
+                })
+                .is_some();
     }
-    report::count(if packet.tuple.side == Side::Ingress { Counter::TcIngress } else { Counter::TcEgress });
-    packet.rewrite(&leg.to, (leg.path == Path::Express).into()).is_some()
+    report::count(if packet.tuple.side == Side::Ingress {
+        Counter::TcIngress
+    } else {
+        Counter::TcEgress
+    });
+    packet
+        .rewrite(&leg.to, (leg.path == Path::Express).into())
+        .is_some()
 }
 
 /// Does the stack's work for a packet that skips it. Nothing is changed yet, so that an error can
@@ -69,7 +88,15 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool
         way.obstacle = Counter::HopLimit;
         return false;
     }
-    let mut route = Route::of(&leg.to, if leg.path == Path::Express { device } else { LOOPBACK }, packet.wire_len());
+    let mut route = Route::of(
+        &leg.to,
+        if leg.path == Path::Express {
+            device
+        } else {
+            LOOPBACK
+        },
+        packet.wire_len(),
+    );
     if leg.role == Role::FromClient {
         (way.exit, way.hop.device) = match route.look_up(context) {
             Reach::Ready | Reach::NoNeighbour => (Exit::Routed, route.device),
@@ -132,7 +159,11 @@ pub fn leave<A: Ip>(packet: &Packet<Skb, A>, exit: Exit, hop: &Hop) -> i32 {
     if skb.set_macs(&hop.macs).is_none() {
         return DROP;
     }
-    let flags = if matches!(exit, Exit::Inject) { BPF_F_INGRESS } else { 0 };
+    let flags = if matches!(exit, Exit::Inject) {
+        BPF_F_INGRESS
+    } else {
+        0
+    };
     // SAFETY: the helper only records where the packet is to go.
     unsafe { helpers::bpf_redirect(hop.device, flags.into()) as i32 }
 }

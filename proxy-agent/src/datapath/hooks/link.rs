@@ -16,34 +16,73 @@ use crate::datapath::pins::Pins;
 use crate::datapath::sys::{self, AttachType, LinkInfo};
 
 pub enum Hook {
-    Tc { device: u32, side: Side },
-    Xdp { device: u32, native: bool },
-    Socket { cgroup: PathBuf, kind: AttachType, name: &'static str },
+    Tc {
+        device: u32,
+        side: Side,
+    },
+    Xdp {
+        device: u32,
+        native: bool,
+    },
+    Socket {
+        cgroup: PathBuf,
+        kind: AttachType,
+        name: &'static str,
+    },
 }
 
 impl Hook {
     pub fn pin_name(&self) -> String {
         match self {
-            Self::Tc { device, side: Side::Ingress } => format!("tc_ingress_{device}"),
-            Self::Tc { device, side: Side::Egress } => format!("tc_egress_{device}"),
-            Self::Xdp { device, native: true } => format!("xdp_native_{device}"),
-            Self::Xdp { device, native: false } => format!("xdp_generic_{device}"),
+            Self::Tc {
+                device,
+                side: Side::Ingress,
+            } => format!("tc_ingress_{device}"),
+            Self::Tc {
+                device,
+                side: Side::Egress,
+            } => format!("tc_egress_{device}"),
+            Self::Xdp {
+                device,
+                native: true,
+            } => format!("xdp_native_{device}"),
+            Self::Xdp {
+                device,
+                native: false,
+            } => format!("xdp_generic_{device}"),
             Self::Socket { name, .. } => (*name).to_owned(),
         }
     }
 
     pub fn describe(&self, inventory: &Inventory) -> String {
-        let name = |device| inventory.interfaces.get(device).map_or("?", |interface| &interface.name);
+        let name = |device| {
+            inventory
+                .interfaces
+                .get(device)
+                .map_or("?", |interface| &interface.name)
+        };
         match self {
-            Self::Tc { device, .. } | Self::Xdp { device, native: false } => name(device).to_owned(),
-            Self::Xdp { device, native: true } => format!("{} in native mode (--xdp=generic works with any driver)", name(device)),
+            Self::Tc { device, .. }
+            | Self::Xdp {
+                device,
+                native: false,
+            } => name(device).to_owned(),
+            Self::Xdp {
+                device,
+                native: true,
+            } => format!(
+                "{} in native mode (--xdp=generic works with any driver)",
+                name(device)
+            ),
             Self::Socket { cgroup, .. } => cgroup.display().to_string(),
         }
     }
 
     fn is_target_of(&self, link: &LinkInfo) -> io::Result<bool> {
         Ok(match self {
-            Self::Tc { device, .. } | Self::Xdp { device, .. } => link.target.starts_with(&device.to_ne_bytes()),
+            Self::Tc { device, .. } | Self::Xdp { device, .. } => {
+                link.target.starts_with(&device.to_ne_bytes())
+            }
             // A cgroup's id is its directory's inode number.
             Self::Socket { cgroup, .. } => link.target == fs::metadata(cgroup)?.ino().to_ne_bytes(),
         })
@@ -55,10 +94,23 @@ impl Hook {
         const XDP_GENERIC: u32 = 1 << 1;
         const XDP_NATIVE: u32 = 1 << 2;
         match self {
-            Self::Tc { device, side: Side::Ingress } => sys::create_link(program, *device, AttachType::TcxIngress, FIRST),
-            Self::Tc { device, side: Side::Egress } => sys::create_link(program, *device, AttachType::TcxEgress, LAST),
-            Self::Xdp { device, native } => sys::create_link(program, *device, AttachType::Xdp, if *native { XDP_NATIVE } else { XDP_GENERIC }),
-            Self::Socket { cgroup, kind, .. } => sys::create_link(program, File::open(cgroup)?.as_raw_fd() as u32, *kind, 0),
+            Self::Tc {
+                device,
+                side: Side::Ingress,
+            } => sys::create_link(program, *device, AttachType::TcxIngress, FIRST),
+            Self::Tc {
+                device,
+                side: Side::Egress,
+            } => sys::create_link(program, *device, AttachType::TcxEgress, LAST),
+            Self::Xdp { device, native } => sys::create_link(
+                program,
+                *device,
+                AttachType::Xdp,
+                if *native { XDP_NATIVE } else { XDP_GENERIC },
+            ),
+            Self::Socket { cgroup, kind, .. } => {
+                sys::create_link(program, File::open(cgroup)?.as_raw_fd() as u32, *kind, 0)
+            }
         }
     }
 }
@@ -93,8 +145,13 @@ pub fn detach_except(pins: &Pins, keep: &HashSet<String>) -> Result<u64> {
     let mut detached = 0;
     for entry in fs::read_dir(pins.links())? {
         let entry = entry?;
-        if !entry.file_name().to_str().is_some_and(|name| keep.contains(name)) {
-            detach(&entry.path()).with_context(|| format!("cannot detach {}", entry.path().display()))?;
+        if !entry
+            .file_name()
+            .to_str()
+            .is_some_and(|name| keep.contains(name))
+        {
+            detach(&entry.path())
+                .with_context(|| format!("cannot detach {}", entry.path().display()))?;
             detached += 1;
         }
     }

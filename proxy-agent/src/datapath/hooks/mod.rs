@@ -42,20 +42,38 @@ impl Hooks {
 
     /// Attaches what is missing or outdated and detaches the rest; returns how many it changed. A
     /// device that fails holds up no other.
-    pub fn reconcile(&mut self, options: &Options, inventory: &Inventory, pins: &Pins, object: &mut Object, netlink: &mut Netlink) -> Result<u64> {
+    pub fn reconcile(
+        &mut self,
+        options: &Options,
+        inventory: &Inventory,
+        pins: &Pins,
+        object: &mut Object,
+        netlink: &mut Netlink,
+    ) -> Result<u64> {
         let wanted = wanted(options, inventory)?;
         fs::create_dir_all(pins.links())?;
         // First, since a device takes XDP in only one mode at a time.
-        let mut changes = link::detach_except(pins, &wanted.iter().map(|(hook, _)| hook.pin_name()).collect())?;
+        let mut changes = link::detach_except(
+            pins,
+            &wanted.iter().map(|(hook, _)| hook.pin_name()).collect(),
+        )?;
         if !has_tcx() {
-            changes += clsact::detach_from(netlink, inventory.interfaces.iter().filter(|(_, interface)| interface.framing.is_none()))?;
+            changes += clsact::detach_from(
+                netlink,
+                inventory
+                    .interfaces
+                    .iter()
+                    .filter(|(_, interface)| interface.framing.is_none()),
+            )?;
         }
         self.xdp_devices.clear();
         let mut failure = None;
         for (hook, program) in &wanted {
             let program = object.program(*program)?;
             let attached = match *hook {
-                Hook::Tc { device, side } if !has_tcx() => clsact::attach(netlink, device, side, program),
+                Hook::Tc { device, side } if !has_tcx() => {
+                    clsact::attach(netlink, device, side, program)
+                }
                 _ => link::attach(pins, hook, program),
             };
             match (attached, hook) {
@@ -66,9 +84,17 @@ impl Hooks {
                     }
                 }
                 // The device went while we were at it.
-                (Err(error), _) if error.downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error) == Some(libc::ENODEV) => {}
+                (Err(error), _)
+                    if error
+                        .downcast_ref::<std::io::Error>()
+                        .and_then(std::io::Error::raw_os_error)
+                        == Some(libc::ENODEV) => {}
                 (Err(error), hook) => {
-                    failure.get_or_insert(error.context(format!("cannot attach {} to {}", program.name, hook.describe(inventory))));
+                    failure.get_or_insert(error.context(format!(
+                        "cannot attach {} to {}",
+                        program.name,
+                        hook.describe(inventory)
+                    )));
                 }
             }
         }
@@ -81,16 +107,39 @@ fn wanted(options: &Options, inventory: &Inventory) -> Result<Vec<(Hook, Program
     // Egress first: nothing is translated on ingress before its way back is ready.
     for side in [Side::Egress, Side::Ingress] {
         let interfaces = inventory.interfaces.iter();
-        hooks.extend(interfaces.filter_map(|(&device, interface)| Some((Hook::Tc { device, side }, tc_program(interface, side)?))));
+        hooks.extend(interfaces.filter_map(|(&device, interface)| {
+            Some((Hook::Tc { device, side }, tc_program(interface, side)?))
+        }));
     }
     if options.xdp != XdpMode::Off {
-        let uplinks = inventory.interfaces.iter().filter(|(_, interface)| interface.is_uplink());
-        hooks.extend(uplinks.map(|(&device, _)| (Hook::Xdp { device, native: options.xdp == XdpMode::Native }, Program::Xdp)));
+        let uplinks = inventory
+            .interfaces
+            .iter()
+            .filter(|(_, interface)| interface.is_uplink());
+        hooks.extend(uplinks.map(|(&device, _)| {
+            (
+                Hook::Xdp {
+                    device,
+                    native: options.xdp == XdpMode::Native,
+                },
+                Program::Xdp,
+            )
+        }));
     }
     if options.loopback_fallback {
         let cgroup = cgroup_root(options)?;
-        for (kind, program) in [(AttachType::PeerName6, Program::LoopbackPeer), (AttachType::Connect6, Program::LoopbackConnect)] {
-            hooks.push((Hook::Socket { cgroup: cgroup.clone(), kind, name: program.name() }, program));
+        for (kind, program) in [
+            (AttachType::PeerName6, Program::LoopbackPeer),
+            (AttachType::Connect6, Program::LoopbackConnect),
+        ] {
+            hooks.push((
+                Hook::Socket {
+                    cgroup: cgroup.clone(),
+                    kind,
+                    name: program.name(),
+                },
+                program,
+            ));
         }
     }
     Ok(hooks)
@@ -112,7 +161,9 @@ fn has_tcx() -> bool {
 }
 
 pub fn cgroup_root(options: &Options) -> Result<PathBuf> {
-    let is_cgroup2 = |path: &PathBuf| statfs(path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    let is_cgroup2 = |path: &PathBuf| {
+        statfs(path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC)
+    };
     match &options.cgroup_root {
         Some(root) if is_cgroup2(root) => Ok(root.clone()),
         Some(root) => bail!("--cgroup-root={} is not a cgroup v2 directory", root.display()),

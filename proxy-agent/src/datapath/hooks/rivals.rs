@@ -22,12 +22,26 @@ pub fn check() -> Result<()> {
     let netlink = &mut Netlink::connect()?;
     let inventory = Inventory::read(netlink)?;
     for (&device, interface) in &inventory.interfaces {
-        for (side, tcx) in [(Side::Ingress, TcAttachType::Ingress), (Side::Egress, TcAttachType::Egress)] {
-            let filters = clsact::filters(netlink, device, side)?.into_iter().map(|filter| filter.name);
+        for (side, tcx) in [
+            (Side::Ingress, TcAttachType::Ingress),
+            (Side::Egress, TcAttachType::Egress),
+        ] {
+            let filters = clsact::filters(netlink, device, side)?
+                .into_iter()
+                .map(|filter| filter.name);
             // This needs TCX, and CAP_SYS_ADMIN to learn the names.
-            let links = SchedClassifier::query_tcx(&interface.name, tcx).map(|(_, programs)| programs).unwrap_or_default();
-            for program in filters.chain(links.iter().filter_map(|program| program.name_as_str().map(str::to_owned))) {
-                if let Some((_, engine)) = ENGINES.iter().find(|(prefix, _)| program.starts_with(prefix)) {
+            let links = SchedClassifier::query_tcx(&interface.name, tcx)
+                .map(|(_, programs)| programs)
+                .unwrap_or_default();
+            for program in filters.chain(
+                links
+                    .iter()
+                    .filter_map(|program| program.name_as_str().map(str::to_owned)),
+            ) {
+                if let Some((_, engine)) = ENGINES
+                    .iter()
+                    .find(|(prefix, _)| program.starts_with(prefix))
+                {
                     bail!(
                         "{engine} runs the TC program {program} on {}. ebpf-proxy cannot work beside this policy \
                          engine, which would see requests and replies under different addresses. Turn it off, or keep kube-proxy",

@@ -1,0 +1,89 @@
+//! The stages of a packet's way, each as a global BPF function.
+//!
+//! The verifier follows every path through an ordinary function again for each way of reaching it,
+//! and would run out of steps. A global one it checks once, for any arguments. Such a function
+//! cannot be generic, so this file names one for each stage, hook and family.
+
+use aya_ebpf::bindings::{__sk_buff, xdp_md};
+use proxy_common::{Leg, V4, V6};
+
+use crate::open::Opening;
+use crate::packet::{Context, Frame, Headers, Ip, Packet, Skb};
+use crate::{flow, open, tc, xdp};
+
+pub trait Stages<C: Context>: Ip {
+    /// Fails for a packet that is none of our business.
+    fn read(context: C, headers: &mut Headers<Self>) -> bool;
+
+    fn follow(packet: &Packet<C, Self>, leg: &mut Leg<Self>) -> bool;
+
+    fn open(packet: &Packet<C, Self>) -> Opening;
+
+    /// Returns the hook's verdict.
+    fn send(packet: &Packet<C, Self>, leg: &Leg<Self>) -> i32;
+}
+
+/// The verifier takes each pointer argument of a global function for one that may be null.
+macro_rules! borrow {
+    ($pointer:ident.$borrow:ident() else $otherwise:expr) => {
+        // SAFETY: the only caller is the method around this function, which passes a reference.
+        match unsafe { $pointer.$borrow() } {
+            Some(reference) => reference,
+            None => return $otherwise,
+        }
+    };
+}
+
+macro_rules! stages {
+    ($name:literal: $hook:ident, $context:ident($raw:ident), $family:ident) => {
+        impl Stages<$context> for $family {
+            #[inline(always)]
+            fn read(context: $context, headers: &mut Headers<Self>) -> bool {
+                #[unsafe(export_name = concat!($name, "_read"))]
+                #[inline(never)]
+                extern "C" fn read(raw: *mut $raw, headers: *mut Headers<$family>) -> bool {
+                    $hook::read($context(raw), borrow!(headers.as_mut() else false))
+                }
+                read(context.0, headers)
+            }
+
+            #[inline(always)]
+            fn follow(packet: &Packet<$context, Self>, leg: &mut Leg<Self>) -> bool {
+                #[unsafe(export_name = concat!($name, "_follow"))]
+                #[inline(never)]
+                extern "C" fn follow(raw: *mut $raw, headers: *const Headers<$family>, leg: *mut Leg<$family>) -> bool {
+                    let packet = Packet { context: $context(raw), headers: borrow!(headers.as_ref() else false) };
+                    flow::follow(&packet, borrow!(leg.as_mut() else false))
+                }
+                follow(packet.context.0, packet.headers, leg)
+            }
+
+            #[inline(always)]
+            fn open(packet: &Packet<$context, Self>) -> Opening {
+                #[unsafe(export_name = concat!($name, "_open"))]
+                #[inline(never)]
+                extern "C" fn open(raw: *mut $raw, headers: *const Headers<$family>) -> Opening {
+                    let headers = borrow!(headers.as_ref() else Opening::NotOurs);
+                    open::open_new(&Packet { context: $context(raw), headers })
+                }
+                open(packet.context.0, packet.headers)
+            }
+
+            #[inline(always)]
+            fn send(packet: &Packet<$context, Self>, leg: &Leg<Self>) -> i32 {
+                #[unsafe(export_name = concat!($name, "_send"))]
+                #[inline(never)]
+                extern "C" fn send(raw: *mut $raw, headers: *const Headers<$family>, leg: *const Leg<$family>) -> i32 {
+                    let packet = Packet { context: $context(raw), headers: borrow!(headers.as_ref() else 0) };
+                    $hook::send(&packet, borrow!(leg.as_ref() else 0)) as i32
+                }
+                send(packet.context.0, packet.headers, leg)
+            }
+        }
+    };
+}
+
+stages!("tc_v4": tc, Skb(__sk_buff), V4);
+stages!("tc_v6": tc, Skb(__sk_buff), V6);
+stages!("xdp_v4": xdp, Frame(xdp_md), V4);
+stages!("xdp_v6": xdp, Frame(xdp_md), V6);
