@@ -15,7 +15,7 @@ use crate::{flow, report};
 
 /// Hands the packet to the device's next program, and then to the stack.
 const NEXT: i32 = TC_ACT_UNSPEC;
-const DROP: i32 = TC_ACT_SHOT as i32;
+const DROP: i32 = TC_ACT_SHOT;
 
 #[inline(always)]
 pub fn run(skb: Skb, side: Side, link_len: u32) -> i32 {
