@@ -1,6 +1,11 @@
 //! The command line: the proxy itself, and a subcommand for each tool.
 
+mod filter;
+mod flows;
+mod output;
 mod run;
+mod services;
+mod trace;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -40,6 +45,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List the Services on this node, with their frontends and backends
+    Services(services::Services),
+    /// List the connections that this node is translating
+    Flows(flows::Flows),
+    /// Show new connections and dropped packets as they happen
+    Trace(trace::Trace),
     /// Print a script that completes this command line in a shell
     #[command(after_help = "Example:\n  source <(proxy-agent completions bash)")]
     #[command(alias = "completion")]
@@ -57,6 +68,9 @@ pub struct Pins {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Services(services) => services.run(),
+            Self::Flows(flows) => flows.run(),
+            Self::Trace(trace) => trace.run(),
             Self::Completions { shell } => completions(shell),
         }
     }

@@ -10,7 +10,7 @@ use super::backends::Backends;
 use super::name::encode_name;
 use super::ranges::Ranges;
 use super::writer::{Writer, Written};
-use crate::model::{ObjectName, PortName, ServicePort};
+use crate::model::{Backend, ObjectName, PortName, ServicePort};
 
 /// Every port's frontends in one family.
 pub type Frontends<A> = HashMap<FrontendKey<A>, Frontend>;
@@ -114,7 +114,9 @@ impl<A: Address> Port<A> {
             let ranges = Ranges::new(&wanted.source_ranges);
             self.ranges.narrow::<A>(writer, self.id(), &ranges)?;
         }
-        if wanted.local.is_empty() && !self.backends.of(SetKind::Local).is_empty() {
+        if self.empties(SetKind::Cluster, &wanted.cluster)
+            || self.empties(SetKind::Local, &wanted.local)
+        {
             self.backends.update(writer, &self.bridge(all, wanted))?;
         }
         Ok(())
@@ -128,18 +130,27 @@ impl<A: Address> Port<A> {
         writer.delete(id, Map::Names, id.as_bytes())
     }
 
-    /// `wanted`, with the present local set for as long as a frontend's old policy draws on it.
+    /// `wanted`, but a set is not emptied under a frontend that is about to stop drawing on it.
     fn bridge<'a>(&self, all: &Frontends<A>, wanted: &'a ServicePort) -> Cow<'a, ServicePort> {
-        let leaves_local_policy = wanted.local.is_empty()
-            && !wanted.frontends.iter().any(|new| new.local_policy)
-            && self.frontends(all).any(|(_, old)| old.local_policy);
-        if !leaves_local_policy {
-            return Cow::Borrowed(wanted);
+        let is_being_left = |local_policy| {
+            let mut staying = frontends_for(self.id(), wanted);
+            staying.retain(|(_, new)| new.local_policy == local_policy);
+            self.frontends(all)
+                .any(|(key, old)| old.local_policy == local_policy && !lists(&staying, key))
+        };
+        let mut port = Cow::Borrowed(wanted);
+        if self.empties(SetKind::Cluster, &wanted.cluster) && is_being_left(false) {
+            port.to_mut().cluster = self.backends.of(SetKind::Cluster);
         }
-        Cow::Owned(ServicePort {
-            local: self.backends.of(SetKind::Local),
-            ..wanted.clone()
-        })
+        if self.empties(SetKind::Local, &wanted.local) && is_being_left(true) {
+            port.to_mut().local = self.backends.of(SetKind::Local);
+        }
+        port
+    }
+
+    fn empties(&self, kind: SetKind, wanted: &[Backend]) -> bool {
+        let live = self.backends.service;
+        wanted.is_empty() && live.is_some_and(|live| live.set(kind).count != 0)
     }
 
     fn put_frontends(

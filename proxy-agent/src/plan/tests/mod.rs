@@ -3,6 +3,7 @@
 mod cost;
 mod fake;
 mod full;
+mod modelled;
 mod random;
 mod reader;
 mod world;

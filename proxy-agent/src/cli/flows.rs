@@ -1,0 +1,148 @@
+//! `proxy-agent flows`: the connections that the datapath is translating.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use clap::Args;
+use nix::time::ClockId;
+use proxy_common::{Flow, Protocol, ServiceId, State, TICK_SHIFT, Tuple, V4, V6, ticks};
+use serde::Serialize;
+
+use super::Pins;
+use super::filter::{Filter, Names};
+use super::output::{Output, or_empty, word};
+use crate::datapath::{StoredAddress, Table};
+use crate::model::ObjectName;
+
+const EXAMPLES: &str = "\
+Examples:
+  proxy-agent flows
+  proxy-agent flows shop/web
+  proxy-agent flows --address=10.244.1.7 --protocol=tcp
+  proxy-agent flows --port=53 --output=json";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Flows {
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    pins: Pins,
+}
+
+#[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    /// None if the Service has been deleted since.
+    service: Option<String>,
+    protocol: &'static str,
+    client: SocketAddr,
+    frontend: SocketAddr,
+    backend: SocketAddr,
+    /// What the backend takes for the client, if that is something else.
+    seen_as: Option<SocketAddr>,
+    state: String,
+    path: String,
+    age_seconds: u64,
+    idle_seconds: u64,
+}
+
+impl Flows {
+    pub fn run(self) -> Result<()> {
+        let names = Names::open(&self.pins.pin_path)?.all()?;
+        let mut rows = self.read::<V4>(&names)?;
+        rows.extend(self.read::<V6>(&names)?);
+        rows.sort_unstable();
+        let header = [
+            "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "SEEN-AS", "STATE", "PATH",
+            "AGE", "IDLE",
+        ];
+        Ok(self.output.print(&rows, header, |row| vec![row.cells()])?)
+    }
+
+    fn read<A: StoredAddress>(&self, names: &HashMap<ServiceId, ObjectName>) -> Result<Vec<Row>> {
+        let flows =
+            Table::<Tuple<A>, Flow<A>>::open_family(&self.pins.pin_path, "flows", A::FAMILY)?;
+        let now = now()?;
+        let mut rows = Vec::new();
+        flows.scan(|key, flow| {
+            let service = names.get(&flow.service);
+            let [client, frontend] = ends(&key);
+            let [seen_as, backend] = ends(&flow.outside);
+            if !flow.state.has(State::ENDED)
+                && self.filter.admits_service(service)
+                && self
+                    .filter
+                    .admits_traffic(key.protocol, [client, frontend, seen_as, backend])
+            {
+                rows.push(Row {
+                    service: service.map(ObjectName::to_string),
+                    protocol: key.protocol.name(),
+                    client,
+                    frontend,
+                    backend,
+                    seen_as: Some(seen_as).filter(|&seen_as| seen_as != client),
+                    state: state(key.protocol, flow.state),
+                    path: word(flow.path),
+                    age_seconds: seconds(now.saturating_sub(flow.opened)),
+                    idle_seconds: seconds(now.saturating_sub(flow.last_seen)),
+                });
+            }
+        })?;
+        Ok(rows)
+    }
+}
+
+impl Row {
+    fn cells(&self) -> [String; 10] {
+        [
+            or_empty(self.service.as_ref()),
+            self.protocol.to_owned(),
+            self.client.to_string(),
+            self.frontend.to_string(),
+            self.backend.to_string(),
+            or_empty(self.seen_as),
+            self.state.clone(),
+            self.path.clone(),
+            duration(self.age_seconds),
+            duration(self.idle_seconds),
+        ]
+    }
+}
+
+/// The datapath's clock.
+pub fn now() -> Result<u32> {
+    let now = std::time::Duration::from(ClockId::CLOCK_MONOTONIC.now()?);
+    Ok(ticks(now.as_nanos() as u64))
+}
+
+fn ends<A: StoredAddress>(tuple: &Tuple<A>) -> [SocketAddr; 2] {
+    [
+        SocketAddr::new(tuple.source.to_ip(), tuple.source_port),
+        SocketAddr::new(tuple.destination.to_ip(), tuple.destination_port),
+    ]
+}
+
+fn state(protocol: Protocol, state: State) -> String {
+    match protocol {
+        _ if !state.has(State::REPLIED | State::RESET) => "unanswered".to_owned(),
+        Protocol::Udp => "answered".to_owned(),
+        _ => word(state.phase()),
+    }
+}
+
+fn seconds(ticks: u32) -> u64 {
+    (u64::from(ticks) << TICK_SHIFT) / 1_000_000_000
+}
+
+fn duration(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
+    }
+}

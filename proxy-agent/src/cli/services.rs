@@ -1,0 +1,236 @@
+//! `proxy-agent services`: the Services that the pinned maps hold.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Args;
+use proxy_common::{BackendKey, FrontendKind, ServiceId, SetKind, V4, V6};
+use serde::Serialize;
+
+use super::Pins;
+use super::filter::{Filter, in_datapath};
+use super::output::{Output, or_empty, word};
+use crate::datapath::{PinnedMaps, StoredAddress, Table};
+use crate::plan::{Planner, PortView};
+
+const EXAMPLES: &str = "\
+Examples:
+  proxy-agent services
+  proxy-agent services kube-system/kube-dns --protocol=udp
+  proxy-agent services --address=10.244.1.7       the Services that this pod backs
+  proxy-agent services -n shop --output=json";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Services {
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    pins: Pins,
+}
+
+type Counts = HashMap<(ServiceId, SocketAddr), u64>;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Port {
+    service: String,
+    port: Box<str>,
+    protocol: &'static str,
+    family: String,
+    id: ServiceId,
+    scheduler: &'static str,
+    prefer_local: bool,
+    local_max_connections: Option<u32>,
+    affinity_seconds: Option<u32>,
+    source_ranges: Vec<String>,
+    frontends: Vec<Frontend>,
+    backends: Vec<Backend>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Frontend {
+    address: SocketAddr,
+    r#type: &'static str,
+    local_policy: bool,
+    restricted: bool,
+    closed: bool,
+}
+
+#[derive(Serialize)]
+struct Backend {
+    address: SocketAddr,
+    /// None for an endpoint that takes no new flows.
+    sets: Vec<String>,
+    weight: u16,
+    connections: Option<u64>,
+}
+
+impl Services {
+    pub fn run(self) -> Result<()> {
+        let pin_path = &self.pins.pin_path;
+        let maps = in_datapath(pin_path, PinnedMaps::open(pin_path))?;
+        let planner = Planner::recover(&maps, [])?;
+        let mut counts = read_counts::<V4>(pin_path)?;
+        counts.extend(read_counts::<V6>(pin_path)?);
+
+        let mut views: Vec<_> = planner.ports().filter(|view| self.admits(view)).collect();
+        views.sort_unstable_by(|a, b| (&a.service, &a.port.name).cmp(&(&b.service, &b.port.name)));
+        let ports: Vec<_> = views
+            .into_iter()
+            .map(|view| Port::new(view, &counts))
+            .collect();
+        let header = [
+            "SERVICE",
+            "PORT",
+            "PROTOCOL",
+            "FRONTEND",
+            "TYPE",
+            "SCHEDULER",
+            "OPTIONS",
+            "BACKENDS",
+        ];
+        Ok(self.output.print(&ports, header, Port::rows)?)
+    }
+
+    fn admits(&self, PortView { service, port, .. }: &PortView) -> bool {
+        let frontends = port.frontends.iter().map(|frontend| frontend.address);
+        let backends = port
+            .cluster
+            .iter()
+            .chain(&port.local)
+            .map(|backend| backend.address);
+        let addresses = frontends
+            .chain(backends)
+            .chain(port.serving.iter().copied());
+        self.filter.admits_service(Some(service))
+            && self.filter.admits_traffic(port.name.protocol, addresses)
+    }
+}
+
+fn read_counts<A: StoredAddress>(pin_path: &Path) -> Result<Counts> {
+    let table = Table::<BackendKey<A>, u64>::open_family(pin_path, "connections", A::FAMILY)?;
+    let mut counts = Counts::new();
+    table.scan(|key, count| {
+        let address = SocketAddr::new(key.address.to_ip(), key.port);
+        counts.insert((key.service, address), count);
+    })?;
+    Ok(counts)
+}
+
+impl Port {
+    fn new(view: PortView, counts: &Counts) -> Self {
+        let port = view.port;
+        let idle = |address| Backend {
+            address,
+            sets: Vec::new(),
+            weight: 0,
+            connections: (view.counts_connections)
+                .then(|| counts.get(&(view.id, address)).copied().unwrap_or(0)),
+        };
+        let mut backends: BTreeMap<_, _> = port.serving.iter().map(|&at| (at, idle(at))).collect();
+        for (kind, set) in SetKind::ALL
+            .into_iter()
+            .zip([port.cluster, port.local, port.overflow])
+        {
+            for member in set {
+                let backend = backends
+                    .entry(member.address)
+                    .or_insert_with(|| idle(member.address));
+                backend.sets.push(word(kind));
+                backend.weight = member.weight;
+            }
+        }
+        let frontend = |frontend: &crate::model::Frontend| Frontend {
+            address: frontend.address,
+            r#type: match frontend.kind {
+                FrontendKind::ClusterIp => "ClusterIP",
+                FrontendKind::NodePort => "NodePort",
+                FrontendKind::ExternalIp => "ExternalIP",
+                FrontendKind::LoadBalancer => "LoadBalancer",
+            },
+            local_policy: frontend.local_policy,
+            restricted: frontend.restricted,
+            closed: frontend.closed,
+        };
+        let mut frontends = port.frontends;
+        frontends.sort_by_key(|frontend| frontend.kind);
+        Self {
+            service: view.service.to_string(),
+            port: port.name.name,
+            protocol: port.name.protocol.name(),
+            family: format!("IPv{}", port.name.family as u8),
+            id: view.id,
+            scheduler: port.scheduler.name(),
+            prefer_local: port.prefer_local,
+            local_max_connections: Some(port.local_max_connections).filter(|&limit| limit != 0),
+            affinity_seconds: Some(port.affinity_seconds).filter(|&seconds| seconds != 0),
+            source_ranges: port.source_ranges.iter().map(ToString::to_string).collect(),
+            frontends: frontends.iter().map(frontend).collect(),
+            backends: backends.into_values().collect(),
+        }
+    }
+
+    /// One for each frontend, so that every line stands alone for `grep`.
+    fn rows(&self) -> Vec<[String; 8]> {
+        let backends: Vec<_> = self.backends.iter().map(Backend::cell).collect();
+        let row = |frontend: Option<&Frontend>| {
+            [
+                self.service.clone(),
+                self.port.to_string(),
+                self.protocol.to_owned(),
+                or_empty(frontend.map(|frontend| frontend.address)),
+                or_empty(frontend.map(|frontend| frontend.r#type)),
+                self.scheduler.to_owned(),
+                self.options(frontend),
+                backends.join(" "),
+            ]
+        };
+        if self.frontends.is_empty() {
+            return vec![row(None)];
+        }
+        self.frontends.iter().map(Some).map(row).collect()
+    }
+
+    fn options(&self, frontend: Option<&Frontend>) -> String {
+        let has = |flag: fn(&Frontend) -> bool| frontend.is_some_and(flag);
+        join([
+            has(|it| it.local_policy).then(|| "policy=Local".to_owned()),
+            has(|it| it.closed).then(|| "closed".to_owned()),
+            has(|it| it.restricted).then(|| format!("source-ranges={}", self.source_ranges.len())),
+            self.prefer_local.then(|| "prefer-local".to_owned()),
+            self.local_max_connections
+                .map(|limit| format!("local-max={limit}")),
+            self.affinity_seconds
+                .map(|seconds| format!("affinity={seconds}s")),
+        ])
+    }
+}
+
+impl Backend {
+    fn cell(&self) -> String {
+        let notes = join([
+            self.sets
+                .iter()
+                .find(|set| **set == word(SetKind::Local))
+                .cloned(),
+            self.sets.is_empty().then(|| "unused".to_owned()),
+            (self.weight > 1).then(|| format!("weight={}", self.weight)),
+            self.connections.map(|count| format!("open={count}")),
+        ]);
+        if notes.is_empty() {
+            self.address.to_string()
+        } else {
+            format!("{}({notes})", self.address)
+        }
+    }
+}
+
+fn join(notes: impl IntoIterator<Item = Option<String>>) -> String {
+    notes.into_iter().flatten().collect::<Vec<_>>().join(",")
+}
