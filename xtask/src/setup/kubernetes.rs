@@ -29,7 +29,7 @@ pub fn kubernetes() -> Result<()> {
             download_kubernetes(program, bin)
         })?;
     }
-    provide("etcd", "etcd>=3.5,<3.7", download_etcd)
+    provide("etcd", "etcd>=3.4", download_etcd)
 }
 
 fn provide(program: &str, package: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
