@@ -1,3 +1,29 @@
 //! End-to-end tests. They need root; `cargo xtask test` sets up the rest.
 
+#[macro_use]
+mod support;
+
+mod api;
+mod balancers;
+mod capacity;
+mod commands;
+mod configuration;
+mod devices;
+mod differential;
+mod drift;
+mod endpoints;
+mod entry_nodes;
+mod families;
+mod files;
+mod flows;
+mod health;
 mod lab;
+mod locality;
+mod loopback;
+mod masquerade;
+mod networks;
+mod reach;
+mod recipes;
+mod restarts;
+mod schedulers;
+mod xdp;

@@ -112,6 +112,8 @@ pub enum Failure {
     /// What the router says of a Service address that no proxy has translated.
     Unreachable,
     TimedOut,
+    /// The client's own firewall stopped a datagram, as kube-proxy's rules do for the node.
+    Forbidden,
     /// The answer was cut short or had other bytes than the request.
     Corrupt,
     Other(ErrorKind),
@@ -120,6 +122,7 @@ pub enum Failure {
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
+            _ if error.raw_os_error() == Some(libc::EPERM) => Self::Forbidden,
             ErrorKind::ConnectionRefused => Self::Refused,
             ErrorKind::HostUnreachable
             | ErrorKind::NetworkUnreachable
@@ -182,11 +185,7 @@ impl Host {
             Transport::Udp => socket.connect(&request.to.into())?,
             Transport::UnconnectedUdp => {}
         }
-        Ok(Connection {
-            socket,
-            request,
-            asked: 0,
-        })
+        Ok(Connection::new(socket, request))
     }
 
     /// Takes ports in turn. A random one might continue an earlier request's flow.
@@ -222,6 +221,11 @@ fn handshake(socket: &Socket, request: Request) -> io::Result<()> {
 }
 
 impl Connection {
+    /// Takes a socket that is ready to send `request`.
+    pub fn new(socket: Socket, request: Request) -> Self {
+        Self { socket, request, asked: 0 }
+    }
+
     pub fn ask(&mut self) -> Result<Answer, Failure> {
         self.asked = self.asked.wrapping_add(1);
         let pattern: Vec<u8> = (0..251)

@@ -1,0 +1,151 @@
+//! Tries each recipe of `docs/recipes.md`, with the patches that the page gives.
+
+use crate::entry_nodes::await_open;
+use crate::schedulers::shares;
+use crate::support::*;
+
+const PAGE: &str = include_str!("../../docs/recipes.md");
+
+/// Makes a test of each `"words from a heading" => test(builder)`, and one that no heading is left out.
+macro_rules! recipes {
+    ($($words:literal => $test:ident($builder:expr),)+) => {
+        $(mod $test {
+            use super::*;
+
+            #[test]
+            fn works() -> Result<()> {
+                let section = sections().find(|section| section.lines().take(1).any(|heading| heading.contains($words)));
+                $builder.run(|lab| super::$test(lab, Recipe(section.context("no such recipe")?)))
+            }
+        })+
+
+        #[test]
+        fn every_recipe_is_tried() {
+            assert_eq!(sections().count(), [$($words),+].len());
+        }
+    };
+}
+
+recipes! {
+    "slow pod" => a_slow_pod_is_spared(lab()),
+    "canary" => a_canary_gets_a_tenth(cluster()),
+    "drained" => a_pod_is_drained(lab()),
+    "same pod" => any_node_gives_the_same_pod(lab().proxies(3)),
+    "costs too much" => traffic_stays_local_while_there_is_room(lab()),
+    "only pass it on" => nodes_without_backends_close(lab().proxies(3)),
+    "edge nodes" => only_edge_nodes_open(lab().proxies(3)),
+    "other pools" => only_the_pods_pool_opens(cluster().proxies(3)),
+    "nginx" => nginx_reaches_an_app_on_localhost(lab()),
+}
+
+fn sections() -> impl Iterator<Item = &'static str> {
+    PAGE.split("\n## ").skip(1)
+}
+
+struct Recipe(&'static str);
+
+impl Recipe {
+    fn patch(&self, object: &str) -> Result<Value> {
+        let (_, rest) = self.0.split_once(&format!("```yaml\n# {object}\n")).with_context(|| format!("no patch for a {object}"))?;
+        Ok(serde_saphyr::from_str(rest.split_once("```").context("the patch does not end")?.0)?)
+    }
+
+    fn service(&self, lab: &Lab, backends: &[&Host]) -> Result<Service> {
+        lab.create(Service::node_port().backends(backends).spec(json!({"selector": {"app": "shop"}})).with(self.patch("Service")?))
+    }
+}
+
+/// Stores the Pod object of one of the Service's backends.
+fn apply_pod(lab: &Lab, pod: &Host, patch: Value) -> Result<()> {
+    let addresses: Vec<_> = lab.families().map(|family| json!({"ip": pod.ip[family]})).collect();
+    let mut object = json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"namespace": "default", "name": pod.name, "labels": {"app": "shop"}},
+        "spec": {"containers": [{"name": "shop", "image": "shop"}]},
+        "status": {"podIP": addresses[0]["ip"], "podIPs": addresses},
+    });
+    merge(&mut object, &patch);
+    lab.apply(&object)
+}
+
+fn a_slow_pod_is_spared(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let backends @ [slow, _] = lab.nodes[1].pods.each_ref();
+    let (client, request) = tcp_paths(lab, &recipe.service(lab, &backends)?)[0];
+    let mut still_waiting = Vec::new();
+    for _ in 0..50 {
+        let held = Held::open(client, request)?;
+        if held.first.backend == slow.name { still_waiting.push(held) } else { held.finish()? }
+    }
+    ensure!(still_waiting.len() <= 1, "the slow pod has {} connections", still_waiting.len());
+    Ok(())
+}
+
+fn a_canary_gets_a_tenth(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let backends @ [stable, canary] = lab.nodes[1].pods.each_ref();
+    apply_pod(lab, stable, recipe.patch("Pod")?)?;
+    apply_pod(lab, canary, json!({}))?;
+    for (client, request) in tcp_paths(lab, &recipe.service(lab, &backends)?) {
+        eventually(|| Ok(ensure_eq!(client.tally(request, 100)?.into_values().collect::<Vec<_>>(), [90, 10])))?;
+    }
+    Ok(())
+}
+
+fn a_pod_is_drained(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let backends @ [drained, other] = lab.nodes[1].pods.each_ref();
+    let paths = tcp_paths(lab, &recipe.service(lab, &backends)?);
+    let mut held = Held::open_all(&paths)?;
+    ensure!(shares(&held, [drained]) != [0], "there is nothing to drain");
+    apply_pod(lab, drained, recipe.patch("Pod")?)?;
+    lab.settle()?;
+    ensure_eq!(shares(&Held::open_all(&paths)?, [other]), [paths.len()]);
+    Held::check_all(&mut held)
+}
+
+fn any_node_gives_the_same_pod(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let backends: Vec<_> = lab.nodes.iter().flat_map(|node| &node.pods).collect();
+    let service = recipe.service(lab, &backends)?;
+    for channel in lab.channels() {
+        let [first, second, third] = lab.nodes.each_ref().map(|node| lab.outside.tally(service.on_node(node, channel), 10));
+        let first = first?;
+        ensure_eq!((first.len(), &second?, &third?), (1, &first, &first));
+    }
+    Ok(())
+}
+
+fn traffic_stays_local_while_there_is_room(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let backends = [&lab.nodes[0].pods[1], &lab.nodes[1].pods[0]];
+    let (client, request) = tcp_paths(lab, &recipe.service(lab, &backends)?)[0];
+    let held = Held::open_many(client, request, 60)?;
+    ensure_eq!([shares(&held[..50], backends), shares(&held[50..], backends)], [[50, 0], [0, 10]]);
+    Ok(())
+}
+
+fn nodes_without_backends_close(lab: &Lab, recipe: Recipe) -> Result<()> {
+    await_open(lab, &recipe.service(lab, &[&lab.nodes[2].pods[0]])?, &[3])
+}
+
+fn only_edge_nodes_open(lab: &Lab, recipe: Recipe) -> Result<()> {
+    lab.set_node(&lab.nodes[0], json!({"metadata": {"labels": {"pool": "edge"}}}))?;
+    lab.set_node(&lab.nodes[1], json!({"metadata": {"labels": {"pool": "edge", "spot": "true"}}}))?;
+    await_open(lab, &recipe.service(lab, &[&lab.nodes[2].pods[0]])?, &[1])
+}
+
+fn only_the_pods_pool_opens(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let backend = &lab.nodes[0].pods[0];
+    apply_pod(lab, backend, json!({"spec": {"nodeName": "node1", "nodeSelector": {"topology.kubernetes.io/zone": "east"}}}))?;
+    let service = recipe.service(lab, &[backend])?;
+    await_open(lab, &service, &[1, 2])?;
+    lab.set_node(&lab.nodes[1], json!({"spec": {"taints": [{"key": "pool", "value": "batch", "effect": "NoSchedule"}]}}))?;
+    await_open(lab, &service, &[1])
+}
+
+fn nginx_reaches_an_app_on_localhost(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let pod = &lab.nodes[0].pods[0];
+    let _nginx = nginx::start(lab, pod)?;
+    let get = || lab.nodes[1].pods[0].get((pod.ip[Family::V4], nginx::PORT), "/");
+    ensure_eq!(get()?.status, 502);
+    restart(lab, Signal::TERM, &[recipe.patch("proxy-agent")?[0].as_str().context("no flag")?])?;
+    ensure_eq!(get()?.body, "hello");
+    Ok(())
+}
