@@ -24,24 +24,41 @@ fn overfill(lab: &Lab, flag: &str, excess: &[Service], backend: &Host) -> Result
         node.await_log(&[flag])?;
         await_warnings(lab, &last.name, flag)?;
         let page = node.get(([127, 0, 0, 1], 10249), "/metrics")?.body;
-        let is_raised = |line: &str| line.starts_with("ebpf_proxy_map_full_total") && line.contains(flag) && !line.ends_with(" 0");
-        ensure!(page.lines().any(is_raised), "no metric names {flag}:\n{page}");
+        let is_raised = |line: &str| {
+            line.starts_with("ebpf_proxy_map_full_total")
+                && line.contains(flag)
+                && !line.ends_with(" 0")
+        };
+        ensure!(
+            page.lines().any(is_raised),
+            "no metric names {flag}:\n{page}"
+        );
 
-        others.iter().flat_map(|service| service.objects(lab.stack())).try_for_each(|object| lab.remove(&object))?;
-        lab.channels().try_for_each(|channel| eventually(|| node.pods[0].reaches(last.on_cluster_ip(channel).impatient(), &[backend])))
+        others
+            .iter()
+            .flat_map(|service| service.objects(lab.stack()))
+            .try_for_each(|object| lab.remove(&object))?;
+        lab.channels().try_for_each(|channel| {
+            eventually(|| node.pods[0].reaches(last.on_cluster_ip(channel).impatient(), &[backend]))
+        })
     })
 }
 
 fn too_many_services_name_their_flag(lab: &Lab) -> Result<()> {
     let backend = &lab.nodes[1].pods[0];
-    let excess: Vec<_> = (0..20).map(|_| Service::cluster_ip().backends(&[backend])).collect();
+    let excess: Vec<_> = (0..20)
+        .map(|_| Service::cluster_ip().backends(&[backend]))
+        .collect();
     overfill(lab, "--max-services", &excess, backend)
 }
 
 fn too_many_endpoints_name_their_flag(lab: &Lab) -> Result<()> {
     let backend = &lab.nodes[1].pods[0];
     let filler = || Service::cluster_ip().endpoints([Endpoint::at(SPARE.host(1))]);
-    let excess: Vec<_> = (0..40).map(|_| filler()).chain([Service::cluster_ip().backends(&[backend])]).collect();
+    let excess: Vec<_> = (0..40)
+        .map(|_| filler())
+        .chain([Service::cluster_ip().backends(&[backend])])
+        .collect();
     overfill(lab, "--max-endpoints", &excess, backend)
 }
 
@@ -54,10 +71,15 @@ fn a_table_full_of_connections_refuses_new_ones(lab: &Lab) -> Result<()> {
         held.push(connection);
         ensure!(held.len() <= 100, "the table holds more than --max-flows");
     }
-    ensure!(node.metric("ebpf_proxy_drops_total{reason=\"flow_table_full\"")? > 0.0, "the refusal is not counted");
+    ensure!(
+        node.metric("ebpf_proxy_drops_total{reason=\"flow_table_full\"")? > 0.0,
+        "the refusal is not counted"
+    );
     node.await_log(&["--max-flows"])?;
     for held in &mut held {
-        held.connection.socket.set_read_timeout(Some(request.timeout))?;
+        held.connection
+            .socket
+            .set_read_timeout(Some(request.timeout))?;
         held.check()?;
     }
     held.drain(..20).try_for_each(Held::finish)?;
@@ -72,12 +94,17 @@ fn a_flood_evicts_no_connection(lab: &Lab) -> Result<()> {
     lab.outside.nft("table inet mute { chain in { type filter hook input priority 0; tcp dport 10000-14999 drop; }; }")?;
     for family in lab.families() {
         let to = service.on_node(node, family.tcp()).to;
-        let syns: Result<Vec<_>> = (10_000..15_000).map(|port| raw::syn(SocketAddr::new(lab.outside.ip[family], port), to)).collect();
+        let syns: Result<Vec<_>> = (10_000..15_000)
+            .map(|port| raw::syn(SocketAddr::new(lab.outside.ip[family], port), to))
+            .collect();
         raw::send(&lab.outside, to.ip(), syns?)?;
         Held::check_all(&mut held).context("after 5,000 SYNs")?;
 
         for channel in [family.tcp(), family.udp()] {
-            eventually(|| lab.outside.answer(service.on_node(node, channel).impatient()))?;
+            eventually(|| {
+                lab.outside
+                    .answer(service.on_node(node, channel).impatient())
+            })?;
             lab.outside.tally(service.on_node(node, channel), 1500)?;
         }
         Held::check_all(&mut held).context("after 3,000 short flows")?;

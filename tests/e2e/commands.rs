@@ -24,24 +24,37 @@ fn cleanup_removes_all_that_was_attached(lab: &Lab) -> Result<()> {
         // A bridge's timers run on.
         .map(|state| state.lines().filter(|line| !line.contains("_timer")).collect::<Vec<_>>().join("\n"))
     };
-    let clean_up = || node.stop_proxy(Signal::TERM).and_then(|_| node.cli(&["cleanup"]));
+    let clean_up = || {
+        node.stop_proxy(Signal::TERM)
+            .and_then(|_| node.cli(&["cleanup"]))
+    };
     let service = lab.create(Service::node_port().backends(&[backend]))?;
     clean_up()?;
 
-    let pins = fs::read_dir(&node.pin_path)?.flatten().map(|entry| entry.file_name());
+    let pins = fs::read_dir(&node.pin_path)?
+        .flatten()
+        .map(|entry| entry.file_name());
     // The kernel puts two `.debug` files in each BPF file system.
-    ensure_eq!(pins.filter(|name| !name.to_string_lossy().ends_with(".debug")).collect::<Vec<_>>(), [""; 0]);
+    ensure_eq!(
+        pins.filter(|name| !name.to_string_lossy().ends_with(".debug"))
+            .collect::<Vec<_>>(),
+        [""; 0]
+    );
     eventually(|| {
         for channel in lab.channels() {
             node.pods[0].fails(service.on_cluster_ip(channel), Failure::Unreachable)?;
             node.fails(service.on_cluster_ip(channel), Failure::Unreachable)?;
-            lab.outside.fails(service.on_node(node, channel), Failure::Refused)?;
+            lab.outside
+                .fails(service.on_node(node, channel), Failure::Refused)?;
             node.pods[0].reaches(backend.direct(channel), &[backend])?;
         }
         Ok(())
     })?;
     let untouched = lab.nodes[2].sh("ip -brief link; ip rule")?.lines().count();
-    ensure_eq!(node.sh("ip -brief link; ip rule")?.lines().count(), untouched);
+    ensure_eq!(
+        node.sh("ip -brief link; ip rule")?.lines().count(),
+        untouched
+    );
 
     let before = state()?;
     start(lab, &["--loopback-fallback"])?;
@@ -57,9 +70,13 @@ fn services_and_flows_are_listed_with_the_agent_down(lab: &Lab) -> Result<()> {
     node.stop_proxy(Signal::TERM)?;
     for family in lab.families() {
         let held = Held::open(&node.pods[0], service.on_cluster_ip(family.tcp()))?;
-        let [frontend, backend] = [held.first.peer, held.first.server].map(|address| address.ip().to_string());
+        let [frontend, backend] =
+            [held.first.peer, held.first.server].map(|address| address.ip().to_string());
         for command in ["services", "flows"] {
-            ensure_mentions(&node.cli(&[command])?, &[&format!("default/{}", service.name), &frontend, &backend])?;
+            ensure_mentions(
+                &node.cli(&[command])?,
+                &[&format!("default/{}", service.name), &frontend, &backend],
+            )?;
             let json: Value = serde_json::from_str(&node.cli(&[command, "--output=json"])?)?;
             ensure_mentions(&json.to_string(), &[&service.name, &frontend, &backend])?;
         }
@@ -76,7 +93,14 @@ fn trace_shows_decisions_and_drops(lab: &Lab) -> Result<()> {
         eventually(|| {
             let answer = node.pods[0].answer(served.on_cluster_ip(family.tcp()))?;
             node.pods[0].fails(empty.on_cluster_ip(family.tcp()), Failure::Refused)?;
-            ensure_mentions(&trace.log()?, &[&served.name, &answer.server.to_string(), &empty.cluster_ip[family].to_string()])
+            ensure_mentions(
+                &trace.log()?,
+                &[
+                    &served.name,
+                    &answer.server.to_string(),
+                    &empty.cluster_ip[family].to_string(),
+                ],
+            )
         })?;
     }
     Ok(())
@@ -85,15 +109,27 @@ fn trace_shows_decisions_and_drops(lab: &Lab) -> Result<()> {
 fn the_datapath_logs_only_when_asked(lab: &Lab) -> Result<()> {
     let [node, there, _] = &lab.nodes;
     let service = lab.create(Service::cluster_ip().backends(&[&there.pods[0]]))?;
-    all_reach(&[(&node.pods[0], service.on_cluster_ip(Family::V4.tcp()))], &[&there.pods[0]])?;
+    all_reach(
+        &[(&node.pods[0], service.on_cluster_ip(Family::V4.tcp()))],
+        &[&there.pods[0]],
+    )?;
     lab.settle()?;
-    ensure!(!node.with_proxy(|agent| agent.log())?.contains("new flow"), "flows are logged by default");
+    ensure!(
+        !node.with_proxy(|agent| agent.log())?.contains("new flow"),
+        "flows are logged by default"
+    );
 
     restart(lab, Signal::TERM, &["--v=5"])?;
     for family in lab.families() {
         eventually(|| {
             node.pods[0].answer(service.on_cluster_ip(family.tcp()))?;
-            ensure_mentions(&node.with_proxy(|agent| agent.log())?, &["new flow", &format!("to {} port 80", service.cluster_ip[family])])
+            ensure_mentions(
+                &node.with_proxy(|agent| agent.log())?,
+                &[
+                    "new flow",
+                    &format!("to {} port 80", service.cluster_ip[family]),
+                ],
+            )
         })?;
     }
     Ok(())
@@ -102,9 +138,15 @@ fn the_datapath_logs_only_when_asked(lab: &Lab) -> Result<()> {
 fn missing_privileges_are_named(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let agent = node.proxy_command(&Proxy::agent(), &[""; 0]);
-    for (dropped, named) in [("-bpf,-sys_admin", "CAP_BPF"), ("-net_admin", "CAP_NET_ADMIN")] {
+    for (dropped, named) in [
+        ("-bpf,-sys_admin", "CAP_BPF"),
+        ("-net_admin", "CAP_NET_ADMIN"),
+    ] {
         let mut command = node.command("setpriv");
-        command.args(["--bounding-set", dropped, "--inh-caps", dropped]).arg(agent.get_program()).args(agent.get_args());
+        command
+            .args(["--bounding-set", dropped, "--inh-caps", dropped])
+            .arg(agent.get_program())
+            .args(agent.get_args());
         ensure_mentions(&complaint(node, &mut command)?, &[named])?;
     }
     Ok(())

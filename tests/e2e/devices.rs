@@ -20,7 +20,8 @@ fn pods_come_and_go(lab: &Lab) -> Result<()> {
         }
         lab.update(&mut service, |service| service.backends(&[&pod]))?;
         all_reach(&paths(lab, &service), &[&pod])?;
-        lab.channels().try_for_each(|channel| pod.reaches(service.on_cluster_ip(channel), &[&pod]))?;
+        lab.channels()
+            .try_for_each(|channel| pod.reaches(service.on_cluster_ip(channel), &[&pod]))?;
         pod.sh("ip link delete eth0")?;
         lab.update(&mut service, |service| service.backends(&[remote]))?;
     }
@@ -33,7 +34,9 @@ fn unknown_neighbours_are_resolved(lab: &Lab) -> Result<()> {
         // UDP, because TCP would hide a dropped first packet.
         for (client, request) in udp_paths(lab, &service) {
             lab.nodes[0].sh("ip neighbour flush all")?;
-            client.answer(request).with_context(|| format!("served by {backend}"))?;
+            client
+                .answer(request)
+                .with_context(|| format!("served by {backend}"))?;
         }
     }
     Ok(())
@@ -45,17 +48,31 @@ fn node_addresses_come_and_go(lab: &Lab) -> Result<()> {
     let service = lab.create(Service::node_port().backends(&[backend]))?;
     node.add_address("eth0", floating, LAN)?;
     for channel in lab.channels() {
-        eventually(|| lab.outside.reaches(service.on_node_address(floating, channel), &[backend]))?;
+        eventually(|| {
+            lab.outside
+                .reaches(service.on_node_address(floating, channel), &[backend])
+        })?;
     }
 
     // The address moves to a machine that is no node.
-    node.sh_per_family(|family| format!("ip address delete {}/{} dev eth0", floating[family], LAN.prefix_length(family)))?;
+    node.sh_per_family(|family| {
+        format!(
+            "ip address delete {}/{} dev eth0",
+            floating[family],
+            LAN.prefix_length(family)
+        )
+    })?;
     lab.outside.add_address("eth0", floating, LAN)?;
     for family in lab.families() {
         lab.outside.serve((floating[family], service.node_port))?;
     }
     for channel in lab.channels() {
-        eventually(|| node.pods[0].reaches(service.on_node_address(floating, channel).impatient(), &[&lab.outside]))?;
+        eventually(|| {
+            node.pods[0].reaches(
+                service.on_node_address(floating, channel).impatient(),
+                &[&lab.outside],
+            )
+        })?;
     }
     Ok(())
 }
@@ -67,7 +84,9 @@ fn a_new_uplink_is_served(lab: &Lab) -> Result<()> {
     for _ in 0..2 {
         let client = crate::networks::second_network(lab)?;
         for channel in lab.channels() {
-            eventually(|| client.reaches(service.on_node_address(SPARE.host(1), channel), &backends))?;
+            eventually(|| {
+                client.reaches(service.on_node_address(SPARE.host(1), channel), &backends)
+            })?;
         }
         node.sh("ip link delete eth1")?;
     }

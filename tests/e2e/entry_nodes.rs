@@ -14,11 +14,25 @@ pub fn await_open(lab: &Lab, service: &Service, open: &[usize]) -> Result<()> {
         let is_open = open.contains(&number);
         eventually(|| {
             for request in lab.channels().map(|channel| service.on_node(node, channel)) {
-                if is_open { lab.outside.answer(request).map(drop) } else { lab.outside.fails(request, Failure::Refused) }?;
+                if is_open {
+                    lab.outside.answer(request).map(drop)
+                } else {
+                    lab.outside.fails(request, Failure::Refused)
+                }?;
             }
-            let health = lab.outside.get((node.ip[Family::V4], 10256), &format!("/services/default/{}", service.name))?;
-            let has_weight = health.headers.get("x-load-balancing-endpoint-weight").context("no weight")? != "0";
-            Ok(ensure_eq!((health.status, has_weight), (if is_open { 200 } else { 503 }, is_open)))
+            let health = lab.outside.get(
+                (node.ip[Family::V4], 10256),
+                &format!("/services/default/{}", service.name),
+            )?;
+            let has_weight = health
+                .headers
+                .get("x-load-balancing-endpoint-weight")
+                .context("no weight")?
+                != "0";
+            Ok(ensure_eq!(
+                (health.status, has_weight),
+                (if is_open { 200 } else { 503 }, is_open)
+            ))
         })
         .with_context(|| format!("wanting the nodes {open:?} open"))?;
     }
@@ -32,12 +46,19 @@ fn a_node_with_no_backend_is_closed_to_outsiders_only(lab: &Lab) -> Result<()> {
     await_open(lab, &service, &[1, 2, 3])?;
     let mut held = Held::open_all(&paths(lab, &service))?;
 
-    lab.update(&mut service, |service| service.annotate("entry-nodes", "with-backends"))?;
+    lab.update(&mut service, |service| {
+        service.annotate("entry-nodes", "with-backends")
+    })?;
     await_open(lab, &service, &[2])?;
     Held::check_all(&mut held)?;
     for channel in lab.channels() {
-        lab.outside.fails(service.on_balancer(channel), Failure::Refused)?;
-        for request in [service.on_cluster_ip(channel), service.on_node(first, channel), service.on_balancer(channel)] {
+        lab.outside
+            .fails(service.on_balancer(channel), Failure::Refused)?;
+        for request in [
+            service.on_cluster_ip(channel),
+            service.on_node(first, channel),
+            service.on_balancer(channel),
+        ] {
             all_reach(&[(&first.pods[0], request), (first, request)], &[remote])?;
         }
     }
@@ -47,11 +68,19 @@ fn a_node_with_no_backend_is_closed_to_outsiders_only(lab: &Lab) -> Result<()> {
 
 fn labels_and_cordons_close_nodes(lab: &Lab) -> Result<()> {
     let [first, second, third] = &lab.nodes;
-    let service = Service::node_port().backends(&[&second.pods[0]]).annotate("entry-nodes", "selector");
-    let mut service = lab.create(service.annotate("entry-node-selector", "topology.kubernetes.io/zone notin (west), !batch"))?;
+    let service = Service::node_port()
+        .backends(&[&second.pods[0]])
+        .annotate("entry-nodes", "selector");
+    let mut service = lab.create(service.annotate(
+        "entry-node-selector",
+        "topology.kubernetes.io/zone notin (west), !batch",
+    ))?;
     await_open(lab, &service, &[1, 2])?;
 
-    for label in ["batch", "node.kubernetes.io/exclude-from-external-load-balancers"] {
+    for label in [
+        "batch",
+        "node.kubernetes.io/exclude-from-external-load-balancers",
+    ] {
         lab.set_node(first, json!({"metadata": {"labels": {label: ""}}}))?;
         await_open(lab, &service, &[2])?;
         lab.set_node(first, json!({}))?;
@@ -65,17 +94,33 @@ fn labels_and_cordons_close_nodes(lab: &Lab) -> Result<()> {
     await_open(lab, &service, &[2])?;
     lab.update(&mut service, |service| service.backends(&[&third.pods[0]]))?;
     await_open(lab, &service, &[])?;
-    lab.update(&mut service, |service| service.annotate("entry-nodes", "all"))?;
+    lab.update(&mut service, |service| {
+        service.annotate("entry-nodes", "all")
+    })?;
     await_open(lab, &service, &[1, 2, 3])
 }
 
 fn the_health_check_node_port_agrees(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
-    let service = Service::load_balancer().backends(&[&node.pods[0]]).spec(json!({"externalTrafficPolicy": "Local"}));
+    let service = Service::load_balancer()
+        .backends(&[&node.pods[0]])
+        .spec(json!({"externalTrafficPolicy": "Local"}));
     let mut service = service.annotate("entry-nodes", "selector");
     for (zone, status) in [("east", 200), ("west", 503)] {
-        lab.update(&mut service, |service| service.annotate("entry-node-selector", &format!("topology.kubernetes.io/zone={zone}")))?;
-        eventually(|| Ok(ensure_eq!(lab.outside.get((node.ip[Family::V4], service.health_check_node_port()), "/")?.status, status)))?;
+        lab.update(&mut service, |service| {
+            service.annotate(
+                "entry-node-selector",
+                &format!("topology.kubernetes.io/zone={zone}"),
+            )
+        })?;
+        eventually(|| {
+            Ok(ensure_eq!(
+                lab.outside
+                    .get((node.ip[Family::V4], service.health_check_node_port()), "/")?
+                    .status,
+                status
+            ))
+        })?;
     }
     Ok(())
 }

@@ -19,11 +19,19 @@ fn yaml(objects: &[Value]) -> Result<String> {
 }
 
 fn await_backend(lab: &Lab, service: &Service, backend: &Host) -> Result<()> {
-    eventually(|| lab.channels().try_for_each(|channel| lab.nodes[0].pods[0].reaches(service.on_cluster_ip(channel), &[backend])))
+    eventually(|| {
+        lab.channels().try_for_each(|channel| {
+            lab.nodes[0].pods[0].reaches(service.on_cluster_ip(channel), &[backend])
+        })
+    })
 }
 
 fn await_gone(lab: &Lab, service: &Service) -> Result<()> {
-    eventually(|| lab.channels().try_for_each(|channel| lab.nodes[0].pods[0].fails(service.on_cluster_ip(channel), Failure::Unreachable)))
+    eventually(|| {
+        lab.channels().try_for_each(|channel| {
+            lab.nodes[0].pods[0].fails(service.on_cluster_ip(channel), Failure::Unreachable)
+        })
+    })
 }
 
 fn every_format_reads_the_same(lab: &Lab) -> Result<()> {
@@ -32,7 +40,8 @@ fn every_format_reads_the_same(lab: &Lab) -> Result<()> {
     let objects = service.objects(lab.stack());
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
     let quoted_ports = yaml(&objects)?.replace("port: 8000", "port: \"8000\"");
-    let from_notepad = format!("\u{feff}# The shop\n---\n{quoted_ports}---\n").replace('\n', "\r\n");
+    let from_notepad =
+        format!("\u{feff}# The shop\n---\n{quoted_ports}---\n").replace('\n', "\r\n");
     for (name, content) in [
         ("documents.yaml", yaml(&objects)?),
         ("list.json", serde_json::to_string_pretty(&list)?),
@@ -68,9 +77,13 @@ fn a_broken_file_keeps_its_last_good_content(lab: &Lab) -> Result<()> {
 
 fn one_bad_object_blocks_no_other(lab: &Lab) -> Result<()> {
     let backend = &lab.nodes[1].pods[0];
-    let bad = Service::cluster_ip().spec(json!({"clusterIP": "10.112.0.999", "clusterIPs": ["10.112.0.999"]}));
+    let bad = Service::cluster_ip()
+        .spec(json!({"clusterIP": "10.112.0.999", "clusterIPs": ["10.112.0.999"]}));
     let good = Service::cluster_ip().backends(&[backend]);
-    fs::write(lab.manifests()?.join("both.yaml"), yaml(&[bad.objects(lab.stack()), good.objects(lab.stack())].concat())?)?;
+    fs::write(
+        lab.manifests()?.join("both.yaml"),
+        yaml(&[bad.objects(lab.stack()), good.objects(lab.stack())].concat())?,
+    )?;
     await_backend(lab, &good, backend)?;
     lab.nodes[0].await_log(&[&bad.name, "10.112.0.999"])
 }
@@ -79,9 +92,15 @@ fn one_bad_object_blocks_no_other(lab: &Lab) -> Result<()> {
 fn a_mounted_config_map_is_followed(lab: &Lab) -> Result<()> {
     let volume = lab.manifests()?;
     let service = Service::cluster_ip();
-    for (version, backend) in [("..1", &lab.nodes[1].pods[0]), ("..2", &lab.nodes[2].pods[0])] {
+    for (version, backend) in [
+        ("..1", &lab.nodes[1].pods[0]),
+        ("..2", &lab.nodes[2].pods[0]),
+    ] {
         fs::create_dir(volume.join(version))?;
-        fs::write(volume.join(version).join("shop.yaml"), yaml(&service.clone().backends(&[backend]).objects(lab.stack()))?)?;
+        fs::write(
+            volume.join(version).join("shop.yaml"),
+            yaml(&service.clone().backends(&[backend]).objects(lab.stack()))?,
+        )?;
         symlink(version, volume.join("..data_tmp"))?;
         fs::rename(volume.join("..data_tmp"), volume.join("..data"))?;
         if !volume.join("shop.yaml").exists() {
@@ -94,10 +113,22 @@ fn a_mounted_config_map_is_followed(lab: &Lab) -> Result<()> {
 
 fn addresses_are_read_as_kubernetes_reads_them(lab: &Lab) -> Result<()> {
     let backend = &lab.nodes[1].pods[0];
-    let padded = |address: std::net::IpAddr| address.to_string().split('.').map(|octet| format!("{octet:0>3}")).collect::<Vec<_>>().join(".");
+    let padded = |address: std::net::IpAddr| {
+        address
+            .to_string()
+            .split('.')
+            .map(|octet| format!("{octet:0>3}"))
+            .collect::<Vec<_>>()
+            .join(".")
+    };
     let endpoints = json!({"endpoints": [{"addresses": [padded(backend.ip[Family::V4])]}]});
     let ranges = json!({"loadBalancerSourceRanges": [format!("  {}/24 ", padded(lab.nodes[2].ip[Family::V4]))]});
-    let service = lab.create(Service::load_balancer().families(&[Family::V4]).slice("main", [], endpoints).spec(ranges))?;
+    let service = lab.create(
+        Service::load_balancer()
+            .families(&[Family::V4])
+            .slice("main", [], endpoints)
+            .spec(ranges),
+    )?;
     let request = service.on_balancer(Family::V4.tcp());
     lab.outside.reaches(request, &[backend])?;
     lab.nodes[0].pods[0].fails(request, Failure::TimedOut)

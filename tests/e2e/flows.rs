@@ -49,7 +49,10 @@ fn udp_moves_to_a_live_backend(lab: &Lab) -> Result<()> {
         lab.update(&mut service, |service| service.backends(&[backend]))?;
         for held in &mut held {
             let answer = held.ask().with_context(|| format!("moving to {backend}"))?;
-            ensure_eq!((&answer.backend, answer.peer), (&backend.name, held.first.peer));
+            ensure_eq!(
+                (&answer.backend, answer.peer),
+                (&backend.name, held.first.peer)
+            );
         }
     }
     Ok(())
@@ -62,7 +65,12 @@ fn udp_ends_with_its_last_backend_and_with_its_service(lab: &Lab) -> Result<()> 
 
     lab.update(&mut service, |service| service.backends(&[]))?;
     for held in &mut held {
-        ensure_eq!(held.connection.ask(), Err(Failure::Refused), "on {}", held.connection.request);
+        ensure_eq!(
+            held.connection.ask(),
+            Err(Failure::Refused),
+            "on {}",
+            held.connection.request
+        );
     }
     lab.update(&mut service, |service| service.backends(&[backend]))?;
     held.iter_mut().try_for_each(|held| held.ask().map(drop))?;
@@ -70,7 +78,11 @@ fn udp_ends_with_its_last_backend_and_with_its_service(lab: &Lab) -> Result<()> 
     lab.delete(&service)?;
     for held in &mut held {
         let outcome = held.connection.ask();
-        ensure!(matches!(outcome, Err(Failure::Refused | Failure::Unreachable)), "{}: {outcome:?}", held.connection.request);
+        ensure!(
+            matches!(outcome, Err(Failure::Refused | Failure::Unreachable)),
+            "{}: {outcome:?}",
+            held.connection.request
+        );
     }
     Ok(())
 }
@@ -79,19 +91,31 @@ fn idle_flows_expire_with_no_agent(lab: &Lab) -> Result<()> {
     let [node, there, _] = &lab.nodes;
     let service = lab.create(Service::cluster_ip().backends(&[&there.pods[0]]))?;
     node.stop_proxy(Signal::KILL)?;
-    let is_listed = |client: std::net::SocketAddr| anyhow::Ok(node.cli(&["flows"])?.contains(&client.to_string()));
+    let is_listed = |client: std::net::SocketAddr| {
+        anyhow::Ok(node.cli(&["flows"])?.contains(&client.to_string()))
+    };
     let mut tcp = Held::open(&node.pods[0], service.on_cluster_ip(Family::V4.tcp()))?;
     let mut clients = Vec::new();
     for family in lab.families() {
         clients.push(eventually(|| {
-            let client = node.pods[1].answer(service.on_cluster_ip(family.udp()))?.client;
+            let client = node.pods[1]
+                .answer(service.on_cluster_ip(family.udp()))?
+                .client;
             ensure!(is_listed(client)?, "the flow from {client} is not listed");
             Ok(client)
         })?);
     }
     for client in clients {
-        eventually(|| Ok(ensure!(!is_listed(client)?, "the flow from {client} lives on")))?;
+        eventually(|| {
+            Ok(ensure!(
+                !is_listed(client)?,
+                "the flow from {client} lives on"
+            ))
+        })?;
     }
-    ensure!(is_listed(tcp.first.client)?, "an idle TCP connection has expired too");
+    ensure!(
+        is_listed(tcp.first.client)?,
+        "an idle TCP connection has expired too"
+    );
     tcp.check()
 }

@@ -18,7 +18,13 @@ fn ipv6_loopback_falls_back_within_its_namespace(lab: &Lab) -> Result<()> {
     ensure_eq!(count()?, 1.0);
     neighbour.fails(request, Failure::Refused)?;
     node.fails(request, Failure::Refused)?;
-    pod.fails(Request { transport: Transport::Udp, ..request }, Failure::Refused)?;
+    pod.fails(
+        Request {
+            transport: Transport::Udp,
+            ..request
+        },
+        Failure::Refused,
+    )?;
 
     pod.serve(request.to)?;
     ensure_eq!(pod.answer(request)?.server, request.to);

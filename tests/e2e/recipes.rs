@@ -46,18 +46,31 @@ struct Recipe(&'static str);
 
 impl Recipe {
     fn patch(&self, object: &str) -> Result<Value> {
-        let (_, rest) = self.0.split_once(&format!("```yaml\n# {object}\n")).with_context(|| format!("no patch for a {object}"))?;
-        Ok(serde_saphyr::from_str(rest.split_once("```").context("the patch does not end")?.0)?)
+        let (_, rest) = self
+            .0
+            .split_once(&format!("```yaml\n# {object}\n"))
+            .with_context(|| format!("no patch for a {object}"))?;
+        Ok(serde_saphyr::from_str(
+            rest.split_once("```").context("the patch does not end")?.0,
+        )?)
     }
 
     fn service(&self, lab: &Lab, backends: &[&Host]) -> Result<Service> {
-        lab.create(Service::node_port().backends(backends).spec(json!({"selector": {"app": "shop"}})).with(self.patch("Service")?))
+        lab.create(
+            Service::node_port()
+                .backends(backends)
+                .spec(json!({"selector": {"app": "shop"}}))
+                .with(self.patch("Service")?),
+        )
     }
 }
 
 /// Stores the Pod object of one of the Service's backends.
 fn apply_pod(lab: &Lab, pod: &Host, patch: Value) -> Result<()> {
-    let addresses: Vec<_> = lab.families().map(|family| json!({"ip": pod.ip[family]})).collect();
+    let addresses: Vec<_> = lab
+        .families()
+        .map(|family| json!({"ip": pod.ip[family]}))
+        .collect();
     let mut object = json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -75,9 +88,17 @@ fn a_slow_pod_is_spared(lab: &Lab, recipe: Recipe) -> Result<()> {
     let mut still_waiting = Vec::new();
     for _ in 0..50 {
         let held = Held::open(client, request)?;
-        if held.first.backend == slow.name { still_waiting.push(held) } else { held.finish()? }
+        if held.first.backend == slow.name {
+            still_waiting.push(held)
+        } else {
+            held.finish()?
+        }
     }
-    ensure!(still_waiting.len() <= 1, "the slow pod has {} connections", still_waiting.len());
+    ensure!(
+        still_waiting.len() <= 1,
+        "the slow pod has {} connections",
+        still_waiting.len()
+    );
     Ok(())
 }
 
@@ -86,7 +107,15 @@ fn a_canary_gets_a_tenth(lab: &Lab, recipe: Recipe) -> Result<()> {
     apply_pod(lab, stable, recipe.patch("Pod")?)?;
     apply_pod(lab, canary, json!({}))?;
     for (client, request) in tcp_paths(lab, &recipe.service(lab, &backends)?) {
-        eventually(|| Ok(ensure_eq!(client.tally(request, 100)?.into_values().collect::<Vec<_>>(), [90, 10])))?;
+        eventually(|| {
+            Ok(ensure_eq!(
+                client
+                    .tally(request, 100)?
+                    .into_values()
+                    .collect::<Vec<_>>(),
+                [90, 10]
+            ))
+        })?;
     }
     Ok(())
 }
@@ -106,7 +135,10 @@ fn any_node_gives_the_same_pod(lab: &Lab, recipe: Recipe) -> Result<()> {
     let backends: Vec<_> = lab.nodes.iter().flat_map(|node| &node.pods).collect();
     let service = recipe.service(lab, &backends)?;
     for channel in lab.channels() {
-        let [first, second, third] = lab.nodes.each_ref().map(|node| lab.outside.tally(service.on_node(node, channel), 10));
+        let [first, second, third] = lab
+            .nodes
+            .each_ref()
+            .map(|node| lab.outside.tally(service.on_node(node, channel), 10));
         let first = first?;
         ensure_eq!((first.len(), &second?, &third?), (1, &first, &first));
     }
@@ -117,7 +149,10 @@ fn traffic_stays_local_while_there_is_room(lab: &Lab, recipe: Recipe) -> Result<
     let backends = [&lab.nodes[0].pods[1], &lab.nodes[1].pods[0]];
     let (client, request) = tcp_paths(lab, &recipe.service(lab, &backends)?)[0];
     let held = Held::open_many(client, request, 60)?;
-    ensure_eq!([shares(&held[..50], backends), shares(&held[50..], backends)], [[50, 0], [0, 10]]);
+    ensure_eq!(
+        [shares(&held[..50], backends), shares(&held[50..], backends)],
+        [[50, 0], [0, 10]]
+    );
     Ok(())
 }
 
@@ -126,17 +161,30 @@ fn nodes_without_backends_close(lab: &Lab, recipe: Recipe) -> Result<()> {
 }
 
 fn only_edge_nodes_open(lab: &Lab, recipe: Recipe) -> Result<()> {
-    lab.set_node(&lab.nodes[0], json!({"metadata": {"labels": {"pool": "edge"}}}))?;
-    lab.set_node(&lab.nodes[1], json!({"metadata": {"labels": {"pool": "edge", "spot": "true"}}}))?;
+    lab.set_node(
+        &lab.nodes[0],
+        json!({"metadata": {"labels": {"pool": "edge"}}}),
+    )?;
+    lab.set_node(
+        &lab.nodes[1],
+        json!({"metadata": {"labels": {"pool": "edge", "spot": "true"}}}),
+    )?;
     await_open(lab, &recipe.service(lab, &[&lab.nodes[2].pods[0]])?, &[1])
 }
 
 fn only_the_pods_pool_opens(lab: &Lab, recipe: Recipe) -> Result<()> {
     let backend = &lab.nodes[0].pods[0];
-    apply_pod(lab, backend, json!({"spec": {"nodeName": "node1", "nodeSelector": {"topology.kubernetes.io/zone": "east"}}}))?;
+    apply_pod(
+        lab,
+        backend,
+        json!({"spec": {"nodeName": "node1", "nodeSelector": {"topology.kubernetes.io/zone": "east"}}}),
+    )?;
     let service = recipe.service(lab, &[backend])?;
     await_open(lab, &service, &[1, 2])?;
-    lab.set_node(&lab.nodes[1], json!({"spec": {"taints": [{"key": "pool", "value": "batch", "effect": "NoSchedule"}]}}))?;
+    lab.set_node(
+        &lab.nodes[1],
+        json!({"spec": {"taints": [{"key": "pool", "value": "batch", "effect": "NoSchedule"}]}}),
+    )?;
     await_open(lab, &service, &[1])
 }
 
@@ -145,7 +193,13 @@ fn nginx_reaches_an_app_on_localhost(lab: &Lab, recipe: Recipe) -> Result<()> {
     let _nginx = nginx::start(lab, pod)?;
     let get = || lab.nodes[1].pods[0].get((pod.ip[Family::V4], nginx::PORT), "/");
     ensure_eq!(get()?.status, 502);
-    restart(lab, Signal::TERM, &[recipe.patch("proxy-agent")?[0].as_str().context("no flag")?])?;
+    restart(
+        lab,
+        Signal::TERM,
+        &[recipe.patch("proxy-agent")?[0]
+            .as_str()
+            .context("no flag")?],
+    )?;
     ensure_eq!(get()?.body, "hello");
     Ok(())
 }

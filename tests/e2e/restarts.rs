@@ -27,7 +27,10 @@ fn stopping_and_starting_loses_nothing(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let service = busy_service(lab)?;
     without_loss(&paths(lab, &service), || {
-        ensure!(node.stop_proxy(Signal::TERM)?.success(), "SIGTERM is no failure");
+        ensure!(
+            node.stop_proxy(Signal::TERM)?.success(),
+            "SIGTERM is no failure"
+        );
         all_reach(&tcp_paths(lab, &service), &every_kind_of_backend(lab))?;
         start(lab, &[])?;
         restart(lab, Signal::KILL, &[])
@@ -45,7 +48,9 @@ fn a_kill_during_the_start_loses_nothing(lab: &Lab) -> Result<()> {
         // Spread over a start, more thickly at its end, where it has a resize and a change to make.
         for kill in 1..=KILLS {
             node.stop_proxy(Signal::KILL)?;
-            lab.update(&mut service, |service| service.annotate("scheduler", ["mh", "lc"][kill as usize % 2]))?;
+            lab.update(&mut service, |service| {
+                service.annotate("scheduler", ["mh", "lc"][kill as usize % 2])
+            })?;
             node.start_proxy(&[&format!("--max-flows={}", 300_000 + kill)])?;
             thread::sleep(whole_start.mul_f64((f64::from(kill) / f64::from(KILLS)).sqrt()));
         }
@@ -59,8 +64,13 @@ fn a_pod_made_while_the_agent_is_down_is_served(lab: &Lab) -> Result<()> {
     let service = busy_service(lab)?;
     node.stop_proxy(Signal::KILL)?;
     let pod = node.add_pod()?;
-    let paths: Vec<_> = lab.channels().map(|channel| (&pod, service.on_cluster_ip(channel))).collect();
-    lab.channels().try_for_each(|channel| eventually(|| pod.answer(backends[1].direct(channel).impatient())).map(drop))?;
+    let paths: Vec<_> = lab
+        .channels()
+        .map(|channel| (&pod, service.on_cluster_ip(channel)))
+        .collect();
+    lab.channels().try_for_each(|channel| {
+        eventually(|| pod.answer(backends[1].direct(channel).impatient())).map(drop)
+    })?;
     all_reach(&paths, &backends)?;
     // Its flows began before its device had our programs, and go on after.
     without_loss(&paths.repeat(8), || start(lab, &[]))
@@ -69,7 +79,15 @@ fn a_pod_made_while_the_agent_is_down_is_served(lab: &Lab) -> Result<()> {
 fn flows_survive_a_resize(lab: &Lab) -> Result<()> {
     let service = busy_service(lab)?;
     without_loss(&paths(lab, &service), || {
-        restart(lab, Signal::TERM, &["--max-flows=400000", "--max-services=100", "--max-endpoints=1000"])?;
+        restart(
+            lab,
+            Signal::TERM,
+            &[
+                "--max-flows=400000",
+                "--max-services=100",
+                "--max-endpoints=1000",
+            ],
+        )?;
         restart(lab, Signal::TERM, &["--max-flows=100000"])
     })
 }
@@ -81,7 +99,9 @@ fn endpoint_churn_loses_nothing(lab: &Lab) -> Result<()> {
     without_loss(&tcp_paths(lab, &service), || {
         for _ in 0..200 {
             rng.shuffle(&mut backends);
-            lab.update(&mut service, |service| service.backends(&backends[..rng.usize(1..=4)]))?;
+            lab.update(&mut service, |service| {
+                service.backends(&backends[..rng.usize(1..=4)])
+            })?;
         }
         Ok(())
     })
@@ -100,7 +120,9 @@ fn changes_made_meanwhile_are_applied(lab: &Lab) -> Result<()> {
     for held in &mut udp {
         ensure_eq!(held.ask()?.backend, third.pods[0].name);
     }
-    lab.channels().try_for_each(|channel| node.pods[0].fails(deleted.on_cluster_ip(channel), Failure::Unreachable))
+    lab.channels().try_for_each(|channel| {
+        node.pods[0].fails(deleted.on_cluster_ip(channel), Failure::Unreachable)
+    })
 }
 
 fn await_servers(node: &Node) -> Result<()> {
@@ -124,12 +146,23 @@ fn a_start_during_an_api_outage_loses_nothing(lab: &Lab) -> Result<()> {
 fn nothing_is_removed_before_every_first_list_is_complete(lab: &Lab) -> Result<()> {
     let (node, api) = (&lab.nodes[0], lab.api()?);
     let rbac = |kind: &str, mut object: Value| {
-        merge(&mut object, &json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": kind, "metadata": {"name": "agent"}}));
+        merge(
+            &mut object,
+            &json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": kind, "metadata": {"name": "agent"}}),
+        );
         lab.apply(&object)
     };
-    let allow = |resources: &[&str]| rbac("ClusterRole", json!({"rules": [{"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]}]}));
+    let allow = |resources: &[&str]| {
+        rbac(
+            "ClusterRole",
+            json!({"rules": [{"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]}]}),
+        )
+    };
     allow(&["services", "nodes"])?;
-    rbac("ClusterRoleBinding", json!({"roleRef": {"kind": "ClusterRole", "name": "agent"}, "subjects": [{"kind": "User", "name": "agent"}]}))?;
+    rbac(
+        "ClusterRoleBinding",
+        json!({"roleRef": {"kind": "ClusterRole", "name": "agent"}, "subjects": [{"kind": "User", "name": "agent"}]}),
+    )?;
     let mut kubeconfig: Value = serde_json::from_slice(&fs::read(api.kubeconfig())?)?;
     kubeconfig["users"][0]["user"]["as"] = json!("agent");
     let path = lab.directory().join("limited-kubeconfig");
@@ -142,7 +175,10 @@ fn nothing_is_removed_before_every_first_list_is_complete(lab: &Lab) -> Result<(
         node.await_log(&["endpointslices", "forbidden"])?;
         await_servers(node)?;
         thread::sleep(Duration::from_secs(1));
-        ensure_eq!(node.get((node.ip[Family::V4], 10256), "/healthz")?.status, 503);
+        ensure_eq!(
+            node.get((node.ip[Family::V4], 10256), "/healthz")?.status,
+            503
+        );
         allow(&["services", "nodes", "endpointslices"])?;
         lab.settle()
     })
@@ -152,10 +188,23 @@ fn a_second_agent_is_refused(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let other_pins = format!("--pin-path={}", node.pin_path.join("other").display());
     without_loss(&paths(lab, &busy_service(lab)?), || {
-        for flags in [vec![], vec![other_pins.as_str(), "--healthz-bind-address=127.0.0.1:1", "--metrics-bind-address=127.0.0.1:2"]] {
-            ensure_mentions(&complaint(node, &mut node.proxy_command(&Proxy::agent(), &flags))?, &["another proxy-agent"])?;
+        for flags in [
+            vec![],
+            vec![
+                other_pins.as_str(),
+                "--healthz-bind-address=127.0.0.1:1",
+                "--metrics-bind-address=127.0.0.1:2",
+            ],
+        ] {
+            ensure_mentions(
+                &complaint(node, &mut node.proxy_command(&Proxy::agent(), &flags))?,
+                &["another proxy-agent"],
+            )?;
         }
-        ensure_mentions(&complaint(node, &mut node.cli_command(&["cleanup"]))?, &["another proxy-agent"])?;
+        ensure_mentions(
+            &complaint(node, &mut node.cli_command(&["cleanup"]))?,
+            &["another proxy-agent"],
+        )?;
         lab.settle()
     })
 }
@@ -167,6 +216,9 @@ fn a_newer_pin_format_is_refused(lab: &Lab) -> Result<()> {
         let format = node.pin_path.join("format");
         fs::remove_file(&format)?;
         symlink("999", format)?;
-        ensure_mentions(&complaint(node, &mut node.proxy_command(&Proxy::agent(), &[""; 0]))?, &["format 999"])
+        ensure_mentions(
+            &complaint(node, &mut node.proxy_command(&Proxy::agent(), &[""; 0]))?,
+            &["format 999"],
+        )
     })
 }

@@ -17,7 +17,10 @@ fn count_packets(lab: &Lab, backend: &Host, channel: Channel) -> Result<[u32; 3]
     let node = &lab.nodes[0];
     let read = || -> Result<Vec<f64>> {
         let hooks = ["xdp", "tc_ingress", "tc_egress"];
-        hooks.iter().map(|hook| node.metric(&format!("ebpf_proxy_packets_total{{hook=\"{hook}\""))).collect()
+        hooks
+            .iter()
+            .map(|hook| node.metric(&format!("ebpf_proxy_packets_total{{hook=\"{hook}\"")))
+            .collect()
     };
     let service = lab.create(Service::node_port().backends(&[backend]))?;
     let mut held = Held::open(&lab.outside, service.on_node(node, channel))?;
@@ -31,7 +34,10 @@ fn count_packets(lab: &Lab, backend: &Host, channel: Channel) -> Result<[u32; 3]
 fn ensure_in_xdp(lab: &Lab, backend: &Host) -> Result<()> {
     for channel in lab.channels() {
         let [xdp, ingress, egress] = count_packets(lab, backend, channel)?;
-        ensure!(xdp >= 2 * EXCHANGES && ingress + egress == 0, "{channel:?} to {backend}: XDP {xdp}, TC {ingress} and {egress}");
+        ensure!(
+            xdp >= 2 * EXCHANGES && ingress + egress == 0,
+            "{channel:?} to {backend}: XDP {xdp}, TC {ingress} and {egress}"
+        );
     }
     Ok(())
 }
@@ -39,7 +45,10 @@ fn ensure_in_xdp(lab: &Lab, backend: &Host) -> Result<()> {
 fn ensure_in_tc(lab: &Lab, backend: &Host) -> Result<()> {
     for channel in lab.channels() {
         let [xdp, ingress, egress] = count_packets(lab, backend, channel)?;
-        ensure!(xdp == 0 && ingress.min(egress) >= EXCHANGES, "{channel:?} to {backend}: XDP {xdp}, TC {ingress} and {egress}");
+        ensure!(
+            xdp == 0 && ingress.min(egress) >= EXCHANGES,
+            "{channel:?} to {backend}: XDP {xdp}, TC {ingress} and {egress}"
+        );
     }
     Ok(())
 }
@@ -49,7 +58,11 @@ fn outside_traffic_for_other_nodes_stays_in_xdp(lab: &Lab) -> Result<()> {
     ensure_in_xdp(lab, there)?;
     ensure_in_tc(lab, &here.pods[0])?;
     // Only the stack can put a packet into the overlay.
-    if lab.cni() == Cni::Vxlan { ensure_in_tc(lab, &there.pods[0]) } else { ensure_in_xdp(lab, &there.pods[0]) }
+    if lab.cni() == Cni::Vxlan {
+        ensure_in_tc(lab, &there.pods[0])
+    } else {
+        ensure_in_xdp(lab, &there.pods[0])
+    }
 }
 
 fn generic_mode_forwards_too(lab: &Lab) -> Result<()> {
@@ -64,7 +77,10 @@ fn forwarded_traffic_never_enters_the_stack(lab: &Lab) -> Result<()> {
     let [here, there, _] = &lab.nodes;
     let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
     here.nft(r#"table inet wall { chain all { type filter hook prerouting priority raw; iifname "eth0" meta l4proto { tcp, udp } drop; }; }"#)?;
-    lab.channels().try_for_each(|channel| lab.outside.reaches(service.on_node(here, channel), &[&there.pods[0]]))
+    lab.channels().try_for_each(|channel| {
+        lab.outside
+            .reaches(service.on_node(here, channel), &[&there.pods[0]])
+    })
 }
 
 fn flows_survive_turning_xdp_on_and_off(lab: &Lab) -> Result<()> {

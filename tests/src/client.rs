@@ -223,7 +223,11 @@ fn handshake(socket: &Socket, request: Request) -> io::Result<()> {
 impl Connection {
     /// Takes a socket that is ready to send `request`.
     pub fn new(socket: Socket, request: Request) -> Self {
-        Self { socket, request, asked: 0 }
+        Self {
+            socket,
+            request,
+            asked: 0,
+        }
     }
 
     pub fn ask(&mut self) -> Result<Answer, Failure> {

@@ -7,7 +7,13 @@ matrix!(everywhere: a_default_deny_firewall_judges_by_the_backend);
 
 /// Drops all that is not part of a known flow or a new one to a server of `allowed`.
 fn deny_by_default(node: &Node, allowed: &[&Host]) -> Result<()> {
-    let [v4, v6] = [Family::V4, Family::V6].map(|family| allowed.iter().map(|host| host.ip[family].to_string()).collect::<Vec<_>>().join(", "));
+    let [v4, v6] = [Family::V4, Family::V6].map(|family| {
+        allowed
+            .iter()
+            .map(|host| host.ip[family].to_string())
+            .collect::<Vec<_>>()
+            .join(", ")
+    });
     node.sysctl("netfilter/nf_conntrack_tcp_loose", 0)?;
     node.nft(format!(
         "table inet firewall {{
@@ -27,7 +33,11 @@ fn deny_by_default(node: &Node, allowed: &[&Host]) -> Result<()> {
 fn everyone(lab: &Lab) -> Vec<&Host> {
     let [here, _, last] = &lab.nodes;
     // The last is the backend that `Lab::settle` asks.
-    [&every_kind_of_backend(lab)[..], &[&here.pods[0], &last.pods[1]]].concat()
+    [
+        &every_kind_of_backend(lab)[..],
+        &[&here.pods[0], &last.pods[1]],
+    ]
+    .concat()
 }
 
 fn a_default_deny_firewall_judges_by_the_backend(lab: &Lab) -> Result<()> {
@@ -35,7 +45,9 @@ fn a_default_deny_firewall_judges_by_the_backend(lab: &Lab) -> Result<()> {
     deny_by_default(node, &everyone(lab))?;
     everyone_is_served(lab)?;
     let forbidden = lab.create(Service::cluster_ip().backends(&[&last.pods[0]]))?;
-    lab.channels().try_for_each(|channel| node.pods[0].fails(forbidden.on_cluster_ip(channel), Failure::TimedOut))
+    lab.channels().try_for_each(|channel| {
+        node.pods[0].fails(forbidden.on_cluster_ip(channel), Failure::TimedOut)
+    })
 }
 
 #[test]

@@ -12,8 +12,11 @@ fn large_datagrams_get_through(lab: &Lab) -> Result<()> {
         let service = lab.create(Service::node_port().backends(&[backend]))?;
         for (client, request) in udp_paths(lab, &service) {
             // The first may only teach the sender the path's MTU.
-            eventually(|| client.answer(request.size(9000).impatient())).with_context(|| format!("served by {backend}"))?;
-            Held::open(client, request.size(9000))?.check().with_context(|| format!("served by {backend}"))?;
+            eventually(|| client.answer(request.size(9000).impatient()))
+                .with_context(|| format!("served by {backend}"))?;
+            Held::open(client, request.size(9000))?
+                .check()
+                .with_context(|| format!("served by {backend}"))?;
         }
     }
     Ok(())
@@ -27,20 +30,34 @@ fn fragments_may_come_in_any_order(lab: &Lab) -> Result<()> {
         let service = lab.create(Service::node_port().backends(&[backend]))?;
         for family in lab.families() {
             let channel = family.udp();
-            for (client, request) in [(&node.pods[0], service.on_cluster_ip(channel)), (&lab.outside, service.on_node(node, channel))] {
+            for (client, request) in [
+                (&node.pods[0], service.on_cluster_ip(channel)),
+                (&lab.outside, service.on_node(node, channel)),
+            ] {
                 // So that the answers fit the path.
                 eventually(|| client.answer(request.size(payload.len()).impatient()))?;
                 for order in [[0, 2, 1], [2, 1, 0], [1, 0, 2]] {
                     let mut socket = client.connect(request)?.socket;
-                    let from: SocketAddr = socket.local_addr()?.as_socket().context("no address")?;
+                    let from: SocketAddr =
+                        socket.local_addr()?.as_socket().context("no address")?;
                     id += 1;
                     let fragments = raw::fragments(from, request.to, id, &payload)?;
-                    raw::send(client, request.to.ip(), order.map(|index| fragments[index].clone()))?;
+                    raw::send(
+                        client,
+                        request.to.ip(),
+                        order.map(|index| fragments[index].clone()),
+                    )?;
 
                     let mut answer = vec![0; 4000];
-                    let case = || format!("{client} to {request} in the order {order:?}, served by {backend}");
+                    let case = || {
+                        format!("{client} to {request} in the order {order:?}, served by {backend}")
+                    };
                     let length = socket.read(&mut answer).with_context(case)?;
-                    ensure!(answer[..length].ends_with(&payload), "{}: other bytes came back", case());
+                    ensure!(
+                        answer[..length].ends_with(&payload),
+                        "{}: other bytes came back",
+                        case()
+                    );
                 }
             }
         }

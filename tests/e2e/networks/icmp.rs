@@ -10,9 +10,17 @@ matrix!(tc_and_xdp: a_narrow_hop_near_the_client_is_discovered, a_narrow_route_o
 const NARROW: usize = 1300;
 
 fn a_closed_backend_port_is_refused(lab: &Lab) -> Result<()> {
-    for backend in every_kind_of_backend(lab).into_iter().chain([&lab.nodes[0].pods[0]]) {
-        let service = lab.create(Service::node_port().ports(Port::tcp_and_udp(SERVICE_PORT, 9)).backends(&[backend]))?;
-        all_fail(&paths(lab, &service), Failure::Refused).with_context(|| format!("served by {backend}"))?;
+    for backend in every_kind_of_backend(lab)
+        .into_iter()
+        .chain([&lab.nodes[0].pods[0]])
+    {
+        let service = lab.create(
+            Service::node_port()
+                .ports(Port::tcp_and_udp(SERVICE_PORT, 9))
+                .backends(&[backend]),
+        )?;
+        all_fail(&paths(lab, &service), Failure::Refused)
+            .with_context(|| format!("served by {backend}"))?;
     }
     Ok(())
 }
@@ -34,10 +42,19 @@ fn ensure_discovered(lab: &Lab, paths: &[Path], backend: &Host) -> Result<()> {
 
 fn a_narrow_hop_near_the_backend_is_discovered(lab: &Lab) -> Result<()> {
     let [here, there, _] = &lab.nodes;
-    let device = if lab.cni() == Cni::Routed { "pod1" } else { "pods" };
+    let device = if lab.cni() == Cni::Routed {
+        "pod1"
+    } else {
+        "pods"
+    };
     for node in [there, here] {
         let backend = &node.pods[1];
-        node.sh_per_family(|family| format!("ip route replace {} dev {device} mtu lock {NARROW}", backend.ip[family]))?;
+        node.sh_per_family(|family| {
+            format!(
+                "ip route replace {} dev {device} mtu lock {NARROW}",
+                backend.ip[family]
+            )
+        })?;
         let service = lab.create(Service::node_port().backends(&[backend]))?;
         ensure_discovered(lab, &paths(lab, &service), backend)?;
     }
@@ -61,21 +78,56 @@ fn a_narrow_route_on_the_node_is_discovered(lab: &Lab) -> Result<()> {
 fn a_narrow_hop_near_the_client_is_discovered(lab: &Lab) -> Result<()> {
     let (node, gateway) = (&lab.nodes[0], &lab.outside);
     let client = lab.add_host("far-away", SPARE.host(2), None)?;
-    gateway.sh(format!("ip link add far type veth peer name eth0 netns {}", client.namespace()))?;
+    gateway.sh(format!(
+        "ip link add far type veth peer name eth0 netns {}",
+        client.namespace()
+    ))?;
     gateway.sysctl("ipv4/ip_forward", 1)?;
     gateway.sysctl("ipv6/conf/all/forwarding", 1)?;
     gateway.add_address("far", SPARE.host(1), SPARE)?;
     client.add_address("eth0", client.ip, SPARE)?;
-    gateway.sh_per_family(|family| format!("ip route add {} dev far mtu lock {NARROW}", client.ip[family]))?;
+    gateway.sh_per_family(|family| {
+        format!(
+            "ip route add {} dev far mtu lock {NARROW}",
+            client.ip[family]
+        )
+    })?;
     client.sh_per_family(|family| format!("ip route add default via {}", SPARE.host(1)[family]))?;
-    node.sh_per_family(|family| format!("ip route add {} via {}", SPARE.cidr(family), gateway.ip[family]))?;
-    lab.families().try_for_each(|family| eventually(|| client.answer(node.direct(family.udp()).impatient())).map(drop))?;
+    node.sh_per_family(|family| {
+        format!(
+            "ip route add {} via {}",
+            SPARE.cidr(family),
+            gateway.ip[family]
+        )
+    })?;
+    lab.families().try_for_each(|family| {
+        eventually(|| client.answer(node.direct(family.udp()).impatient())).map(drop)
+    })?;
 
     let [local, remote, here, there] = every_kind_of_backend(lab);
-    for (backend, policy) in [(local, "Local"), (here, "Local"), (local, "Cluster"), (remote, "Cluster"), (there, "Cluster")] {
-        let service = lab.create(Service::load_balancer().backends(&[backend]).spec(json!({"externalTrafficPolicy": policy})))?;
-        let requests = lab.channels().flat_map(|channel| [service.on_node(node, channel), service.on_balancer(channel)]);
-        ensure_discovered(lab, &requests.map(|request| (&client, request)).collect::<Vec<_>>(), backend).context(policy)?;
+    for (backend, policy) in [
+        (local, "Local"),
+        (here, "Local"),
+        (local, "Cluster"),
+        (remote, "Cluster"),
+        (there, "Cluster"),
+    ] {
+        let service = lab.create(
+            Service::load_balancer()
+                .backends(&[backend])
+                .spec(json!({"externalTrafficPolicy": policy})),
+        )?;
+        let requests = lab
+            .channels()
+            .flat_map(|channel| [service.on_node(node, channel), service.on_balancer(channel)]);
+        ensure_discovered(
+            lab,
+            &requests
+                .map(|request| (&client, request))
+                .collect::<Vec<_>>(),
+            backend,
+        )
+        .context(policy)?;
     }
     Ok(())
 }

@@ -16,7 +16,10 @@ use crate::support::*;
 pub fn second_network(lab: &Lab) -> Result<Host> {
     let node = &lab.nodes[0];
     let host = lab.add_host("second-network", SPARE.host(2), None)?;
-    node.sh(format!("ip link add eth1 type veth peer name eth0 netns {}", host.namespace()))?;
+    node.sh(format!(
+        "ip link add eth1 type veth peer name eth0 netns {}",
+        host.namespace()
+    ))?;
     host.sh("ethtool --offload eth0 tx off gro on")?;
     node.add_address("eth1", SPARE.host(1), SPARE)?;
     host.add_address("eth0", host.ip, SPARE)?;
@@ -29,9 +32,13 @@ pub fn second_network(lab: &Lab) -> Result<Host> {
 
 /// Checks every path to a backend of each kind, and to the client itself.
 fn everyone_is_served(lab: &Lab) -> Result<()> {
-    for backend in every_kind_of_backend(lab).into_iter().chain([&lab.nodes[0].pods[0]]) {
+    for backend in every_kind_of_backend(lab)
+        .into_iter()
+        .chain([&lab.nodes[0].pods[0]])
+    {
         let service = lab.create(Service::node_port().backends(&[backend]))?;
-        let mut held = Held::open_all(&paths(lab, &service)).with_context(|| format!("served by {backend}"))?;
+        let mut held = Held::open_all(&paths(lab, &service))
+            .with_context(|| format!("served by {backend}"))?;
         Held::check_all(&mut held)?;
     }
     Ok(())

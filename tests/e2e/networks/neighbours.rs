@@ -13,13 +13,28 @@ matrix!(once: a_sidecar_sees_the_service_address);
 fn node_local_dns_cache_takes_over_a_cluster_ip(lab: &Lab) -> Result<()> {
     let [node, there, _] = &lab.nodes;
     let upstream = &there.pods[0];
-    let dns = lab.create(Service::cluster_ip().ports(Port::tcp_and_udp(53, SERVER_PORT)).backends(&[upstream]))?;
-    let paths: Vec<Path> = lab.channels().flat_map(|channel| [&node.pods[0], node].map(|client| (client, dns.on_cluster_ip(channel)))).collect();
+    let dns = lab.create(
+        Service::cluster_ip()
+            .ports(Port::tcp_and_udp(53, SERVER_PORT))
+            .backends(&[upstream]),
+    )?;
+    let paths: Vec<Path> = lab
+        .channels()
+        .flat_map(|channel| {
+            [&node.pods[0], node].map(|client| (client, dns.on_cluster_ip(channel)))
+        })
+        .collect();
     all_reach(&paths, &[upstream])?;
 
     // It uses a dummy device, which not every kernel has. An empty bridge does as well.
     node.sh("ip link add nodelocaldns type bridge")?;
-    node.sh_per_family(|family| format!("ip address add {} dev nodelocaldns {}", dns.cluster_ip[family], family.pick("", "nodad")))?;
+    node.sh_per_family(|family| {
+        format!(
+            "ip address add {} dev nodelocaldns {}",
+            dns.cluster_ip[family],
+            family.pick("", "nodad")
+        )
+    })?;
     node.sh("ip link set nodelocaldns up")?;
     node.nft(
         "table inet cache {
@@ -27,7 +42,8 @@ fn node_local_dns_cache_takes_over_a_cluster_ip(lab: &Lab) -> Result<()> {
             chain out { type filter hook output priority raw; th dport 53 notrack; th sport 53 notrack; }
         }",
     )?;
-    lab.families().try_for_each(|family| node.serve((dns.cluster_ip[family], 53)))?;
+    lab.families()
+        .try_for_each(|family| node.serve((dns.cluster_ip[family], 53)))?;
     eventually(|| all_reach(&paths, &[node]))?;
 
     node.sh("nft delete table inet cache; ip link delete nodelocaldns")?;
@@ -51,9 +67,15 @@ fn a_sidecar_sees_the_service_address(lab: &Lab) -> Result<()> {
         let _application = pod.connect(request)?;
         let (captured, _) = sidecar.accept()?;
         let captured = SockRef::from(&captured);
-        let wanted: Option<SocketAddr> = family.pick(captured.original_dst_v4(), captured.original_dst_v6())?.as_socket();
+        let wanted: Option<SocketAddr> = family
+            .pick(captured.original_dst_v4(), captured.original_dst_v6())?
+            .as_socket();
         ensure_eq!(wanted, Some(request.to));
-        ensure_eq!(pod.answer(request.source((pod.ip[family], SIDECARS_OWN_PORT)))?.backend, backend.name);
+        ensure_eq!(
+            pod.answer(request.source((pod.ip[family], SIDECARS_OWN_PORT)))?
+                .backend,
+            backend.name
+        );
     }
     Ok(())
 }
@@ -62,7 +84,10 @@ fn a_sidecar_sees_the_service_address(lab: &Lab) -> Result<()> {
 fn a_vm_inside_a_pod_is_served(lab: &Lab) -> Result<()> {
     let pod = &lab.nodes[0].pods[0];
     let vm = lab.add_host("vm", SPARE.host(2), None)?;
-    pod.sh(format!("ip link add tap0 type veth peer name eth0 netns {}", vm.namespace()))?;
+    pod.sh(format!(
+        "ip link add tap0 type veth peer name eth0 netns {}",
+        vm.namespace()
+    ))?;
     pod.sysctl("ipv4/ip_forward", 1)?;
     pod.sysctl("ipv6/conf/all/forwarding", 1)?;
     pod.nft(r#"table inet vm { chain out { type nat hook postrouting priority srcnat; iifname "tap0" masquerade; }; }"#)?;

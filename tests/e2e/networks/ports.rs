@@ -19,7 +19,8 @@ fn from_port(client: &Host, request: Request, port: u16) -> Request {
 fn one_source_port_to_two_services_with_one_backend(lab: &Lab) -> Result<()> {
     let mut port = 20_000;
     for backend in every_kind_of_backend(lab) {
-        let [first, second] = [Service::node_port(), Service::node_port()].map(|service| service.backends(&[backend]));
+        let [first, second] = [Service::node_port(), Service::node_port()]
+            .map(|service| service.backends(&[backend]));
         let (first, second) = (lab.create(first)?, lab.create(second)?);
         for ((client, one), (_, other)) in paths(lab, &first).into_iter().zip(paths(lab, &second)) {
             port += 1;
@@ -36,7 +37,9 @@ fn one_source_port_to_two_services_with_one_backend(lab: &Lab) -> Result<()> {
         let (direct, translated) = (backend.direct(channel), service.on_cluster_ip(channel));
         for order in [[direct, translated], [translated, direct]] {
             port += 1;
-            Held::check_all(&mut Held::open_all(&order.map(|request| (client, from_port(client, request, port))))?)?;
+            Held::check_all(&mut Held::open_all(
+                &order.map(|request| (client, from_port(client, request, port))),
+            )?)?;
         }
     }
     Ok(())
@@ -47,9 +50,13 @@ fn replies_to_a_node_ports_number_get_through(lab: &Lab) -> Result<()> {
     for client in [&node.pods[0], node] {
         let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
         for channel in lab.channels() {
-            let mut held = Held::open(client, from_port(client, lab.outside.direct(channel), service.node_port))?;
+            let mut held = Held::open(
+                client,
+                from_port(client, lab.outside.direct(channel), service.node_port),
+            )?;
             ensure_eq!(held.first.backend, lab.outside.name);
-            lab.outside.reaches(service.on_node(node, channel), &[&there.pods[0]])?;
+            lab.outside
+                .reaches(service.on_node(node, channel), &[&there.pods[0]])?;
             held.check()?;
         }
     }
@@ -66,23 +73,38 @@ fn a_retried_syn_goes_to_the_same_backend(lab: &Lab) -> Result<()> {
                 table inet deaf { counter syns {}; chain syns { type filter hook input priority 0; tcp flags syn counter name syns drop; }; }")?;
         }
         let from = SocketAddr::new(client.ip[Family::of(request.to.ip())], port);
-        raw::send(client, request.to.ip(), vec![raw::syn(from, request.to)?; TRIES as usize])?;
+        raw::send(
+            client,
+            request.to.ip(),
+            vec![raw::syn(from, request.to)?; TRIES as usize],
+        )?;
         let count = |backend: &Host| {
-            let listing: Value = serde_json::from_str(&backend.sh("nft --json list counter inet deaf syns")?)?;
-            listing["nftables"][1]["counter"]["packets"].as_u64().context("no counter")
+            let listing: Value =
+                serde_json::from_str(&backend.sh("nft --json list counter inet deaf syns")?)?;
+            listing["nftables"][1]["counter"]["packets"]
+                .as_u64()
+                .context("no counter")
         };
         let counts = eventually(|| {
             let counts = [count(backends[0])?, count(backends[1])?];
-            ensure_eq!(counts[0] + counts[1], TRIES, "SYNs from {client} to {request}");
+            ensure_eq!(
+                counts[0] + counts[1],
+                TRIES,
+                "SYNs from {client} to {request}"
+            );
             Ok(counts)
         })?;
-        ensure!(counts.contains(&TRIES), "{client} to {request}: the SYNs were split {counts:?}");
+        ensure!(
+            counts.contains(&TRIES),
+            "{client} to {request}: the SYNs were split {counts:?}"
+        );
     }
     Ok(())
 }
 
 fn a_reused_port_picks_again(lab: &Lab) -> Result<()> {
-    let service = lab.create(Service::node_port().backends(&[&lab.nodes[0].pods[1], &lab.nodes[1].pods[0]]))?;
+    let service =
+        lab.create(Service::node_port().backends(&[&lab.nodes[0].pods[1], &lab.nodes[1].pods[0]]))?;
     let mut port = 20_000;
     for (client, request) in tcp_paths(lab, &service) {
         for close in [Held::finish, Held::reset] {
@@ -107,12 +129,21 @@ fn source_nat_avoids_the_nodes_own_connections(lab: &Lab) -> Result<()> {
     let service = lab.create(Service::node_port().backends(&[there]))?;
     for channel in lab.channels() {
         // All three would leave the node for the backend from one address and port.
-        let clients = [(&node.host, there.direct(channel)), (&node.pods[0], there.direct(channel)), (&lab.outside, service.on_node(node, channel))];
-        let mut held = Held::open_all(&clients.map(|(client, request)| (client, from_port(client, request, 20_000))))?;
+        let clients = [
+            (&node.host, there.direct(channel)),
+            (&node.pods[0], there.direct(channel)),
+            (&lab.outside, service.on_node(node, channel)),
+        ];
+        let mut held = Held::open_all(
+            &clients.map(|(client, request)| (client, from_port(client, request, 20_000))),
+        )?;
 
         // And the node may later want a port that a translated flow has.
         let translated = Held::open(&lab.outside, service.on_node(node, channel))?;
-        held.push(Held::open(node, there.direct(channel).source(translated.first.client))?);
+        held.push(Held::open(
+            node,
+            there.direct(channel).source(translated.first.client),
+        )?);
         held.push(translated);
         Held::check_all(&mut held)?;
     }
@@ -126,7 +157,10 @@ fn source_ports_near_exhaustion_in_tc() -> Result<()> {
 
 #[test]
 fn source_ports_near_exhaustion_in_xdp() -> Result<()> {
-    lab().stack(Stack::V6Only).flag("--xdp=native").run(fill_source_ports)
+    lab()
+        .stack(Stack::V6Only)
+        .flag("--xdp=native")
+        .run(fill_source_ports)
 }
 
 /// Opens nearly as many flows to one backend as the node's address has ports.
@@ -142,7 +176,9 @@ fn fill_source_ports(lab: &Lab) -> Result<()> {
                 let socket = UdpSocket::bind((client[family], port))?;
                 socket.set_read_timeout(Some(request.timeout))?;
                 socket.connect(request.to)?;
-                Connection::new(socket.into(), request).ask().with_context(|| format!("from {} port {port}", client[family]))?;
+                Connection::new(socket.into(), request)
+                    .ask()
+                    .with_context(|| format!("from {} port {port}", client[family]))?;
                 if port % 500 == 0 {
                     Held::check_all(&mut held)?;
                 }

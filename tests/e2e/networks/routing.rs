@@ -47,10 +47,18 @@ fn replies_leave_by_the_card_that_requests_came_in_on(lab: &Lab) -> Result<()> {
         }; }"#,
     )?;
     for policy in ["Local", "Cluster"] {
-        let service = lab.create(Service::node_port().backends(&[backend]).spec(json!({"externalTrafficPolicy": policy})))?;
+        let service = lab.create(
+            Service::node_port()
+                .backends(&[backend])
+                .spec(json!({"externalTrafficPolicy": policy})),
+        )?;
         for channel in lab.channels() {
-            lab.outside.reaches(service.on_node(node, channel), &[backend]).context(policy)?;
-            second.reaches(service.on_node_address(SPARE.host(1), channel), &[backend]).context(policy)?;
+            lab.outside
+                .reaches(service.on_node(node, channel), &[backend])
+                .context(policy)?;
+            second
+                .reaches(service.on_node_address(SPARE.host(1), channel), &[backend])
+                .context(policy)?;
         }
     }
     Ok(())
@@ -60,11 +68,18 @@ fn pods_behind_a_tunnel(lab: &Lab) -> Result<()> {
     let [here, there, _] = &lab.nodes;
     with_tunnel(here, there, || {
         for (node, other) in [(here, 2), (there, 1)] {
-            node.sh_per_family(|family| format!("ip route replace {} dev tunnel", Subnet::pods_of(other).cidr(family)))?;
+            node.sh_per_family(|family| {
+                format!(
+                    "ip route replace {} dev tunnel",
+                    Subnet::pods_of(other).cidr(family)
+                )
+            })?;
         }
         let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
         eventually(|| all_reach(&paths(lab, &service), &[&there.pods[0]]))?;
-        tcp_paths(lab, &service).iter().try_for_each(|(client, request)| client.answer(request.size(200_000)).map(drop))
+        tcp_paths(lab, &service)
+            .iter()
+            .try_for_each(|(client, request)| client.answer(request.size(200_000)).map(drop))
     })
 }
 
@@ -74,7 +89,10 @@ fn a_client_behind_a_tunnel(lab: &Lab) -> Result<()> {
     with_tunnel(node, &client, || {
         client.sh_per_family(|family| format!("ip route add {} dev tunnel", node.ip[family]))?;
         let backends = every_kind_of_backend(lab);
-        let (service, empty) = (lab.create(Service::node_port().backends(&backends))?, lab.create(Service::node_port())?);
+        let (service, empty) = (
+            lab.create(Service::node_port().backends(&backends))?,
+            lab.create(Service::node_port())?,
+        );
         for channel in lab.channels() {
             eventually(|| client.reaches(service.on_node(node, channel), &backends))?;
             client.fails(empty.on_node(node, channel), Failure::Refused)?;
@@ -101,21 +119,36 @@ fn with_tunnel(near: &Host, far: &Host, test: impl FnOnce() -> Result<()> + Send
 }
 
 fn open_tun() -> Result<File> {
-    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
+    let tun = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/net/tun")?;
     // A `struct ifreq`: the name, then the flags.
     let mut request = [0; size_of::<libc::ifreq>()];
     request[..6].copy_from_slice(b"tunnel");
-    request[libc::IFNAMSIZ..][..2].copy_from_slice(&((libc::IFF_TUN | libc::IFF_NO_PI) as u16).to_ne_bytes());
+    request[libc::IFNAMSIZ..][..2]
+        .copy_from_slice(&((libc::IFF_TUN | libc::IFF_NO_PI) as u16).to_ne_bytes());
     // SAFETY: the buffer is as large as the structure that the call reads and writes.
     let status = unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
-    ensure!(status == 0, "cannot make a tun device: {}", io::Error::last_os_error());
+    ensure!(
+        status == 0,
+        "cannot make a tun device: {}",
+        io::Error::last_os_error()
+    );
     Ok(tun)
 }
 
 fn relay(mut from: &File, mut to: &File, done: &AtomicBool) -> io::Result<()> {
     let mut packet = [0; 2048];
     while !done.load(Ordering::Relaxed) {
-        if poll(&mut [PollFd::new(from, PollFlags::IN)], Some(&Timespec { tv_sec: 0, tv_nsec: 50_000_000 }))? > 0 {
+        if poll(
+            &mut [PollFd::new(from, PollFlags::IN)],
+            Some(&Timespec {
+                tv_sec: 0,
+                tv_nsec: 50_000_000,
+            }),
+        )? > 0
+        {
             let length = from.read(&mut packet)?;
             to.write_all(&packet[..length])?;
         }

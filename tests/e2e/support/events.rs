@@ -5,10 +5,19 @@ use super::*;
 /// Waits for a Warning on the object `name` whose message has `words`, and returns all such Events.
 pub fn await_warnings(lab: &Lab, name: &str, words: &str) -> Result<Vec<Value>> {
     eventually(|| {
-        let list = lab.api()?.get(&format!("/api/v1/events?fieldSelector=type=Warning,involvedObject.name={name}"))?;
+        let list = lab.api()?.get(&format!(
+            "/api/v1/events?fieldSelector=type=Warning,involvedObject.name={name}"
+        ))?;
         let mut events = list["items"].as_array().cloned().unwrap_or_default();
-        events.retain(|event| event["message"].as_str().is_some_and(|message| message.contains(words)));
-        ensure!(!events.is_empty(), "no Warning on {name} says {words:?}: {list}");
+        events.retain(|event| {
+            event["message"]
+                .as_str()
+                .is_some_and(|message| message.contains(words))
+        });
+        ensure!(
+            !events.is_empty(),
+            "no Warning on {name} says {words:?}: {list}"
+        );
         Ok(events)
     })
 }

@@ -62,7 +62,10 @@ pub fn complaint(host: &Host, command: &mut std::process::Command) -> Result<Str
     let mut process = host.spawn("refused", command)?;
     let status = process.wait()?;
     let log = process.log()?;
-    ensure!(status.code().is_some_and(|code| code != 0) && !log.contains("panicked"), "{status}: {log}");
+    ensure!(
+        status.code().is_some_and(|code| code != 0) && !log.contains("panicked"),
+        "{status}: {log}"
+    );
     Ok(log)
 }
 
@@ -74,11 +77,16 @@ pub fn ensure_mentions(text: &str, words: &[&str]) -> Result<()> {
 
 /// Gives the outside client `count` more addresses in each family.
 pub fn many_clients(lab: &Lab, count: u32) -> Result<Vec<Addresses>> {
-    let clients: Vec<_> = (0..count).map(|number| address::LAN.host(100 + number)).collect();
+    let clients: Vec<_> = (0..count)
+        .map(|number| address::LAN.host(100 + number))
+        .collect();
     lab.outside.sh_per_family(|family| {
         // Deprecated, so that the host's first address stays its default.
         let flags = family.pick("", "nodad preferred_lft 0");
-        let lines: String = clients.iter().map(|ip| format!("address add {} dev eth0 {flags}\n", ip[family])).collect();
+        let lines: String = clients
+            .iter()
+            .map(|ip| format!("address add {} dev eth0 {flags}\n", ip[family]))
+            .collect();
         format!("ip -batch - <<END\n{lines}END")
     })?;
     Ok(clients)

@@ -12,7 +12,9 @@ pub const PORT: u16 = 8080;
 pub fn start(lab: &Lab, host: &Host) -> Result<Process> {
     let directory = lab.directory().join(format!("nginx-{host}"));
     fs::create_dir_all(&directory)?;
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};")).concat();
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path {kind};"))
+        .concat();
     let config = format!(
         "daemon off; master_process off; user root; pid nginx.pid; events {{}}
         http {{
@@ -22,7 +24,12 @@ pub fn start(lab: &Lab, host: &Host) -> Result<Process> {
         }}"
     );
     fs::write(directory.join("nginx.conf"), config)?;
-    let nginx = host.spawn("nginx", host.command("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&directory))?;
+    let nginx = host.spawn(
+        "nginx",
+        host.command("nginx")
+            .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
+            .arg(&directory),
+    )?;
     eventually(|| host.get((Ipv4Addr::LOCALHOST, 9000), "/"))?;
     Ok(nginx)
 }

@@ -5,11 +5,24 @@ use super::*;
 pub type Path<'a> = (&'a Host, Request);
 
 /// To the ClusterIP from a pod and the node, and to the NodePort from those and from outside.
-fn paths_on<'a>(lab: &'a Lab, service: &Service, channels: impl Iterator<Item = Channel>) -> Vec<Path<'a>> {
+fn paths_on<'a>(
+    lab: &'a Lab,
+    service: &Service,
+    channels: impl Iterator<Item = Channel>,
+) -> Vec<Path<'a>> {
     let node = &lab.nodes[0];
     let on_channel = |channel| {
-        let (cluster_ip, node_port) = (service.on_cluster_ip(channel), service.on_node(node, channel));
-        [(&node.pods[0], cluster_ip), (&node.host, cluster_ip), (&node.pods[0], node_port), (&node.host, node_port), (&lab.outside, node_port)]
+        let (cluster_ip, node_port) = (
+            service.on_cluster_ip(channel),
+            service.on_node(node, channel),
+        );
+        [
+            (&node.pods[0], cluster_ip),
+            (&node.host, cluster_ip),
+            (&node.pods[0], node_port),
+            (&node.host, node_port),
+            (&lab.outside, node_port),
+        ]
     };
     channels.flat_map(on_channel).collect()
 }
@@ -27,11 +40,15 @@ pub fn udp_paths<'a>(lab: &'a Lab, service: &Service) -> Vec<Path<'a>> {
 }
 
 pub fn all_reach(paths: &[Path], backends: &[&Host]) -> Result<()> {
-    paths.iter().try_for_each(|(client, request)| client.reaches(*request, backends))
+    paths
+        .iter()
+        .try_for_each(|(client, request)| client.reaches(*request, backends))
 }
 
 pub fn all_fail(paths: &[Path], failure: Failure) -> Result<()> {
-    paths.iter().try_for_each(|(client, request)| client.fails(*request, failure))
+    paths
+        .iter()
+        .try_for_each(|(client, request)| client.fails(*request, failure))
 }
 
 /// An open connection, and the answer that it must go on getting.
@@ -46,12 +63,23 @@ impl Held {
         let label = format!("the connection from {client} to {request}");
         let mut connection = client.connect(request).context(label.clone())?;
         let first = connection.ask().context(label.clone())?;
-        ensure!(first.peer == request.to, "{label} is answered from {}", first.peer);
-        Ok(Self { connection, first, label })
+        ensure!(
+            first.peer == request.to,
+            "{label} is answered from {}",
+            first.peer
+        );
+        Ok(Self {
+            connection,
+            first,
+            label,
+        })
     }
 
     pub fn open_all(paths: &[Path]) -> Result<Vec<Self>> {
-        paths.iter().map(|(client, request)| Self::open(client, *request)).collect()
+        paths
+            .iter()
+            .map(|(client, request)| Self::open(client, *request))
+            .collect()
     }
 
     /// Opens `count` connections, one after the other.
@@ -65,7 +93,12 @@ impl Held {
 
     pub fn check(&mut self) -> Result<()> {
         let answer = self.ask()?;
-        ensure!(answer == self.first, "{}: {answer:?} after {:?}", self.label, self.first);
+        ensure!(
+            answer == self.first,
+            "{}: {answer:?} after {:?}",
+            self.label,
+            self.first
+        );
         Ok(())
     }
 
@@ -83,6 +116,9 @@ impl Held {
 
     /// Closes a TCP connection with a reset.
     pub fn reset(self) -> Result<()> {
-        Ok(self.connection.socket.set_linger(Some(std::time::Duration::ZERO))?)
+        Ok(self
+            .connection
+            .socket
+            .set_linger(Some(std::time::Duration::ZERO))?)
     }
 }

@@ -2,7 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::{IpFragOffset, IpHeaders, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, PacketBuilder, PacketBuilderStep};
+use etherparse::{
+    IpFragOffset, IpHeaders, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, PacketBuilder,
+    PacketBuilderStep,
+};
 use socket2::{Domain, Type};
 
 use super::*;
@@ -12,22 +15,38 @@ const HOP_LIMIT: u8 = 64;
 /// Sends whole IP packets, in this order.
 pub fn send(host: &Host, to: IpAddr, packets: impl IntoIterator<Item = Vec<u8>>) -> Result<()> {
     let to = SocketAddr::new(to, 0);
-    let socket = host.socket(Domain::for_address(to), Type::RAW, Some(libc::IPPROTO_RAW.into()))?;
-    packets.into_iter().try_for_each(|packet| socket.send_to(&packet, &to.into()).map(drop))?;
+    let socket = host.socket(
+        Domain::for_address(to),
+        Type::RAW,
+        Some(libc::IPPROTO_RAW.into()),
+    )?;
+    packets
+        .into_iter()
+        .try_for_each(|packet| socket.send_to(&packet, &to.into()).map(drop))?;
     Ok(())
 }
 
 pub fn syn(from: SocketAddr, to: SocketAddr) -> Result<Vec<u8>> {
     let mut packet = Vec::new();
-    ip(from, to).tcp(from.port(), to.port(), 1000, 64240).syn().write(&mut packet, &[])?;
+    ip(from, to)
+        .tcp(from.port(), to.port(), 1000, 64240)
+        .syn()
+        .write(&mut packet, &[])?;
     Ok(packet)
 }
 
 /// One UDP datagram as fragments of 1,200 bytes, first to last.
-pub fn fragments(from: SocketAddr, to: SocketAddr, id: u16, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
+pub fn fragments(
+    from: SocketAddr,
+    to: SocketAddr,
+    id: u16,
+    payload: &[u8],
+) -> Result<Vec<Vec<u8>>> {
     const PIECE: usize = 1200;
     let mut whole = Vec::new();
-    ip(from, to).udp(from.port(), to.port()).write(&mut whole, payload)?;
+    ip(from, to)
+        .udp(from.port(), to.port())
+        .write(&mut whole, payload)?;
     let datagram = &whole[whole.len() - payload.len() - 8..];
     let fragment = |(index, piece): (usize, &[u8])| {
         let offset = IpFragOffset::try_new((index * PIECE / 8).try_into()?)?;
@@ -41,7 +60,8 @@ pub fn fragments(from: SocketAddr, to: SocketAddr, id: u16, payload: &[u8]) -> R
             header.to_bytes().to_vec()
         } else {
             let (mut header, _) = Ipv6Header::from_slice(&whole)?;
-            let extension = Ipv6FragmentHeader::new(IpNumber::UDP, offset, more, id.into()).to_bytes();
+            let extension =
+                Ipv6FragmentHeader::new(IpNumber::UDP, offset, more, id.into()).to_bytes();
             header.next_header = IpNumber::IPV6_FRAGMENTATION_HEADER;
             header.set_payload_length(extension.len() + piece.len())?;
             [&header.to_bytes()[..], &extension].concat()
@@ -53,8 +73,12 @@ pub fn fragments(from: SocketAddr, to: SocketAddr, id: u16, payload: &[u8]) -> R
 
 fn ip(from: SocketAddr, to: SocketAddr) -> PacketBuilderStep<IpHeaders> {
     match (from.ip(), to.ip()) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT),
-        (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT),
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT)
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT)
+        }
         _ => panic!("{from} and {to} are of two families"),
     }
 }
