@@ -3,6 +3,7 @@
 pub mod datapath;
 pub mod document;
 
+pub mod agent;
 pub mod cli;
 pub mod config;
 pub mod conntrack;

@@ -78,7 +78,7 @@ async fn serve(flags: &Flags, startup: &Startup) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::select! {
-        result = std::future::pending::<Result<()>>() => { result?; }
+        result = crate::agent::run(&startup.config) => match result? {},
         () = config::changed(flags, startup) => bail!("the --config file has changed: exiting to be restarted with it"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

@@ -1,0 +1,114 @@
+//! The running proxy: wires the source, the model, the datapath and the servers together.
+
+mod driver;
+mod engine;
+pub mod inquiry;
+mod metrics;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use prometheus_client::registry::Registry;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{JoinSet, spawn_blocking};
+
+use self::driver::Driver;
+use self::engine::Engine;
+use crate::config::{Config, Source};
+use crate::datapath::{Datapath, Programmer};
+use crate::events::{Outbox, Reporter};
+use crate::health::Health;
+use crate::http;
+use crate::source::{self, Sink, files::Files};
+use crate::takeover::Takeover;
+
+/// How long attaching waits for the Node. After that, what is pinned stands in for it.
+const NODE_WAIT: Duration = Duration::from_secs(2);
+
+/// Runs until it fails or is dropped. Either way, the programs stay attached and go on serving.
+pub async fn run(config: &Config) -> Result<Infallible> {
+    let pin_path = &config.datapath.pin_path;
+    let (sink, updates) = source::channel();
+    let (source, outbox) = open_source(config, sink).await?;
+    let takeover = Takeover::check(config)?;
+    // The lists come in while the kernel verifies the programs.
+    let mut source = JoinSet::from_iter([source]);
+    let options = config.datapath.clone();
+    let mut datapath = spawn_blocking(move || Datapath::open(&options)).await??;
+
+    let mut registry = Registry::default();
+    let programmer = Programmer::open(pin_path, &mut registry)?;
+    let repairs = programmer.drift_repairs();
+    let health = Health::new(config.sync_period);
+    let reporter = Reporter::new(outbox, &mut registry);
+    let engine = Engine::new(config, programmer, reporter, health.clone(), &mut registry);
+    let mut network = engine.network();
+    let (inquirer, inquiries) = mpsc::channel(1);
+    let (tell_attached, attached) = oneshot::channel();
+    let driver = Driver {
+        engine,
+        updates,
+        inquiries,
+        pin_path: pin_path.clone(),
+        node_name: config.node_name.clone(),
+        sync_period: config.sync_period,
+    };
+    let driver = spawn_driver(driver, attached)?;
+
+    let devices = async {
+        let _ = tokio::time::timeout(NODE_WAIT, network.changed()).await;
+        let known = network.borrow_and_update().clone();
+        let attach = move || datapath.attach(known.as_ref()).map(|()| datapath);
+        let datapath = spawn_blocking(attach).await??;
+        let _ = tell_attached.send(());
+        datapath.follow(network, config.sync_period, repairs).await
+    };
+    tokio::select! {
+        // A failure among the first two also ends the driver, with less to say.
+        biased;
+        result = devices => result,
+        Some(result) = source.join_next() => result.context("the source has crashed")?,
+        result = http::serve(config, health.clone(), registry) => result,
+        result = takeover.finish(health) => result,
+        never = inquiry::serve(pin_path, inquirer) => Ok(never),
+        result = driver => {
+            result.context("the update loop has crashed")??;
+            bail!("the source has ended")
+        }
+    }
+}
+
+async fn open_source(
+    config: &Config,
+    sink: Sink,
+) -> Result<(BoxFuture<'static, Result<Infallible>>, Option<Outbox>)> {
+    let node_name = config.node_name.clone();
+    Ok(match &config.source {
+        Source::Files(path) => (Files::open(path, &node_name)?.follow(sink).boxed(), None),
+        Source::Api { kubeconfig, master } => {
+            let client = source::api::client(kubeconfig.as_deref(), master.as_deref()).await?;
+            let outbox = Outbox::spawn(client.clone(), &node_name);
+            let watches = async move { Ok(source::api::follow(client, &node_name, sink).await) };
+            (watches.boxed(), Some(outbox))
+        }
+    })
+}
+
+/// On a thread of its own, so that a long sync delays no watch, probe or signal.
+fn spawn_driver(
+    driver: Driver,
+    attached: oneshot::Receiver<()>,
+) -> Result<oneshot::Receiver<Result<()>>> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()?;
+    let (tell_result, result) = oneshot::channel();
+    std::thread::Builder::new()
+        .name("update".to_owned())
+        .spawn(move || tell_result.send(runtime.block_on(driver.run(attached))))
+        .context("cannot start a thread")?;
+    Ok(result)
+}
