@@ -63,7 +63,7 @@ impl Filter {
     }
 }
 
-fn protocol(text: &str) -> Result<Protocol, String> {
+pub fn protocol(text: &str) -> Result<Protocol, String> {
     let choices = [
         ("tcp", Protocol::Tcp),
         ("udp", Protocol::Udp),

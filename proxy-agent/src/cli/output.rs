@@ -3,6 +3,7 @@
 use std::io::{self, BufWriter, Write};
 
 use clap::{Args, ValueEnum};
+use proxy_common::FrontendKind;
 use serde::Serialize;
 
 #[derive(Args, Clone, Copy)]
@@ -69,6 +70,16 @@ pub fn write_row<const N: usize>(
         write!(out, "{cell}{}", " ".repeat(padding))?;
     }
     Ok(())
+}
+
+/// The name that Kubernetes uses.
+pub fn frontend_type(kind: FrontendKind) -> &'static str {
+    match kind {
+        FrontendKind::ClusterIp => "ClusterIP",
+        FrontendKind::NodePort => "NodePort",
+        FrontendKind::ExternalIp => "ExternalIP",
+        FrontendKind::LoadBalancer => "LoadBalancer",
+    }
 }
 
 pub fn or_empty(value: Option<impl ToString>) -> String {

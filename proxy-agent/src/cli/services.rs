@@ -6,12 +6,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::Args;
-use proxy_common::{BackendKey, FrontendKind, ServiceId, SetKind, V4, V6};
+use proxy_common::{BackendKey, ServiceId, SetKind, V4, V6};
 use serde::Serialize;
 
 use super::Pins;
 use super::filter::{Filter, in_datapath};
-use super::output::{Output, or_empty, word};
+use super::output::{Output, frontend_type, or_empty, word};
 use crate::datapath::{PinnedMaps, StoredAddress, Table};
 use crate::plan::{Planner, PortView};
 
@@ -148,12 +148,7 @@ impl Port {
         }
         let frontend = |frontend: &crate::model::Frontend| Frontend {
             address: frontend.address,
-            r#type: match frontend.kind {
-                FrontendKind::ClusterIp => "ClusterIP",
-                FrontendKind::NodePort => "NodePort",
-                FrontendKind::ExternalIp => "ExternalIP",
-                FrontendKind::LoadBalancer => "LoadBalancer",
-            },
+            r#type: frontend_type(frontend.kind),
             local_policy: frontend.local_policy,
             restricted: frontend.restricted,
             closed: frontend.closed,

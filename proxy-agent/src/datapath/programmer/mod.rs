@@ -1,5 +1,6 @@
 //! The one writer of the Service maps: it carries out the plan, and notices others' changes.
 
+mod adopter;
 mod metrics;
 mod pinned;
 mod tallies;
@@ -13,6 +14,7 @@ use prometheus_client::registry::Registry;
 use proxy_common::{V4, V6};
 use tracing::warn;
 
+use self::adopter::Adopter;
 use self::metrics::{MeteredMaps, Metrics};
 pub use self::pinned::PinnedMaps;
 use self::tallies::{Listing, Tallies, remembered_ids};
@@ -28,6 +30,7 @@ pub struct Programmer {
     planner: Planner,
     maps: Arc<MeteredMaps>,
     tallies: Arc<Tallies>,
+    adopter: Adopter,
     failures_in_a_row: u32,
 }
 
@@ -59,6 +62,7 @@ impl Programmer {
             planner,
             maps,
             tallies,
+            adopter: Adopter::start(pin_path.to_owned()).context("cannot start a thread")?,
             failures_in_a_row: 0,
         })
     }
@@ -69,6 +73,9 @@ impl Programmer {
         changes: impl IntoIterator<Item = (ObjectName, Vec<ServicePort>)>,
     ) -> Applied {
         let applied = self.planner.apply(&*self.maps, changes);
+        for &port in &applied.began_counting {
+            self.adopter.adopt(port);
+        }
         if let Some(error) = &applied.unswept {
             warn!("stray entries are left for later: {error}");
         }

@@ -29,9 +29,9 @@ fn changes_of_objects_keep_the_maps_valid_and_end_as_a_fresh_build() {
         }
 
         let (mut fresh, mut expected) = (new_model(), State::new());
-        history
-            .into_iter()
-            .for_each(|change| drop(fresh.apply(change)));
+        for change in history {
+            fresh.apply(change);
+        }
         evaluate(&mut fresh, &mut expected);
         node.assert_holds(&Node::with(&expected).meaning());
     });

@@ -1,0 +1,18 @@
+//! Packet in, packet and verdict out: the kernel runs the real programs on the real maps.
+//! These tests need root. Each has network and mount namespaces of its own.
+
+mod kernel;
+mod network;
+mod packet;
+mod rig;
+mod service;
+
+mod capacity;
+mod errors;
+mod fragments;
+mod malformed;
+mod programmer;
+mod schedulers;
+mod state;
+mod tools;
+mod translation;
