@@ -1,5 +1,6 @@
 //! The command line: the proxy itself, and a subcommand for each tool.
 
+mod explain;
 mod filter;
 mod flows;
 mod output;
@@ -49,6 +50,8 @@ enum Command {
     Services(services::Services),
     /// List the connections that this node is translating
     Flows(flows::Flows),
+    /// Say where a connection would go, and which rule decides
+    Explain(explain::Explain),
     /// Show new connections and dropped packets as they happen
     Trace(trace::Trace),
     /// Print a script that completes this command line in a shell
@@ -70,6 +73,7 @@ impl Command {
         match self {
             Self::Services(services) => services.run(),
             Self::Flows(flows) => flows.run(),
+            Self::Explain(explain) => explain.run(),
             Self::Trace(trace) => trace.run(),
             Self::Completions { shell } => completions(shell),
         }

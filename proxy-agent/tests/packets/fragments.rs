@@ -22,7 +22,10 @@ fn long(packet: &Packet) -> Packet {
 #[track_caller]
 fn forward_in_pieces(rig: &Rig, packet: &Packet, id: u16) -> Packet {
     let pieces = packet.fragments(id, PIECE);
-    let crossed: Vec<_> = pieces.iter().map(|piece| rig.carry(piece).unwrap()).collect();
+    let crossed: Vec<_> = pieces
+        .iter()
+        .map(|piece| rig.carry(piece).unwrap())
+        .collect();
     let (source, destination) = ends_of(&crossed[0].bytes);
     let expected = packet.between(source, destination);
     for (crossed, expected) in crossed.iter().zip(expected.fragments(id, PIECE)) {
@@ -44,7 +47,10 @@ fn fragments_follow_the_first_in_both_directions() {
                 let arrived = forward_in_pieces(rig, &long(&packet), id);
                 assert_eq!(arrived.destination, REMOTE_POD.at(family, TARGET_PORT));
                 let reply = arrived.between(arrived.destination, arrived.source);
-                assert_eq!(forward_in_pieces(rig, &reply, id).ends(), (frontend, packet.source));
+                assert_eq!(
+                    forward_in_pieces(rig, &reply, id).ends(),
+                    (frontend, packet.source)
+                );
             }
         }
     });
@@ -53,13 +59,21 @@ fn fragments_follow_the_first_in_both_directions() {
 #[test]
 fn interleaved_datagrams_each_keep_their_backend() {
     everywhere(|rig, family| {
-        rig.serve(&Service::of([REMOTE_POD, REMOTE_POD.plus(1)]).by(proxy_common::Scheduler::RoundRobin));
+        rig.serve(
+            &Service::of([REMOTE_POD, REMOTE_POD.plus(1)]).by(proxy_common::Scheduler::RoundRobin),
+        );
         let datagrams = [1, 2].map(|id| {
-            let first = Packet::first(Protocol::Udp, POD.at(family, 40000 + id), CLUSTER_IP.at(family, PORT));
+            let first = Packet::first(
+                Protocol::Udp,
+                POD.at(family, 40000 + id),
+                CLUSTER_IP.at(family, PORT),
+            );
             long(&first).fragments(id, PIECE)
         });
         let backends_of = |piece: usize| {
-            datagrams.each_ref().map(|pieces| addresses_of(&rig.carry(&pieces[piece]).unwrap().bytes).1)
+            datagrams
+                .each_ref()
+                .map(|pieces| addresses_of(&rig.carry(&pieces[piece]).unwrap().bytes).1)
         };
         let backends = backends_of(0);
         assert_ne!(backends[0], backends[1]);
@@ -76,9 +90,15 @@ fn fragments_that_come_before_the_first_still_reach_the_backend() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([OTHER_POD]));
         let mut wire = rig.network.at_far_end(|| listen(family));
-        let first = Packet::first(Protocol::Udp, POD.at(family, 40000), CLUSTER_IP.at(family, PORT));
+        let first = Packet::first(
+            Protocol::Udp,
+            POD.at(family, 40000),
+            CLUSTER_IP.at(family, PORT),
+        );
         let pieces = long(&first).fragments(9, PIECE);
-        let expected = long(&first).between(first.source, OTHER_POD.at(family, TARGET_PORT)).fragments(9, PIECE);
+        let expected = long(&first)
+            .between(first.source, OTHER_POD.at(family, TARGET_PORT))
+            .fragments(9, PIECE);
 
         for early in [3, 1] {
             assert_eq!(rig.carry(&pieces[early]).unwrap().bytes, pieces[early]);
@@ -89,7 +109,9 @@ fn fragments_that_come_before_the_first_still_reach_the_backend() {
         let mut missing = vec![aged(&expected[1], 1), aged(&expected[3], 1)];
         while !missing.is_empty() {
             let mut packet = [0; 2048];
-            let length = wire.read(&mut packet).expect("a held fragment was never sent");
+            let length = wire
+                .read(&mut packet)
+                .expect("a held fragment was never sent");
             missing.retain(|piece| *piece != packet[..length]);
         }
     });
@@ -97,9 +119,15 @@ fn fragments_that_come_before_the_first_still_reach_the_backend() {
 
 /// Receives every packet of this family in the namespace.
 fn listen(family: Family) -> Socket {
-    let ether_type = if family == Family::V4 { libc::ETH_P_IP } else { libc::ETH_P_IPV6 };
+    let ether_type = if family == Family::V4 {
+        libc::ETH_P_IP
+    } else {
+        libc::ETH_P_IPV6
+    };
     let protocol = i32::from((ether_type as u16).to_be());
     let socket = Socket::new(Domain::PACKET, Type::DGRAM, Some(protocol.into())).unwrap();
-    socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+    socket
+        .set_read_timeout(Some(Duration::from_secs(20)))
+        .unwrap();
     socket
 }

@@ -39,7 +39,12 @@ struct Attr {
 }
 
 /// Fails for a frame that the kernel would not give to a program.
-pub fn run(program: &OwnedFd, hook: Hook, device: Device, frame: &[u8]) -> io::Result<(Verdict, Vec<u8>)> {
+pub fn run(
+    program: &OwnedFd,
+    hook: Hook,
+    device: Device,
+    frame: &[u8],
+) -> io::Result<(Verdict, Vec<u8>)> {
     const PROG_TEST_RUN: libc::c_int = 10;
     let index = device.index();
     // The leading words of `xdp_md` or `__sk_buff`.
@@ -60,7 +65,15 @@ pub fn run(program: &OwnedFd, hook: Hook, device: Device, frame: &[u8]) -> io::R
         ..Attr::default()
     };
     // SAFETY: each address in `attr` is valid for the size that goes with it.
-    if unsafe { libc::syscall(libc::SYS_bpf, PROG_TEST_RUN, &raw mut attr, size_of::<Attr>()) } != 0 {
+    if unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            PROG_TEST_RUN,
+            &raw mut attr,
+            size_of::<Attr>(),
+        )
+    } != 0
+    {
         return Err(io::Error::last_os_error());
     }
     out.truncate(attr.size_out as usize);

@@ -13,7 +13,10 @@ use crate::translation::ways;
 
 fn drops(rig: &Rig) -> u64 {
     let counters = proxy_agent::datapath::read_counters(&rig.network.pin_path).unwrap();
-    Counter::DROPS.iter().map(|&(reason, _)| counters.get(reason)).sum()
+    Counter::DROPS
+        .iter()
+        .map(|&(reason, _)| counters.get(reason))
+        .sum()
 }
 
 #[track_caller]
@@ -55,12 +58,18 @@ fn traffic_for_no_service_is_left_byte_for_byte() {
             GATEWAY.at(family, NODE_PORT),
             POD.at(family, TARGET_PORT),
         ];
-        let firsts = near_misses.map(|to| PROTOCOLS.map(|protocol| Packet::first(protocol, client, to)));
+        let firsts =
+            near_misses.map(|to| PROTOCOLS.map(|protocol| Packet::first(protocol, client, to)));
         let mut packets: Vec<_> = firsts.iter().flatten().map(Packet::bytes).collect();
         // Only a bare SYN opens a flow: a reply may arrive on a NodePort's number.
         let syn = Packet::first(Protocol::Tcp, client, NODE.at(family, NODE_PORT));
-        packets.extend([SYN | ACK, ACK, FIN | ACK, RST, SYN | RST, 0].map(|flags| syn.then(flags, 0).bytes()));
-        packets.push(syn.answer().error(IcmpError::PortUnreachable, client.ip(), 128));
+        packets.extend(
+            [SYN | ACK, ACK, FIN | ACK, RST, SYN | RST, 0].map(|flags| syn.then(flags, 0).bytes()),
+        );
+        packets.push(
+            syn.answer()
+                .error(IcmpError::PortUnreachable, client.ip(), 128),
+        );
         packets.extend(firsts[0][1].carrying([7; 100]).fragments(1, 64));
 
         rig.counting(Counter::FlowsOpened, 0, || {
@@ -102,7 +111,9 @@ fn every_truncation_is_untouched_or_counted() {
                     let (cut, before) = (&whole[..length], drops(rig));
                     match rig.run(hook, Device::Uplink, cut) {
                         Ok((Verdict::Drop, _)) => assert_eq!(drops(rig), before + 1),
-                        Ok(outcome) => assert_eq!(outcome, (Verdict::Pass, cut.to_vec()), "{hook:?}"),
+                        Ok(outcome) => {
+                            assert_eq!(outcome, (Verdict::Pass, cut.to_vec()), "{hook:?}")
+                        }
                         // Newer kernels refuse to test with less than an IP header.
                         Err(error) => assert!(length < shortest, "{length} bytes: {error}"),
                     }
@@ -118,7 +129,11 @@ fn a_packet_that_ends_within_its_transport_header_opens_no_flow() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([REMOTE_POD]));
         let [_, (client, frontend)] = ways(family, 40000);
-        let (header_len, length_at, counted) = if family == Family::V4 { (20, 2, 20) } else { (40, 4, 0) };
+        let (header_len, length_at, counted) = if family == Family::V4 {
+            (20, 2, 20)
+        } else {
+            (40, 4, 0)
+        };
         for (protocol, needed) in PROTOCOLS.into_iter().zip([20, 8, 16]) {
             for kept in 0..needed {
                 let mut padded = Packet::first(protocol, client, frontend).bytes();
@@ -153,11 +168,18 @@ fn a_mutated_packet_is_untouched_or_counted_or_still_a_packet() {
             if drops(rig) > before || (verdict, out) == (Verdict::Pass, mutant) {
                 continue;
             }
-            assert_ne!(verdict, Verdict::Drop, "{hook:?} did not count {mutant:02x?}");
+            assert_ne!(
+                verdict,
+                Verdict::Drop,
+                "{hook:?} did not count {mutant:02x?}"
+            );
             assert_only_translated(mutant, out);
             translated += 1;
         }
-        assert!(translated > 200, "only {translated} mutants got past the parser");
+        assert!(
+            translated > 200,
+            "only {translated} mutants got past the parser"
+        );
     });
 }
 
@@ -165,11 +187,16 @@ fn a_mutated_packet_is_untouched_or_counted_or_still_a_packet() {
 #[track_caller]
 fn assert_only_translated(before: &[u8], after: &[u8]) {
     assert_eq!(before.len(), after.len(), "{before:02x?}");
-    let (ip, _) = LaxIpSlice::from_slice(before).unwrap_or_else(|error| panic!("{error}: {before:02x?}"));
+    let (ip, _) =
+        LaxIpSlice::from_slice(before).unwrap_or_else(|error| panic!("{error}: {before:02x?}"));
     let content = ip.payload();
     assert!(!content.incomplete, "{before:02x?}");
     let start = content.payload.as_ptr().addr() - before.as_ptr().addr();
-    let in_ip = if ip.source_addr().is_ipv4() { [8..9, 10..20] } else { [7..8, 8..40] };
+    let in_ip = if ip.source_addr().is_ipv4() {
+        [8..9, 10..20]
+    } else {
+        [7..8, 8..40]
+    };
     let in_content = match content.ip_number {
         IpNumber::TCP => [0..4, 16..18],
         IpNumber::UDP => [0..4, 6..8],
@@ -179,7 +206,12 @@ fn assert_only_translated(before: &[u8], after: &[u8]) {
     };
     for at in (0..before.len()).filter(|&at| before[at] != after[at]) {
         let may_change = in_ip.iter().any(|range| range.contains(&at))
-            || in_content.iter().any(|range| range.contains(&at.wrapping_sub(start)));
-        assert!(may_change, "byte {at} of {before:02x?} changed: {after:02x?}");
+            || in_content
+                .iter()
+                .any(|range| range.contains(&at.wrapping_sub(start)));
+        assert!(
+            may_change,
+            "byte {at} of {before:02x?} changed: {after:02x?}"
+        );
     }
 }

@@ -104,7 +104,14 @@ impl Network {
         let (far, near) = (new_namespace(), new_namespace());
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         mount(NONE, "/", NONE, MsFlags::MS_PRIVATE | MsFlags::MS_REC, NONE).unwrap();
-        mount(Some("bpf"), "/sys/fs/bpf", Some("bpf"), MsFlags::empty(), NONE).unwrap();
+        mount(
+            Some("bpf"),
+            "/sys/fs/bpf",
+            Some("bpf"),
+            MsFlags::empty(),
+            NONE,
+        )
+        .unwrap();
         for (sysctl, value) in [
             ("ipv4/ip_forward", "1"),
             ("ipv6/conf/all/forwarding", "1"),
@@ -113,8 +120,14 @@ impl Network {
             fs::write(format!("/proc/sys/net/{sysctl}"), value).unwrap();
         }
         let pin_path = "/sys/fs/bpf/ebpf-proxy".into();
-        let network = Self { pin_path, near, far };
-        Device::ALL.into_iter().for_each(|device| network.add(device));
+        let network = Self {
+            pin_path,
+            near,
+            far,
+        };
+        Device::ALL
+            .into_iter()
+            .for_each(|device| network.add(device));
         ip("link set lo up");
         for family in Family::ALL {
             ip(&format!("route add default via {}", GATEWAY.ip(family)));
@@ -132,7 +145,11 @@ impl Network {
 
     fn add(&self, device: Device) {
         let text = |mac: [u8; 6]| mac.map(|byte| format!("{byte:02x}")).join(":");
-        let (index, mac, far_mac) = (device.index(), text(device.mac()), text(device.neighbour_mac()));
+        let (index, mac, far_mac) = (
+            device.index(),
+            text(device.mac()),
+            text(device.neighbour_mac()),
+        );
         let far = format!("/proc/{}/fd/{}", process::id(), self.far.as_raw_fd());
         ip(&format!(
             "link add {device:?} index {index} address {mac} up type veth \
@@ -154,7 +171,11 @@ impl Network {
 
 /// Runs `ip` commands, one to a line.
 pub fn ip(commands: &str) {
-    let mut ip = Command::new("ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+    let mut ip = Command::new("ip")
+        .args(["-batch", "-"])
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
     writeln!(ip.stdin.take().unwrap(), "{commands}").unwrap();
     assert!(ip.wait().unwrap().success(), "{commands}");
 }

@@ -36,9 +36,17 @@ pub struct Packet {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body {
-    Tcp { flags: u8, sequence: u32, acknowledged: u32 },
-    Udp { checksummed: bool },
-    Sctp { chunk: u8 },
+    Tcp {
+        flags: u8,
+        sequence: u32,
+        acknowledged: u32,
+    },
+    Udp {
+        checksummed: bool,
+    },
+    Sctp {
+        chunk: u8,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -70,7 +78,9 @@ impl Packet {
     pub fn answer(&self) -> Self {
         let body = match self.body {
             Body::Tcp { .. } => Body::tcp(SYN | ACK, 5_000_000),
-            Body::Sctp { .. } => Body::Sctp { chunk: SCTP_INIT_ACK },
+            Body::Sctp { .. } => Body::Sctp {
+                chunk: SCTP_INIT_ACK,
+            },
             udp => udp,
         };
         Self {
@@ -88,7 +98,10 @@ impl Packet {
     }
 
     pub fn with(&self, body: Body) -> Self {
-        Self { body, ..self.clone() }
+        Self {
+            body,
+            ..self.clone()
+        }
     }
 
     pub fn carrying(&self, payload: impl IntoIterator<Item = u8>) -> Self {
@@ -141,12 +154,20 @@ impl Packet {
         let bytes5to8 = u32::from(mtu).to_be_bytes();
         let (protocol, header) = match (sender, self.source.ip()) {
             (IpAddr::V6(from), IpAddr::V6(to)) => {
-                let kind = Icmpv6Type::Unknown { type_u8, code_u8, bytes5to8 };
+                let kind = Icmpv6Type::Unknown {
+                    type_u8,
+                    code_u8,
+                    bytes5to8,
+                };
                 let header = Icmpv6Header::with_checksum(kind, from.octets(), to.octets(), &quote);
                 (IpNumber::IPV6_ICMP, header.unwrap().to_bytes().to_vec())
             }
             _ => {
-                let kind = Icmpv4Type::Unknown { type_u8, code_u8, bytes5to8 };
+                let kind = Icmpv4Type::Unknown {
+                    type_u8,
+                    code_u8,
+                    bytes5to8,
+                };
                 let header = Icmpv4Header::with_checksum(kind, &quote);
                 (IpNumber::ICMP, header.to_bytes().to_vec())
             }
@@ -176,22 +197,35 @@ impl Packet {
     }
 
     fn transport(&self) -> Vec<u8> {
-        let (from, to, payload) = (self.source.port(), self.destination.port(), &self.payload[..]);
+        let (from, to, payload) = (
+            self.source.port(),
+            self.destination.port(),
+            &self.payload[..],
+        );
         macro_rules! checksum {
             ($header:expr) => {
                 match (self.source.ip(), self.destination.ip()) {
-                    (IpAddr::V4(a), IpAddr::V4(b)) => $header.calc_checksum_ipv4_raw(a.octets(), b.octets(), payload),
-                    (IpAddr::V6(a), IpAddr::V6(b)) => $header.calc_checksum_ipv6_raw(a.octets(), b.octets(), payload),
+                    (IpAddr::V4(a), IpAddr::V4(b)) => {
+                        $header.calc_checksum_ipv4_raw(a.octets(), b.octets(), payload)
+                    }
+                    (IpAddr::V6(a), IpAddr::V6(b)) => {
+                        $header.calc_checksum_ipv6_raw(a.octets(), b.octets(), payload)
+                    }
                     _ => panic!("two families: {self:?}"),
                 }
                 .unwrap()
             };
         }
         match self.body {
-            Body::Tcp { flags, sequence, acknowledged } => {
+            Body::Tcp {
+                flags,
+                sequence,
+                acknowledged,
+            } => {
                 let window = if flags & RST == 0 { 4096 } else { 0 };
                 let mut header = TcpHeader::new(from, to, sequence, window);
-                [header.fin, header.syn, header.rst, header.ack] = [FIN, SYN, RST, ACK].map(|flag| flags & flag != 0);
+                [header.fin, header.syn, header.rst, header.ack] =
+                    [FIN, SYN, RST, ACK].map(|flag| flags & flag != 0);
                 header.acknowledgment_number = acknowledged;
                 header.checksum = checksum!(header);
                 [&header.to_bytes()[..], payload].concat()
@@ -204,10 +238,15 @@ impl Packet {
                 [&header.to_bytes()[..], payload].concat()
             }
             Body::Sctp { chunk } => {
-                let tag = if chunk == SCTP_INIT { [0; 4] } else { [1, 2, 3, 4] };
+                let tag = if chunk == SCTP_INIT {
+                    [0; 4]
+                } else {
+                    [1, 2, 3, 4]
+                };
                 let length = (4 + payload.len() as u16).to_be_bytes();
                 let (from, to) = (from.to_be_bytes(), to.to_be_bytes());
-                let mut bytes = [&from[..], &to, &tag, &[0; 4], &[chunk, 0], &length, payload].concat();
+                let mut bytes =
+                    [&from[..], &to, &tag, &[0; 4], &[chunk, 0], &length, payload].concat();
                 bytes.resize(bytes.len().next_multiple_of(4), 0);
                 let crc = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI).checksum(&bytes);
                 bytes[8..12].copy_from_slice(&crc.to_le_bytes());
@@ -219,7 +258,11 @@ impl Packet {
 
 impl Body {
     pub fn tcp(flags: u8, sequence: u32) -> Self {
-        Self::Tcp { flags, sequence, acknowledged: 0 }
+        Self::Tcp {
+            flags,
+            sequence,
+            acknowledged: 0,
+        }
     }
 }
 
@@ -237,11 +280,24 @@ impl Envelope<'_> {
         match (self.source, self.destination) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
                 const NO_OPERATION: u8 = 1;
-                let mut header = Ipv4Header::new(0, self.hop_limit, self.protocol, source.octets(), destination.octets()).unwrap();
-                header.options = vec![NO_OPERATION; 4 * self.extensions.len()][..].try_into().unwrap();
+                let mut header = Ipv4Header::new(
+                    0,
+                    self.hop_limit,
+                    self.protocol,
+                    source.octets(),
+                    destination.octets(),
+                )
+                .unwrap();
+                header.options = vec![NO_OPERATION; 4 * self.extensions.len()][..]
+                    .try_into()
+                    .unwrap();
                 header.set_payload_len(content.len()).unwrap();
                 if let Some((id, offset, more)) = fragment {
-                    (header.identification, header.dont_fragment, header.more_fragments) = (id, false, more);
+                    (
+                        header.identification,
+                        header.dont_fragment,
+                        header.more_fragments,
+                    ) = (id, false, more);
                     header.fragment_offset = IpFragOffset::try_new(offset).unwrap();
                 }
                 header.header_checksum = header.calc_header_checksum();
@@ -251,7 +307,13 @@ impl Envelope<'_> {
                 let (mut next, mut rest) = (self.protocol.0, content.to_vec());
                 if let Some((id, offset, more)) = fragment {
                     let position = (offset << 3 | u16::from(more)).to_be_bytes();
-                    rest = [&[next, 0][..], &position, &u32::from(id).to_be_bytes(), &rest].concat();
+                    rest = [
+                        &[next, 0][..],
+                        &position,
+                        &u32::from(id).to_be_bytes(),
+                        &rest,
+                    ]
+                    .concat();
                     next = FRAGMENT;
                 }
                 // Zeros are padding in an options header, and no segments left in a routing header.
@@ -282,7 +344,10 @@ pub fn addresses_of(bytes: &[u8]) -> (IpAddr, IpAddr) {
 pub fn ends_of(bytes: &[u8]) -> (SocketAddr, SocketAddr) {
     let (ip, _) = LaxIpSlice::from_slice(bytes).unwrap();
     let port = |at: usize| u16::from_be_bytes(ip.payload().payload[at..at + 2].try_into().unwrap());
-    ((ip.source_addr(), port(0)).into(), (ip.destination_addr(), port(2)).into())
+    (
+        (ip.source_addr(), port(0)).into(),
+        (ip.destination_addr(), port(2)).into(),
+    )
 }
 
 /// The same packet after `hops` routers.

@@ -41,15 +41,27 @@ fn entries(rig: &Rig, map: &str) -> Vec<serde_json::Value> {
 fn a_restart_writes_nothing_and_reuses_no_id_that_a_flow_holds() {
     let rig = Rig::new(|_| {});
     rig.serve(&rich());
-    rig.serve(&Service { number: 1, ..Service::of([REMOTE_POD]) });
-    let (client, frontend) = (POD.at(Family::V6, 40000), CLUSTER_IP.plus(1).at(Family::V6, PORT));
+    rig.serve(&Service {
+        number: 1,
+        ..Service::of([REMOTE_POD])
+    });
+    let (client, frontend) = (
+        POD.at(Family::V6, 40000),
+        CLUSTER_IP.plus(1).at(Family::V6, PORT),
+    );
     rig.forward(&Packet::first(Protocol::Sctp, client, frontend));
     rig.delete(1);
 
     *rig.programmer() = Programmer::open(&rig.network.pin_path, &mut Registry::default()).unwrap();
     assert_eq!(rig.programmer().services(), [name(0)]);
-    assert_eq!(rig.programmer().apply([(name(0), rich().ports())]).writes, 0);
-    rig.serve(&Service { number: 2, ..rich() });
+    assert_eq!(
+        rig.programmer().apply([(name(0), rich().ports())]).writes,
+        0
+    );
+    rig.serve(&Service {
+        number: 2,
+        ..rich()
+    });
     assert!(rig.json("flows")[0]["service"].is_null());
 }
 
@@ -59,28 +71,48 @@ fn an_entry_deleted_from_any_map_is_repaired_and_counted() {
     rig.serve(&rich());
     check_for_drift(&rig);
     assert_eq!(metric(&rig, "ebpf_proxy_drift_repairs_total"), 0);
-    for map in ["frontends_v4", "services", "slots_v6", "maglev", "members_v4", "source_ranges_v6", "names"] {
+    for map in [
+        "frontends_v4",
+        "services",
+        "slots_v6",
+        "maglev",
+        "members_v4",
+        "source_ranges_v6",
+        "names",
+    ] {
         let before = entries(&rig, map);
         let key: Vec<String> = serde_json::from_value(before[0]["key"].clone()).unwrap();
-        rig.shell(&format!("bpftool map delete pinned $PINS/{map} key {}", key.join(" ")));
+        rig.shell(&format!(
+            "bpftool map delete pinned $PINS/{map} key {}",
+            key.join(" ")
+        ));
 
         let repairs = metric(&rig, "ebpf_proxy_drift_repairs_total");
         check_for_drift(&rig);
-        assert!(metric(&rig, "ebpf_proxy_drift_repairs_total") > repairs, "{map}");
+        assert!(
+            metric(&rig, "ebpf_proxy_drift_repairs_total") > repairs,
+            "{map}"
+        );
         assert_eq!(rig.programmer().owed(), [name(0)], "{map}");
         rig.serve(&rich());
         assert_eq!(entries(&rig, map).len(), before.len(), "{map}");
 
         let repairs = metric(&rig, "ebpf_proxy_drift_repairs_total");
         check_for_drift(&rig);
-        assert_eq!(metric(&rig, "ebpf_proxy_drift_repairs_total"), repairs, "{map}");
+        assert_eq!(
+            metric(&rig, "ebpf_proxy_drift_repairs_total"),
+            repairs,
+            "{map}"
+        );
     }
 }
 
 #[test]
 fn an_entry_that_is_not_valid_is_deleted() {
     let rig = Rig::new(|_| {});
-    rig.shell("bpftool map update pinned $PINS/frontends_v4 key 10 0 0 1 80 0 99 0 value 1 0 0 0 9 9 9 9");
+    rig.shell(
+        "bpftool map update pinned $PINS/frontends_v4 key 10 0 0 1 80 0 99 0 value 1 0 0 0 9 9 9 9",
+    );
     check_for_drift(&rig);
     assert_eq!(metric(&rig, "ebpf_proxy_drift_repairs_total"), 1);
     assert_eq!(entries(&rig, "frontends_v4").len(), 0);
@@ -90,25 +122,50 @@ fn an_entry_that_is_not_valid_is_deleted() {
 fn a_full_table_names_its_flag_and_spares_what_is_there() {
     let rig = Rig::new(|options| options.limits.endpoints = 16);
     rig.serve(&Service::of([REMOTE_POD]));
-    let large = Service { number: 1, ..Service::of((0..20).map(|number| REMOTE_POD.plus(number))) };
+    let large = Service {
+        number: 1,
+        ..Service::of((0..20).map(|number| REMOTE_POD.plus(number)))
+    };
     let failures = rig.programmer().apply([(name(1), large.ports())]).failures;
-    assert_eq!(failures[0].1.to_string(), "the map slots_v4 is full: raise --max-endpoints");
-    assert_ne!(metric(&rig, r#"ebpf_proxy_map_full_total{map="slots_v4",flag="--max-endpoints"}"#), 0);
+    assert_eq!(
+        failures[0].1.to_string(),
+        "the map slots_v4 is full: raise --max-endpoints"
+    );
+    assert_ne!(
+        metric(
+            &rig,
+            r#"ebpf_proxy_map_full_total{map="slots_v4",flag="--max-endpoints"}"#
+        ),
+        0
+    );
     assert_eq!(rig.programmer().owed(), [name(1)]);
 
-    rig.serve(&Service { number: 2, ..Service::of([REMOTE_POD]) });
+    rig.serve(&Service {
+        number: 2,
+        ..Service::of([REMOTE_POD])
+    });
     for number in [0, 2] {
-        rig.connect(POD.at(Family::V4, 40000), CLUSTER_IP.plus(number).at(Family::V4, PORT));
+        rig.connect(
+            POD.at(Family::V4, 40000),
+            CLUSTER_IP.plus(number).at(Family::V4, PORT),
+        );
     }
     check_for_drift(&rig);
-    assert_eq!(metric(&rig, r#"ebpf_proxy_map_capacity{map="slots_v4""#), 16);
-    assert_eq!(metric(&rig, r#"ebpf_proxy_map_entries{map="slots_v4""#), entries(&rig, "slots_v4").len() as u64);
+    assert_eq!(
+        metric(&rig, r#"ebpf_proxy_map_capacity{map="slots_v4""#),
+        16
+    );
+    assert_eq!(
+        metric(&rig, r#"ebpf_proxy_map_entries{map="slots_v4""#),
+        entries(&rig, "slots_v4").len() as u64
+    );
 }
 
 #[test]
 fn counts_go_with_their_backends_but_not_while_connections_are_open() {
     let rig = &Rig::new(|_| {});
-    let counting = |backends: &[Host]| Service::of(backends.iter().copied()).by(Scheduler::LeastConnections);
+    let counting =
+        |backends: &[Host]| Service::of(backends.iter().copied()).by(Scheduler::LeastConnections);
     let connect = |port| rig.connect(POD.at(Family::V4, port), CLUSTER_IP.at(Family::V4, PORT));
     let counts_after_check = || {
         check_for_drift(rig);
@@ -124,7 +181,13 @@ fn counts_go_with_their_backends_but_not_while_connections_are_open() {
     connect(40001);
     rig.serve(&Service::of([POD, OTHER_POD]).by(Scheduler::RoundRobin));
     connect(40002);
-    assert_eq!((counts_after_check(), entries(rig, "cursors").len()), (1, 1));
+    assert_eq!(
+        (counts_after_check(), entries(rig, "cursors").len()),
+        (1, 1)
+    );
     rig.delete(0);
-    assert_eq!((counts_after_check(), entries(rig, "cursors").len()), (0, 0));
+    assert_eq!(
+        (counts_after_check(), entries(rig, "cursors").len()),
+        (0, 0)
+    );
 }

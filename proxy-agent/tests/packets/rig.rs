@@ -73,7 +73,11 @@ pub fn frame(hook: Hook, device: Device, packet: &[u8]) -> Vec<u8> {
         Hook::Egress => [device.neighbour_mac(), device.mac()],
         Hook::Ingress | Hook::Xdp => [device.mac(), device.neighbour_mac()],
     };
-    let ether_type = if packet[0] >> 4 == 4 { [0x08, 0x00] } else { [0x86, 0xdd] };
+    let ether_type = if packet[0] >> 4 == 4 {
+        [0x08, 0x00]
+    } else {
+        [0x86, 0xdd]
+    };
     [macs.as_flattened(), &ether_type, packet].concat()
 }
 
@@ -86,7 +90,9 @@ impl Rig {
             xdp: XdpMode::Off,
             loopback_fallback: false,
             masquerade_all: false,
-            pod_detection: PodDetection::ClusterCidr(POD_RANGES.map(|range| range.parse().unwrap()).into()),
+            pod_detection: PodDetection::ClusterCidr(
+                POD_RANGES.map(|range| range.parse().unwrap()).into(),
+            ),
             node_port_addresses: NodePortAddresses::All,
             localhost_node_ports: false,
             timeouts: Timeouts::DEFAULT,
@@ -103,11 +109,19 @@ impl Rig {
         let has_xdp = options.xdp != XdpMode::Off;
         let programs = [Program::TcIngress, Program::TcEgress].into_iter();
         let programs = programs.chain(has_xdp.then_some(Program::Xdp));
-        let mut load = |program| datapath.program(program).unwrap().try_clone_to_owned().unwrap();
+        let mut load = |program| {
+            datapath
+                .program(program)
+                .unwrap()
+                .try_clone_to_owned()
+                .unwrap()
+        };
         let mut registry = Registry::default();
         Self {
             programs: programs.map(&mut load).collect(),
-            programmer: Programmer::open(&options.pin_path, &mut registry).unwrap().into(),
+            programmer: Programmer::open(&options.pin_path, &mut registry)
+                .unwrap()
+                .into(),
             registry,
             network,
             has_xdp,
@@ -119,12 +133,19 @@ impl Rig {
     }
 
     pub fn serve(&self, service: &Service) {
-        let applied = self.programmer().apply([(name(service.number), service.ports())]);
+        let applied = self
+            .programmer()
+            .apply([(name(service.number), service.ports())]);
         assert!(applied.failures.is_empty(), "{applied:?}");
     }
 
     pub fn delete(&self, number: u16) {
-        assert!(self.programmer().apply([(name(number), Vec::new())]).failures.is_empty());
+        assert!(
+            self.programmer()
+                .apply([(name(number), Vec::new())])
+                .failures
+                .is_empty()
+        );
     }
 
     pub fn count(&self, counter: Counter) -> u64 {
@@ -148,7 +169,12 @@ impl Rig {
         &[Hook::Ingress, Hook::Egress, Hook::Xdp][..self.programs.len()]
     }
 
-    pub fn run(&self, hook: Hook, device: Device, frame: &[u8]) -> std::io::Result<(Verdict, Vec<u8>)> {
+    pub fn run(
+        &self,
+        hook: Hook,
+        device: Device,
+        frame: &[u8],
+    ) -> std::io::Result<(Verdict, Vec<u8>)> {
         kernel::run(&self.programs[hook as usize], hook, device, frame)
     }
 
@@ -160,7 +186,9 @@ impl Rig {
         for hook in xdp.into_iter().chain([Hook::Ingress, Hook::Egress]) {
             let exit = Device::towards(addresses_of(&bytes).1);
             let device = if hook == Hook::Egress { exit } else { entry };
-            let (verdict, out) = self.run(hook, device, &frame(hook, device, &bytes)).unwrap();
+            let (verdict, out) = self
+                .run(hook, device, &frame(hook, device, &bytes))
+                .unwrap();
             if hook == Hook::Xdp && verdict == Verdict::Send {
                 assert_eq!(out[..12], [entry.neighbour_mac(), entry.mac()].concat());
             }
@@ -168,10 +196,18 @@ impl Rig {
             match verdict {
                 Verdict::Pass => {}
                 Verdict::Drop => return None,
-                Verdict::Send => return Some(Crossed { bytes, sent_by: Some(hook) }),
+                Verdict::Send => {
+                    return Some(Crossed {
+                        bytes,
+                        sent_by: Some(hook),
+                    });
+                }
             }
         }
-        Some(Crossed { bytes, sent_by: None })
+        Some(Crossed {
+            bytes,
+            sent_by: None,
+        })
     }
 
     /// Carries a packet, checks that only its ends and checksums changed, and returns it as it left.
@@ -181,7 +217,11 @@ impl Rig {
         let (source, destination) = ends_of(&crossed.bytes);
         let mut expected = packet.between(source, destination);
         expected.hop_limit -= crossed.hops();
-        assert_eq!(crossed.bytes, expected.bytes(), "{packet:?} to {expected:?}");
+        assert_eq!(
+            crossed.bytes,
+            expected.bytes(),
+            "{packet:?} to {expected:?}"
+        );
         Some(expected)
     }
 
@@ -196,7 +236,10 @@ impl Rig {
     #[track_caller]
     pub fn exchange(&self, first: &Packet) -> Packet {
         let arrived = self.forward(first);
-        assert_eq!(self.forward(&arrived.answer()).ends(), (first.destination, first.source));
+        assert_eq!(
+            self.forward(&arrived.answer()).ends(),
+            (first.destination, first.source)
+        );
         arrived
     }
 

@@ -21,7 +21,11 @@ fn weighted(scheduler: Scheduler, weights: &[u16]) -> Service {
 }
 
 fn pick(rig: &Rig, family: Family, client: Host, port: u16) -> IpAddr {
-    let syn = Packet::first(Protocol::Tcp, client.at(family, port), NODE.at(family, NODE_PORT));
+    let syn = Packet::first(
+        Protocol::Tcp,
+        client.at(family, port),
+        NODE.at(family, NODE_PORT),
+    );
     rig.forward(&syn).destination.ip()
 }
 
@@ -32,7 +36,9 @@ fn picks(rig: &Rig, family: Family, ports: Range<u16>) -> Vec<IpAddr> {
 /// How often each backend was picked, in the order of their addresses.
 fn tally(picks: &[IpAddr]) -> Vec<usize> {
     let mut tally = BTreeMap::new();
-    picks.iter().for_each(|pick| *tally.entry(pick).or_default() += 1);
+    picks
+        .iter()
+        .for_each(|pick| *tally.entry(pick).or_default() += 1);
     tally.into_values().collect()
 }
 
@@ -46,7 +52,10 @@ fn random_spreads() {
         rig.serve(&weighted(Scheduler::Random, &[1; 4]));
         let tally = tally(&picks(rig, family, 10000..12000));
         // The bounds are more than seven standard deviations away.
-        assert!(tally.len() == 4 && tally.iter().all(|count| (350..650).contains(count)), "{tally:?}");
+        assert!(
+            tally.len() == 4 && tally.iter().all(|count| (350..650).contains(count)),
+            "{tally:?}"
+        );
     });
 }
 
@@ -55,7 +64,8 @@ fn rr_is_exact_across_threads() {
     everywhere(|rig, family| {
         rig.serve(&weighted(Scheduler::RoundRobin, &[1; 7]));
         let picks = std::thread::scope(|scope| {
-            let threads = [10000, 11000, 12000, 13000].map(|from| scope.spawn(move || picks(rig, family, from..from + 700)));
+            let threads = [10000, 11000, 12000, 13000]
+                .map(|from| scope.spawn(move || picks(rig, family, from..from + 700)));
             threads.map(|thread| thread.join().unwrap()).concat()
         });
         assert_eq!(tally(&picks), [400; 7]);
@@ -65,12 +75,18 @@ fn rr_is_exact_across_threads() {
 #[test]
 fn wrr_is_exact_in_every_round_and_interleaves() {
     everywhere(|rig, family| {
-        rig.serve(&weighted(Scheduler::WeightedRoundRobin, &[100, 200, 300, 400]));
+        rig.serve(&weighted(
+            Scheduler::WeightedRoundRobin,
+            &[100, 200, 300, 400],
+        ));
         let picks = picks(rig, family, 10000..10100);
         for round in picks.windows(10) {
             assert_eq!(tally(round), [1, 2, 3, 4]);
         }
-        assert!(picks.windows(3).all(|run| tally(run).len() > 1), "{picks:?}");
+        assert!(
+            picks.windows(3).all(|run| tally(run).len() > 1),
+            "{picks:?}"
+        );
     });
 }
 
@@ -78,9 +94,14 @@ fn wrr_is_exact_in_every_round_and_interleaves() {
 fn lc_is_exact_at_64_backends_and_counts_fall_on_fin_and_reset() {
     everywhere(|rig, family| {
         rig.serve(&weighted(Scheduler::LeastConnections, &[1; 64]));
-        let connections: Vec<_> = (10000..10128).map(|port| connect(rig, family, port)).collect();
+        let connections: Vec<_> = (10000..10128)
+            .map(|port| connect(rig, family, port))
+            .collect();
         for round in connections.chunks(64) {
-            let backends: Vec<_> = round.iter().map(|connection| connection.backend().ip()).collect();
+            let backends: Vec<_> = round
+                .iter()
+                .map(|connection| connection.backend().ip())
+                .collect();
             assert_eq!(tally(&backends), [1; 64]);
         }
         for (port, connection) in (20000..).zip(&connections[..20]) {
@@ -116,11 +137,19 @@ fn the_weighted_least_loaded_schedulers_differ_in_their_first_picks() {
 fn connections_that_were_open_before_counting_began_are_counted() {
     let rig = &Rig::new(|_| {});
     rig.serve(&weighted(Scheduler::Random, &[1]));
-    let old: Vec<_> = Family::ALL.into_iter().flat_map(|family| (10000..10005).map(move |port| connect(rig, family, port))).collect();
+    let old: Vec<_> = Family::ALL
+        .into_iter()
+        .flat_map(|family| (10000..10005).map(move |port| connect(rig, family, port)))
+        .collect();
     rig.serve(&weighted(Scheduler::LeastConnections, &[1, 1]));
-    eventually("the open connections are counted", || rig.open_connections() == 10);
+    eventually("the open connections are counted", || {
+        rig.open_connections() == 10
+    });
     for family in Family::ALL {
-        assert_eq!(picks(rig, family, 20000..20005), [REMOTE_POD.plus(1).ip(family); 5]);
+        assert_eq!(
+            picks(rig, family, 20000..20005),
+            [REMOTE_POD.plus(1).ip(family); 5]
+        );
     }
     old.iter().for_each(|connection| close(rig, connection));
     assert_eq!(rig.open_connections(), 10);
@@ -130,15 +159,23 @@ fn connections_that_were_open_before_counting_began_are_counted() {
 fn hashes_depend_only_on_the_client_and_the_set() {
     everywhere(|rig, family| {
         for (port, scheduler) in [(10000, Scheduler::SourceHash), (20000, Scheduler::Maglev)] {
-            let by_client = |port| (0..200).map(|client| pick(rig, family, OUTSIDE.plus(client), port)).collect::<Vec<_>>();
+            let by_client = |port| {
+                (0..200)
+                    .map(|client| pick(rig, family, OUTSIDE.plus(client), port))
+                    .collect::<Vec<_>>()
+            };
             rig.serve(&weighted(scheduler, &[1; 5]));
             let expected = by_client(port);
-            assert!(tally(&expected).len() == 5 && tally(&expected).iter().all(|&count| count > 15));
+            assert!(
+                tally(&expected).len() == 5 && tally(&expected).iter().all(|&count| count > 15)
+            );
 
             // Another history, with other ids and the backends in another order.
             rig.delete(0);
             for first in (0..5).rev() {
-                rig.serve(&Service::of((first..5).map(|number| REMOTE_POD.plus(number))));
+                rig.serve(&Service::of(
+                    (first..5).map(|number| REMOTE_POD.plus(number)),
+                ));
             }
             rig.serve(&weighted(scheduler, &[1; 5]));
             assert_eq!(by_client(port + 1), expected);
@@ -149,7 +186,11 @@ fn hashes_depend_only_on_the_client_and_the_set() {
 #[test]
 fn mh_follows_weights_and_a_removal_moves_few_other_clients() {
     everywhere(|rig, family| {
-        let by_client = |port| (0..1500).map(|client| pick(rig, family, OUTSIDE.plus(client), port)).collect::<Vec<_>>();
+        let by_client = |port| {
+            (0..1500)
+                .map(|client| pick(rig, family, OUTSIDE.plus(client), port))
+                .collect::<Vec<_>>()
+        };
         let mut service = weighted(Scheduler::Maglev, &[1, 1, 2, 2, 4]);
         rig.serve(&service);
         let before = by_client(10000);
@@ -160,7 +201,10 @@ fn mh_follows_weights_and_a_removal_moves_few_other_clients() {
         rig.serve(&service);
         let after = by_client(10001);
         assert!(!after.contains(&gone));
-        let moved = before.iter().zip(&after).filter(|&(old, new)| *old != gone && old != new);
+        let moved = before
+            .iter()
+            .zip(&after)
+            .filter(|&(old, new)| *old != gone && old != new);
         assert!(moved.count() < 15);
     });
 }
@@ -174,10 +218,19 @@ fn local_backends_overflow_when_full_and_come_back() {
             ..Service::of(backends.iter().copied())
         };
         rig.serve(&service(&[POD, OTHER_POD, REMOTE_POD]));
-        let local: Vec<_> = (10000..10004).map(|port| connect(rig, family, port)).collect();
-        let backends: Vec<_> = local.iter().map(|connection| connection.backend().ip()).collect();
+        let local: Vec<_> = (10000..10004)
+            .map(|port| connect(rig, family, port))
+            .collect();
+        let backends: Vec<_> = local
+            .iter()
+            .map(|connection| connection.backend().ip())
+            .collect();
         assert_eq!(tally(&backends), [2, 2]);
-        assert!(local.iter().all(|connection| connection.reply.destination == connection.request.source));
+        assert!(
+            local
+                .iter()
+                .all(|connection| connection.reply.destination == connection.request.source)
+        );
         assert_eq!(picks(rig, family, 11000..11005), [REMOTE_POD.ip(family); 5]);
 
         close(rig, &local[0]);
@@ -198,9 +251,18 @@ fn no_connection_is_lost_while_backends_and_schedulers_change() {
             let first = rng.u32(..8);
             let hosts = (first..first + rng.u32(1..5)).map(|number| REMOTE_POD.plus(number));
             let scheduler = rng.choice(Scheduler::ALL).filter(|_| rng.bool());
-            rig.serve(&Service { scheduler, ..Service::of(hosts) });
+            rig.serve(&Service {
+                scheduler,
+                ..Service::of(hosts)
+            });
         }
         let backends = REMOTE_POD.ip(Family::V4)..REMOTE_POD.plus(12).ip(Family::V4);
-        assert!(client.join().unwrap().iter().all(|pick| backends.contains(pick)));
+        assert!(
+            client
+                .join()
+                .unwrap()
+                .iter()
+                .all(|pick| backends.contains(pick))
+        );
     });
 }

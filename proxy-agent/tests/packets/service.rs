@@ -75,11 +75,18 @@ impl Service {
                 family,
             },
             frontends: vec![
-                frontend(SocketAddr::new(unspecified, NODE_PORT + self.number), FrontendKind::NodePort),
+                frontend(
+                    SocketAddr::new(unspecified, NODE_PORT + self.number),
+                    FrontendKind::NodePort,
+                ),
                 frontend(address(CLUSTER_IP), FrontendKind::ClusterIp),
                 frontend(address(BALANCER), FrontendKind::LoadBalancer),
             ],
-            source_ranges: self.only_from.iter().map(|host| host.ip(family).into()).collect(),
+            source_ranges: self
+                .only_from
+                .iter()
+                .map(|host| host.ip(family).into())
+                .collect(),
             serving: cluster.iter().map(|backend| backend.address).collect(),
             cluster,
             local,

@@ -17,7 +17,11 @@ fn alternating() -> Service {
 
 /// The state that `proxy-agent flows` shows for the one flow of this client.
 fn state(rig: &Rig, client: SocketAddr) -> Option<String> {
-    let flows = rig.json(&format!("flows --address={} --port={}", client.ip(), client.port()));
+    let flows = rig.json(&format!(
+        "flows --address={} --port={}",
+        client.ip(),
+        client.port()
+    ));
     assert!(flows.len() <= 1, "{flows:?}");
     Some(flows.first()?["state"].as_str()?.to_owned())
 }
@@ -58,7 +62,10 @@ fn a_retried_syn_keeps_its_backend_and_a_reused_port_gets_a_new_pick() {
         for (client, frontend) in ways(family, 40000) {
             let syn = Packet::first(Protocol::Tcp, client, frontend);
             let arrived = rig.forward(&syn);
-            assert_eq!(rig.counting(Counter::FlowsOpened, 0, || rig.forward(&syn)), arrived);
+            assert_eq!(
+                rig.counting(Counter::FlowsOpened, 0, || rig.forward(&syn)),
+                arrived
+            );
 
             let closed = rig.connect(client, frontend);
             assert_eq!(closed.backend(), arrived.destination);
@@ -84,7 +91,11 @@ fn a_blind_reset_fin_or_syn_does_not_end_a_connection() {
             for side in [&connection.request, &connection.reply] {
                 for flags in [RST, RST | ACK, FIN | ACK, SYN] {
                     rig.try_forward(&side.then(flags, 1 << 30));
-                    assert_eq!(state(rig, client).unwrap(), "established", "{flags:#x} from {side:?}");
+                    assert_eq!(
+                        state(rig, client).unwrap(),
+                        "established",
+                        "{flags:#x} from {side:?}"
+                    );
                 }
             }
             connection.assert_works(rig);
@@ -114,8 +125,13 @@ fn a_blind_ack_does_not_prepare_the_way_for_a_blind_reset() {
 fn tcp_outlives_its_endpoint_and_its_service() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([REMOTE_POD]));
-        let connections = ways(family, 40000).map(|(client, frontend)| rig.connect(client, frontend));
-        let assert_work = || connections.iter().for_each(|connection| connection.assert_works(rig));
+        let connections =
+            ways(family, 40000).map(|(client, frontend)| rig.connect(client, frontend));
+        let assert_work = || {
+            connections
+                .iter()
+                .for_each(|connection| connection.assert_works(rig))
+        };
         rig.serve(&Service::of([OTHER_POD]).by(Scheduler::Maglev));
         assert_work();
         rig.serve(&Service::of([]));
@@ -154,7 +170,8 @@ fn idle_flows_expire_with_no_agent_while_a_busy_one_stays() {
     rig.serve(&Service::of([REMOTE_POD]).by(Scheduler::LeastConnections));
     let mut busy = Vec::new();
     for family in Family::ALL {
-        let connect = |port| ways(family, port).map(|(client, frontend)| rig.connect(client, frontend));
+        let connect =
+            |port| ways(family, port).map(|(client, frontend)| rig.connect(client, frontend));
         busy.extend(connect(40000));
         let (idle, half_closed, reset) = (connect(40001), connect(40002), connect(40003));
         for way in 0..2 {
@@ -165,32 +182,52 @@ fn idle_flows_expire_with_no_agent_while_a_busy_one_stays() {
         }
     }
     eventually("only the busy flows are left", || {
-        busy.iter().for_each(|connection| connection.assert_works(rig));
+        busy.iter()
+            .for_each(|connection| connection.assert_works(rig));
         Family::ALL.map(|family| rig.flows(family)) == [2, 2]
     });
     assert_eq!(rig.open_connections(), 4);
 
-    eventually("no flow is left", || Family::ALL.map(|family| rig.flows(family)) == [0, 0]);
+    eventually("no flow is left", || {
+        Family::ALL.map(|family| rig.flows(family)) == [0, 0]
+    });
     assert_eq!(rig.open_connections(), 0);
     for legs in ["legs_v4", "legs_v6"] {
-        eventually("no leg is left", || rig.shell(&format!("bpftool -j map dump pinned $PINS/{legs}")).trim() == "[]");
+        eventually("no leg is left", || {
+            rig.shell(&format!("bpftool -j map dump pinned $PINS/{legs}"))
+                .trim()
+                == "[]"
+        });
     }
 }
 
 #[test]
 fn affinity_is_shared_by_a_ports_frontends_and_ends_with_the_backend() {
     everywhere(|rig, family| {
-            let sticky = |service| Service { affinity_seconds: 600, ..service };
-            rig.serve(&sticky(alternating()));
-            let frontends = [NODE.at(family, NODE_PORT), BALANCER.at(family, PORT), CLUSTER_IP.at(family, PORT)];
-            let backends = |port| frontends.map(|frontend| rig.connect(OUTSIDE.at(family, port), frontend).backend().ip());
-            let [first, ..] = backends(40000);
-            assert_eq!(backends(40001), [first; 3]);
+        let sticky = |service| Service {
+            affinity_seconds: 600,
+            ..service
+        };
+        rig.serve(&sticky(alternating()));
+        let frontends = [
+            NODE.at(family, NODE_PORT),
+            BALANCER.at(family, PORT),
+            CLUSTER_IP.at(family, PORT),
+        ];
+        let backends = |port| {
+            frontends.map(|frontend| {
+                rig.connect(OUTSIDE.at(family, port), frontend)
+                    .backend()
+                    .ip()
+            })
+        };
+        let [first, ..] = backends(40000);
+        assert_eq!(backends(40001), [first; 3]);
 
-            let mut rest = alternating();
-            rest.backends.retain(|(host, _)| host.ip(family) != first);
-            let other = rest.backends[0].0.ip(family);
-            rig.serve(&sticky(rest));
-            assert_eq!(backends(40002), [other; 3]);
+        let mut rest = alternating();
+        rest.backends.retain(|(host, _)| host.ip(family) != first);
+        let other = rest.backends[0].0.ip(family);
+        rig.serve(&sticky(rest));
+        assert_eq!(backends(40002), [other; 3]);
     });
 }

@@ -42,7 +42,11 @@ fn an_outside_client_gets_the_address_of_the_route_to_its_backend() {
     everywhere(|rig, family| {
         for (port, backend, source) in [(40000, POD, POD_GATEWAY), (40001, REMOTE_POD, NODE)] {
             rig.serve(&Service::of([backend]));
-            for frontend in [NODE.at(family, NODE_PORT), BALANCER.at(family, PORT), CLUSTER_IP.at(family, PORT)] {
+            for frontend in [
+                NODE.at(family, NODE_PORT),
+                BALANCER.at(family, PORT),
+                CLUSTER_IP.at(family, PORT),
+            ] {
                 for arrived in arrivals(rig, OUTSIDE.at(family, port), frontend) {
                     assert_eq!(arrived.source.ip(), source.ip(family));
                     assert_eq!(arrived.destination, backend.at(family, TARGET_PORT));
@@ -110,9 +114,17 @@ fn xdp_forwards_both_directions_of_what_only_passes_through() {
 fn one_source_port_reaches_one_backend_through_two_services() {
     everywhere(|rig, family| {
         for number in 0..2 {
-            rig.serve(&Service { number, ..Service::of([REMOTE_POD]) });
+            rig.serve(&Service {
+                number,
+                ..Service::of([REMOTE_POD])
+            });
         }
-        let connect = |number| rig.connect(POD.at(family, 40000), CLUSTER_IP.plus(number).at(family, PORT));
+        let connect = |number| {
+            rig.connect(
+                POD.at(family, 40000),
+                CLUSTER_IP.plus(number).at(family, PORT),
+            )
+        };
         let (first, second) = (connect(0), connect(1));
         assert_ne!(first.reply.destination, second.reply.destination);
         first.assert_works(rig);
@@ -142,12 +154,21 @@ fn every_checksum_is_translated() {
         let segment = rig.connect(client, frontend).request.then(ACK, 1);
         for packet in [datagram, segment] {
             let arrived = rig.forward(&packet);
-            let checksum_at = if matches!(packet.body, Body::Udp { .. }) { 4 } else { 6 };
+            let checksum_at = if matches!(packet.body, Body::Udp { .. }) {
+                4
+            } else {
+                6
+            };
             for end in [&packet, &arrived] {
                 // A payload that equals the checksum without it makes the sum all ones.
                 let bytes = end.carrying([0, 0]).bytes();
-                let edge = u16::from_be_bytes(*bytes[bytes.len() - checksum_at..].first_chunk().unwrap());
-                for payload in (0..=u16::MAX).step_by(251).chain([edge.wrapping_sub(1), edge, edge.wrapping_add(1)]) {
+                let edge =
+                    u16::from_be_bytes(*bytes[bytes.len() - checksum_at..].first_chunk().unwrap());
+                for payload in (0..=u16::MAX).step_by(251).chain([
+                    edge.wrapping_sub(1),
+                    edge,
+                    edge.wrapping_add(1),
+                ]) {
                     let packet = packet.carrying(payload.to_be_bytes());
                     assert_eq!(rig.forward(&packet).ends(), arrived.ends());
                 }
@@ -162,14 +183,22 @@ fn options_and_extension_headers_move_the_ports() {
         rig.serve(&Service::of([REMOTE_POD]));
         let longest = match family {
             Family::V4 => vec![0; 10],
-            Family::V6 => vec![HOP_BY_HOP, DESTINATION_OPTIONS, ROUTING, DESTINATION_OPTIONS],
+            Family::V6 => vec![
+                HOP_BY_HOP,
+                DESTINATION_OPTIONS,
+                ROUTING,
+                DESTINATION_OPTIONS,
+            ],
         };
         for (port, extensions) in (40000..).zip([vec![DESTINATION_OPTIONS], longest]) {
             for (client, frontend) in ways(family, port) {
                 for protocol in PROTOCOLS {
                     let mut first = Packet::first(protocol, client, frontend);
                     first.extensions.clone_from(&extensions);
-                    assert_eq!(rig.exchange(&first).destination, REMOTE_POD.at(family, TARGET_PORT));
+                    assert_eq!(
+                        rig.exchange(&first).destination,
+                        REMOTE_POD.at(family, TARGET_PORT)
+                    );
                 }
             }
         }
@@ -186,10 +215,15 @@ fn sctp_keeps_a_valid_crc_at_every_length() {
             for length in (0..1400).step_by(37) {
                 let data = |packet: &Packet| {
                     let payload = (0..length).map(|at: u32| at as u8);
-                    packet.with(Body::Sctp { chunk: SCTP_DATA }).carrying(payload)
+                    packet
+                        .with(Body::Sctp { chunk: SCTP_DATA })
+                        .carrying(payload)
                 };
                 assert_eq!(rig.forward(&data(&first)).ends(), arrived.ends());
-                assert_eq!(rig.forward(&data(&arrived.answer())).ends(), (frontend, client));
+                assert_eq!(
+                    rig.forward(&data(&arrived.answer())).ends(),
+                    (frontend, client)
+                );
             }
         }
     });

@@ -1,0 +1,190 @@
+//! Follows a connection's first packet through the maps, as the datapath would.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use proxy_common::{
+    Client, Frontend, FrontendKey, FrontendKind, LocalAddress, Outcome, Protocol, Rule, Service,
+    ServiceId, ServiceName, SetKind, Settings, SourceRangeKey, decide,
+};
+
+use super::explanation::{Explanation, LeftOut, Verdict, describe_exclusion, describe_rule};
+use super::pick::Picker;
+use crate::agent::inquiry;
+use crate::cli::output::{frontend_type, word};
+use crate::datapath::{self, Entry, Prefix, StoredAddress, Table};
+use crate::model::{ObjectName, PortName};
+use crate::plan::decode_name;
+
+const CHANGED: &str = "the Service is being changed; try again";
+
+pub struct Connection<'a> {
+    pub pin_path: &'a Path,
+    pub source: IpAddr,
+    pub destination: SocketAddr,
+    pub protocol: Protocol,
+}
+
+impl Connection<'_> {
+    pub fn explain<A: StoredAddress>(&self) -> Result<Explanation> {
+        let [source, address] = [self.source, self.destination.ip()].map(A::from_ip);
+        let (source, address) = source
+            .zip(address)
+            .context("an address is of the other family")?;
+        let client = datapath::classify(self.pin_path, self.source)?;
+        let mut story = self.untouched(client);
+        let local: Option<LocalAddress> = self.look_up::<A, _, _>("addresses", &address)?;
+        let Some(frontend) = self.frontend(address, local, &mut story)? else {
+            return Ok(story);
+        };
+        let name: ServiceName = self.get("names", frontend.service)?;
+        let (name, port) = decode_name(&name).context(CHANGED)?;
+        story.service = Some(name.to_string());
+        story.port = Some(port.name.clone());
+        story.frontend = Some(frontend_type(frontend.kind));
+        if frontend.kind == FrontendKind::ClusterIp && local.is_some() {
+            let note =
+                "this node holds the address, so a local listener would get the connection instead";
+            story.notes.push(note.to_owned());
+        }
+
+        let settings: Settings = self.get("settings", 0)?;
+        if settings.draining {
+            story.conclude(
+                Verdict::Untouched,
+                "draining",
+                "`cleanup --drain` is handing this node back",
+            );
+            return Ok(story);
+        }
+        if frontend.restricted && !self.is_in_ranges(frontend.service, source)? {
+            let reason = "the client is outside loadBalancerSourceRanges";
+            story.conclude(Verdict::Dropped, "source_not_allowed", reason);
+            return Ok(story);
+        }
+        let service: Service = self.get("services", frontend.service)?;
+        let (outcome, rule) = decide(&frontend, &service, client, settings.masquerade(A::FAMILY));
+        let (verdict, set) = match outcome {
+            Outcome::Refuse => (Verdict::Refused, SetKind::Cluster),
+            Outcome::Drop => (Verdict::Dropped, SetKind::Local),
+            Outcome::Serve { set, source_nat } => {
+                let picker = Picker::open(self.pin_path, frontend.service, service, source)?;
+                let set = picker.pick(set, rule == Rule::PreferLocal, &mut story)?;
+                let stays_local = rule == Rule::PreferLocal && set == SetKind::Local;
+                let hairpin = story
+                    .backend
+                    .is_some_and(|backend| backend.ip() == self.source);
+                story.source_nat = Some((source_nat && !stays_local) || hairpin);
+                (Verdict::Served, set)
+            }
+        };
+        story.conclude(verdict, &word(rule), describe_rule(rule));
+        self.ask_agent(&name, &port, set, rule, &mut story);
+        Ok(story)
+    }
+
+    fn frontend<A: StoredAddress>(
+        &self,
+        address: A,
+        local: Option<LocalAddress>,
+        story: &mut Explanation,
+    ) -> Result<Option<Frontend>> {
+        let at = |address| {
+            let key = FrontendKey::new(address, self.destination.port(), self.protocol);
+            self.look_up::<A, _, Frontend>("frontends", &key)
+        };
+        if let Some(frontend) = at(address)?.filter(|it| it.kind != FrontendKind::NodePort) {
+            return Ok(Some(frontend));
+        }
+        let node_port = at(A::UNSPECIFIED)?;
+        let note = match local {
+            _ if node_port.is_none() => return Ok(None),
+            Some(local) if local.serves_node_ports => return Ok(node_port),
+            Some(_) => {
+                "the port is a NodePort, but this address serves none: see --nodeport-addresses"
+            }
+            None => {
+                "the port is a NodePort, but the address is not this node's: ask the node that has it"
+            }
+        };
+        story.notes.push(note.to_owned());
+        Ok(None)
+    }
+
+    fn is_in_ranges<A: StoredAddress>(&self, service: ServiceId, address: A) -> Result<bool> {
+        let key = Prefix {
+            bits: u8::BITS * size_of::<SourceRangeKey<A>>() as u32,
+            key: SourceRangeKey { service, address },
+        };
+        Ok(self.look_up::<A, _, u8>("source_ranges", &key)?.is_some())
+    }
+
+    fn ask_agent(
+        &self,
+        name: &ObjectName,
+        port: &PortName,
+        set: SetKind,
+        rule: Rule,
+        story: &mut Explanation,
+    ) {
+        match inquiry::ask(self.pin_path, name, port, set) {
+            Ok(answer) if rule == Rule::NotAnEntryNode => {
+                story
+                    .reason
+                    .extend(answer.closed_because.map(|why| format!(": {why}")));
+            }
+            Ok(answer) => {
+                story
+                    .left_out
+                    .extend(answer.left_out.into_iter().map(|(address, why)| LeftOut {
+                        address,
+                        reason: describe_exclusion(why),
+                    }));
+            }
+            Err(error) => story.notes.push(format!(
+                "endpoints that are left out are not shown: {error}"
+            )),
+        }
+    }
+
+    fn untouched(&self, client: Client) -> Explanation {
+        Explanation {
+            destination: self.destination,
+            protocol: self.protocol.name(),
+            from: self.source,
+            client: word(client),
+            service: None,
+            port: None,
+            frontend: None,
+            outcome: Verdict::Untouched,
+            rule: "no_frontend".to_owned(),
+            reason: "no Service has this address and port on this node".to_owned(),
+            set: None,
+            scheduler: None,
+            source_nat: None,
+            backend: None,
+            backends: vec![],
+            left_out: vec![],
+            notes: vec![],
+        }
+    }
+
+    fn look_up<A: StoredAddress, K: Entry, V: Entry>(
+        &self,
+        stem: &str,
+        key: &K,
+    ) -> Result<Option<V>> {
+        Ok(Table::open_family(self.pin_path, stem, A::FAMILY)?.get(key)?)
+    }
+
+    fn get<V: Entry>(&self, map: &str, key: u32) -> Result<V> {
+        Table::open(self.pin_path, map)?.get(&key)?.context(CHANGED)
+    }
+}
+
+impl Explanation {
+    fn conclude(&mut self, outcome: Verdict, rule: &str, reason: &str) {
+        (self.outcome, self.rule, self.reason) = (outcome, rule.to_owned(), reason.to_owned());
+    }
+}

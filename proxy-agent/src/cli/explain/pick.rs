@@ -1,0 +1,138 @@
+//! What can be foretold of the choice among a set's backends.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::time::{ClockId, clock_gettime};
+use proxy_common::{
+    Affinity, AffinityKey, BackendKey, MAGLEV_CHUNK, MAGLEV_SIZE, MaglevChunk, Scheduler, Service,
+    ServiceId, SetKind, Slot, SlotKey, hash_address, seconds_to_ticks, ticks,
+};
+
+use super::explanation::{Candidate, Explanation};
+use crate::cli::output::word;
+use crate::datapath::{StoredAddress, Table};
+
+pub struct Picker<A> {
+    id: ServiceId,
+    service: Service,
+    client: A,
+    slots: Table<SlotKey, Slot<A>>,
+    maglev: Table<SlotKey, MaglevChunk>,
+    connections: Table<BackendKey<A>, u64>,
+    affinity: Table<AffinityKey<A>, Affinity<A>>,
+}
+
+impl<A: StoredAddress> Picker<A> {
+    pub fn open(pin_path: &Path, id: ServiceId, service: Service, client: A) -> Result<Self> {
+        Ok(Self {
+            id,
+            service,
+            client,
+            slots: Table::open_family(pin_path, "slots", A::FAMILY)?,
+            maglev: Table::open(pin_path, "maglev")?,
+            connections: Table::open_family(pin_path, "connections", A::FAMILY)?,
+            affinity: Table::open_family(pin_path, "affinity", A::FAMILY)?,
+        })
+    }
+
+    /// Fills in the backends, and returns the set that is drawn from in the end.
+    pub fn pick(
+        &self,
+        mut set: SetKind,
+        may_overflow: bool,
+        story: &mut Explanation,
+    ) -> Result<SetKind> {
+        let remembered = self.remembered()?;
+        let recall =
+            |set: &[Candidate]| remembered.filter(|&at| set.iter().any(|it| it.address == at));
+        let mut backends = self.members(set)?;
+        if may_overflow && self.service.overflow.count != 0 && recall(&backends).is_none() {
+            let limit = u64::from(self.service.local_max_connections);
+            let all_full = backends.iter().all(|it| it.connections >= Some(limit));
+            let others = self.members(SetKind::Overflow)?;
+            if all_full {
+                story.notes.push(format!(
+                    "every local backend has local-max-connections ({limit}) open"
+                ));
+            }
+            if all_full || recall(&others).is_some() {
+                (set, backends) = (SetKind::Overflow, others);
+            }
+        }
+        story.backend = match recall(&backends) {
+            Some(backend) => {
+                story
+                    .notes
+                    .push("session affinity keeps this client on its backend".to_owned());
+                Some(backend)
+            }
+            None => self
+                .fixed_index(set)?
+                .and_then(|index| Some(backends.get(index)?.address)),
+        };
+        backends.sort_by_key(|backend| backend.address);
+        story.backends = backends;
+        story.set = Some(word(set));
+        story.scheduler = Some(self.service.scheduler.name());
+        Ok(set)
+    }
+
+    /// In the order of their slots.
+    fn members(&self, set: SetKind) -> Result<Vec<Candidate>> {
+        let mut members = Vec::new();
+        for index in 0..self.service.set(set).count {
+            let Some(slot) = self.slots.get(&self.key(set, index))? else {
+                break;
+            };
+            let open = self
+                .connections
+                .get(&BackendKey::new(self.id, slot.address, slot.port))?;
+            let open = open.map_or(0, |count| count.cast_signed().max(0).cast_unsigned());
+            members.push(Candidate {
+                address: SocketAddr::new(slot.address.to_ip(), slot.port),
+                weight: slot.weight,
+                connections: self.service.counts_connections().then_some(open),
+            });
+        }
+        Ok(members)
+    }
+
+    /// The slot that this client always gets, if there is one.
+    fn fixed_index(&self, set: SetKind) -> Result<Option<usize>> {
+        let hash = hash_address(&self.client);
+        Ok(
+            match (self.service.set(set).count, self.service.scheduler) {
+                (0 | 1, _) => Some(0),
+                (count, Scheduler::SourceHash) => Some((hash % count) as usize),
+                (_, Scheduler::Maglev) => {
+                    let entry = hash % MAGLEV_SIZE;
+                    let chunk = self.maglev.get(&self.key(set, entry / MAGLEV_CHUNK))?;
+                    chunk.map(|chunk| chunk.slots[(entry % MAGLEV_CHUNK) as usize].into())
+                }
+                _ => None,
+            },
+        )
+    }
+
+    /// The client's backend by session affinity, unless that has expired.
+    fn remembered(&self) -> Result<Option<SocketAddr>> {
+        let seconds = self.service.affinity_seconds;
+        let now = ticks(Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64);
+        let key = AffinityKey {
+            service: self.id,
+            client: self.client,
+        };
+        let is_fresh = |entry: &Affinity<A>| {
+            seconds != 0 && now.saturating_sub(entry.last_used) <= seconds_to_ticks(seconds)
+        };
+        let entry = self.affinity.get(&key)?.filter(is_fresh);
+        Ok(entry.map(|entry| SocketAddr::new(entry.address.to_ip(), entry.port)))
+    }
+
+    fn key(&self, set: SetKind, index: u32) -> SlotKey {
+        SlotKey::new(self.id, set, self.service.set(set).generation, index)
+    }
+}

@@ -1,0 +1,111 @@
+//! `proxy-agent explain` must foretell what real connections then do.
+
+use crate::support::*;
+
+fn explain(node: &Node, request: Request, client: &Host) -> Result<Value> {
+    let from = format!("--from={}", client.ip[Family::of(request.to.ip())]);
+    let to = request.to.to_string();
+    let text = node.cli(&["explain", &to, &from, "--protocol=tcp", "--output=json"])?;
+    Ok(serde_json::from_str::<Value>(&text)?[0].take())
+}
+
+fn expect(explanation: &Value, outcome: &str, rule: &str) -> Result<()> {
+    ensure!(
+        explanation["outcome"] == outcome && explanation["rule"] == rule,
+        "{explanation:#}"
+    );
+    Ok(())
+}
+
+#[test]
+fn it_names_the_rule_and_the_endpoints_left_out() -> Result<()> {
+    lab().proxies(3).run(|lab| {
+        let [node1, node2, node3] = &lab.nodes;
+        let (local, remote, leaving) = (&node1.pods[1], &node2.pods[0], &node1.pods[0]);
+        let service = Service::load_balancer()
+            .spec(json!({"externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["192.0.2.0/24"]}))
+            .endpoints([Endpoint::of(local), Endpoint::of(remote), Endpoint::of(leaving).terminating()]);
+        let mut service = lab.create(service)?;
+        let (outside, tcp) = (&lab.outside, Family::V4.tcp());
+
+        let request = service.on_node(node1, tcp);
+        let told = explain(node1, request, outside)?;
+        expect(&told, "served", "external_policy_local")?;
+        let answer = outside.answer(request)?;
+        ensure!(told["backend"] == answer.server.to_string() && told["sourceNat"] == false, "{told:#}");
+        let table = node1.cli(&["explain", &request.to.to_string(), &format!("--from={}", outside.ip[Family::V4])])?;
+        for (host, status) in [(local, "chosen"), (remote, "on another node"), (leaving, "terminating")] {
+            let address = format!("{}:", host.ip[Family::V4]);
+            ensure!(table.lines().any(|line| line.starts_with(&address) && line.contains(status)), "{table}");
+        }
+
+        expect(&explain(node3, service.on_node(node3, tcp), outside)?, "dropped", "no_local_endpoints")?;
+        expect(&explain(node3, service.on_node(node3, tcp), &node3.pods[0])?, "served", "inside_client")?;
+        expect(&explain(node1, service.on_balancer(tcp), outside)?, "dropped", "source_not_allowed")?;
+        expect(&explain(node1, service.on_node(node2, tcp), outside)?, "untouched", "no_frontend")?;
+
+        lab.update(&mut service, |service| service.annotate("entry-nodes", "with-backends"))?;
+        let request = service.on_node(node3, tcp);
+        outside.fails(request, Failure::Refused)?;
+        let told = explain(node3, request, outside)?;
+        expect(&told, "refused", "not_an_entry_node")?;
+        ensure!(told["reason"].to_string().contains("it has no backend"), "{told:#}");
+
+        node3.stop_proxy(Signal::TERM)?;
+        let told = explain(node3, request, outside)?;
+        expect(&told, "refused", "not_an_entry_node")?;
+        ensure!(told["notes"].to_string().contains("no agent"), "{told:#}");
+        Ok(())
+    })
+}
+
+#[test]
+fn it_foretells_hashes_affinity_and_overflow() -> Result<()> {
+    lab().run(|lab| {
+        let [node1, node2, node3] = &lab.nodes;
+        let backends = [
+            &node2.pods[0],
+            &node2.pods[1],
+            &node3.pods[0],
+            &node3.pods[1],
+        ];
+        let steered = [
+            Service::cluster_ip().annotate("scheduler", "sh"),
+            Service::cluster_ip().annotate("scheduler", "mh"),
+            Service::cluster_ip().spec(json!({"sessionAffinity": "ClientIP"})),
+        ];
+        for service in steered {
+            let service = lab.create(service.backends(&backends))?;
+            for (client, family) in node1
+                .pods
+                .iter()
+                .flat_map(|pod| lab.families().map(move |f| (pod, f)))
+            {
+                let request = service.on_cluster_ip(family.tcp());
+                let answer = client.answer(request)?;
+                let told = explain(node1, request, client)?;
+                ensure!(
+                    told["backend"] == answer.server.to_string(),
+                    "{answer:?}, but {told:#}"
+                );
+            }
+        }
+
+        let limited = Service::cluster_ip()
+            .annotate("prefer-local", "true")
+            .annotate("local-max-connections", "1");
+        let service = lab.create(limited.backends(&[&node1.pods[1], backends[0]]))?;
+        let (client, request) = (&node1.pods[0], service.on_cluster_ip(Family::V4.tcp()));
+        let mut held = Vec::new();
+        for set in ["local", "overflow"] {
+            let told = explain(node1, request, client)?;
+            let mut connection = client.connect(request)?;
+            ensure!(
+                told["set"] == set && told["backend"] == connection.ask()?.server.to_string(),
+                "{told:#}"
+            );
+            held.push(connection);
+        }
+        Ok(())
+    })
+}
