@@ -61,7 +61,10 @@ fn cleanup_removes_all_that_was_attached(lab: &Lab) -> Result<()> {
     all_reach(&paths(lab, &service), &[backend])?;
     clean_up()?;
     node.cli(&["cleanup"]).context("with nothing to clean up")?;
-    eventually(|| Ok(ensure_eq!(state()?, before)))
+    eventually(|| {
+        ensure_eq!(state()?, before);
+        Ok(())
+    })
 }
 
 fn services_and_flows_are_listed_with_the_agent_down(lab: &Lab) -> Result<()> {

@@ -22,10 +22,8 @@ fn ensure_repaired(
     let before = node.metric(REPAIRS)?;
     damage()?;
     eventually(|| {
-        Ok(ensure!(
-            node.metric(REPAIRS)? > before,
-            "no repair is counted"
-        ))
+        ensure!(node.metric(REPAIRS)? > before, "no repair is counted");
+        Ok(())
     })?;
     let paths: Vec<_> = paths(lab, service)
         .into_iter()

@@ -29,10 +29,11 @@ pub fn await_open(lab: &Lab, service: &Service, open: &[usize]) -> Result<()> {
                 .get("x-load-balancing-endpoint-weight")
                 .context("no weight")?
                 != "0";
-            Ok(ensure_eq!(
+            ensure_eq!(
                 (health.status, has_weight),
                 (if is_open { 200 } else { 503 }, is_open)
-            ))
+            );
+            Ok(())
         })
         .with_context(|| format!("wanting the nodes {open:?} open"))?;
     }
@@ -114,12 +115,13 @@ fn the_health_check_node_port_agrees(lab: &Lab) -> Result<()> {
             )
         })?;
         eventually(|| {
-            Ok(ensure_eq!(
+            ensure_eq!(
                 lab.outside
                     .get((node.ip[Family::V4], service.health_check_node_port()), "/")?
                     .status,
                 status
-            ))
+            );
+            Ok(())
         })?;
     }
     Ok(())

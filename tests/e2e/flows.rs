@@ -107,10 +107,8 @@ fn idle_flows_expire_with_no_agent(lab: &Lab) -> Result<()> {
     }
     for client in clients {
         eventually(|| {
-            Ok(ensure!(
-                !is_listed(client)?,
-                "the flow from {client} lives on"
-            ))
+            ensure!(!is_listed(client)?, "the flow from {client} lives on");
+            Ok(())
         })?;
     }
     ensure!(

@@ -41,10 +41,11 @@ fn the_health_check_node_port_counts_ready_local_endpoints(lab: &Lab) -> Result<
             eventually(|| {
                 let response = lab.outside.get((node.ip[family], port), "/healthz")?;
                 ensure_eq!((response.status, &response.json()?), (status, &body));
-                Ok(ensure_eq!(
+                ensure_eq!(
                     response.headers["x-load-balancing-endpoint-weight"],
                     count.to_string()
-                ))
+                );
+                Ok(())
             })?;
         }
     }
@@ -63,7 +64,10 @@ fn a_node_that_is_going_away_is_unhealthy_but_alive(lab: &Lab) -> Result<()> {
     let tainted = json!({"spec": {"taints": [{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]}});
     for (patch, status) in [(tainted, 503), (json!({}), 200)] {
         lab.set_node(node, patch)?;
-        eventually(|| Ok(ensure_eq!(get("/healthz")?.status, status)))?;
+        eventually(|| {
+            ensure_eq!(get("/healthz")?.status, status);
+            Ok(())
+        })?;
         let health = get("/healthz")?.json()?;
         ensure_eq!(health["nodeEligible"], status == 200);
         ensure!(
@@ -94,7 +98,10 @@ fn dashboards_find_their_metrics(lab: &Lab) -> Result<()> {
         "kubeproxy_proxy_livez_total",
         "process_resident_memory_bytes",
     ] {
-        eventually(|| Ok(ensure!(node.metric(name)? > 0.0, "{name} is 0")))?;
+        eventually(|| {
+            ensure!(node.metric(name)? > 0.0, "{name} is 0");
+            Ok(())
+        })?;
     }
     Ok(())
 }

@@ -108,13 +108,14 @@ fn a_canary_gets_a_tenth(lab: &Lab, recipe: Recipe) -> Result<()> {
     apply_pod(lab, canary, json!({}))?;
     for (client, request) in tcp_paths(lab, &recipe.service(lab, &backends)?) {
         eventually(|| {
-            Ok(ensure_eq!(
+            ensure_eq!(
                 client
                     .tally(request, 100)?
                     .into_values()
                     .collect::<Vec<_>>(),
                 [90, 10]
-            ))
+            );
+            Ok(())
         })?;
     }
     Ok(())

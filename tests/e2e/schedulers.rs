@@ -183,7 +183,10 @@ fn counts_fall_when_a_flow_expires(lab: &Lab) -> Result<()> {
     let service = lab.create(service.annotate("local-max-connections", "1"))?;
     let (client, request) = udp_paths(lab, &service)[0];
     for backend in [local, remote, local] {
-        eventually(|| Ok(ensure_eq!(client.answer(request)?.backend, backend.name)))?;
+        eventually(|| {
+            ensure_eq!(client.answer(request)?.backend, backend.name);
+            Ok(())
+        })?;
     }
     Ok(())
 }
