@@ -1,5 +1,7 @@
 //! The command line: the proxy itself, and a subcommand for each tool.
 
+mod check;
+mod cleanup;
 mod explain;
 mod filter;
 mod flows;
@@ -54,6 +56,10 @@ enum Command {
     Explain(explain::Explain),
     /// Show new connections and dropped packets as they happen
     Trace(trace::Trace),
+    /// Say whether this node can run the proxy, and what to fix
+    Check(check::Check),
+    /// Detach every program and remove every pin
+    Cleanup(cleanup::Cleanup),
     /// Print a script that completes this command line in a shell
     #[command(after_help = "Example:\n  source <(proxy-agent completions bash)")]
     #[command(alias = "completion")]
@@ -75,6 +81,8 @@ impl Command {
             Self::Flows(flows) => flows.run(),
             Self::Explain(explain) => explain.run(),
             Self::Trace(trace) => trace.run(),
+            Self::Check(check) => check.run(),
+            Self::Cleanup(cleanup) => cleanup.run(),
             Self::Completions { shell } => completions(shell),
         }
     }

@@ -8,7 +8,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
+use super::cleanup;
 use crate::config::{self, Action, Flags, Startup};
+use crate::datapath::{self, Severity};
+use crate::takeover;
 
 /// One for the loop and one for the servers. More would only cost memory on a large node.
 const WORKER_THREADS: usize = 2;
@@ -31,8 +34,16 @@ pub fn run(flags: &Flags) -> Result<()> {
             .into_iter()
             .next()
             .map_or(Ok(()), Err),
-        Action::Cleanup => bail!("CLEANUP"),
+        Action::Cleanup => {
+            takeover::remove_now(&startup.config)?;
+            cleanup::remove(&startup.config.datapath.pin_path)
+        }
         Action::Run => {
+            // Before anything else can fail for the same cause and bury it.
+            let mut checks = datapath::preflight(&startup.config.datapath).into_iter();
+            if let Some(fatal) = checks.find(|check| check.severity == Severity::Fatal) {
+                bail!(fatal.detail);
+            }
             info!(
                 version = env!("CARGO_PKG_VERSION"),
                 node = startup.config.node_name,

@@ -36,7 +36,7 @@ const FIRST_SYNC_GRACE: Duration = Duration::from_secs(2);
 pub async fn serve(config: &Config, health: Health, mut registry: Registry) -> Result<Infallible> {
     let servers = &config.servers;
     let probes = Probes::new(health.clone(), &mut registry);
-    metrics::register(&mut registry, &config.datapath.pin_path);
+    metrics::register(&mut registry, &config.datapath);
     let (registry, proxy_mode) = (Arc::new(registry), servers.proxy_mode);
 
     // Tasks of their own, so that a busy loop in the caller delays no probe.

@@ -1,17 +1,23 @@
 //! Metrics that are read at each scrape, and the text that scrapers get.
 
+mod datapath;
 mod process;
 
 use std::fmt;
-use std::path::Path;
 
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::TypedMetric;
 use prometheus_client::registry::Registry;
 
+use crate::datapath::Options;
+
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub fn register(registry: &mut Registry, _pin_path: &Path) {
+pub fn register(registry: &mut Registry, options: &Options) {
+    registry.register_collector(Box::new(datapath::Datapath {
+        pin_path: options.pin_path.clone(),
+        max_flows: options.limits.flows,
+    }));
     registry.register_collector(Box::new(process::Process::starting_now()));
 }
 

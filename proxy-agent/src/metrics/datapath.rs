@@ -1,0 +1,83 @@
+//! The counters that the eBPF programs keep.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use proxy_common::{Counter, Family};
+use tracing::warn;
+
+use super::{labelled, single};
+use crate::datapath::read_counters;
+
+const PLAIN: [(Counter, &str, &str); 3] = [
+    (Counter::FlowsOpened, "ebpf_proxy_flows_opened", "New flows"),
+    (
+        Counter::FlowsEvicted,
+        "ebpf_proxy_flows_evicted",
+        "Flows that gave way to new ones in a full table",
+    ),
+    (
+        Counter::LoopbackFallbacks,
+        "ebpf_proxy_loopback_fallbacks",
+        "Connections for ::1 that went to 127.0.0.1",
+    ),
+];
+
+#[derive(Debug)]
+pub struct Datapath {
+    pub pin_path: PathBuf,
+    pub max_flows: u32,
+}
+
+impl Collector for Datapath {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let counters = match read_counters(&self.pin_path) {
+            Ok(counters) => counters,
+            // The agent's own metrics matter most when this happens.
+            Err(error) => {
+                warn!("a scrape lacks the datapath's counters: {error:#}");
+                return Ok(());
+            }
+        };
+        let encoder = &mut encoder;
+        let count = |counter| ConstCounter::new(counters.get(counter));
+        let hooks = Counter::HOOKS.map(|(counter, hook)| (hook, count(counter)));
+        labelled(
+            encoder,
+            "ebpf_proxy_packets",
+            "Packets translated; for the socket hook, connections",
+            "hook",
+            hooks,
+        )?;
+        let drops = Counter::DROPS.map(|(counter, reason)| (reason, count(counter)));
+        labelled(
+            encoder,
+            "ebpf_proxy_drops",
+            "Packets dropped or refused",
+            "reason",
+            drops,
+        )?;
+        let flows = [("IPv4", Family::V4), ("IPv6", Family::V6)]
+            .map(|(name, family)| (name, ConstGauge::new(counters.flows(family))));
+        labelled(
+            encoder,
+            "ebpf_proxy_flows",
+            "Flows in the table",
+            "family",
+            flows,
+        )?;
+        single(
+            encoder,
+            "ebpf_proxy_flows_capacity",
+            "Room for flows in each family",
+            ConstGauge::new(self.max_flows),
+        )?;
+        PLAIN
+            .into_iter()
+            .try_for_each(|(counter, name, help)| single(encoder, name, help, count(counter)))
+    }
+}
