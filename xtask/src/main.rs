@@ -2,11 +2,13 @@
 
 mod build;
 mod demo;
+mod dist;
 mod ebpf;
 mod lint;
 mod setup;
 mod shell;
 mod test;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -19,6 +21,8 @@ enum Task {
     BuildEbpf,
     /// Watch connections being balanced, in network namespaces and with no cluster
     Demo,
+    /// Make a release archive and a container image
+    Dist(dist::Args),
     /// Check the formatting and run clippy, on the eBPF crate too
     Lint,
     /// Run the unit, packet and end-to-end tests
@@ -30,6 +34,7 @@ fn main() -> ExitCode {
     let outcome = setup::extend_path().and_then(|()| match task {
         Task::BuildEbpf => build::ebpf().map(|object| println!("{}", object.display())),
         Task::Demo => demo::run(),
+        Task::Dist(args) => args.run(),
         Task::Lint => lint::run(),
         Task::Test(args) => args.run(),
     });

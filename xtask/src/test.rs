@@ -4,13 +4,24 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::setup;
 use crate::shell::{announce, cargo, root_prefix, run};
+use crate::{setup, vm};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only the tests whose names contain one of these, such as `networks::` or `vxlan`
     filters: Vec<String>,
+    /// Run the tests under `vm::`, or any end-to-end tests that the filters name, on Debian's kernels in QEMU
+    #[arg(long)]
+    vm: bool,
+    /// The kernels to boot
+    #[arg(
+        long,
+        requires = "vm",
+        value_delimiter = ',',
+        default_value = "6.1,6.12"
+    )]
+    kernel: Vec<String>,
 }
 
 impl Args {
@@ -18,6 +29,10 @@ impl Args {
         setup::ebpf_toolchain()?;
         setup::test_tools()?;
         setup::kubernetes()?;
+        if self.vm {
+            return vm::run(&self.kernel, &self.filters);
+        }
+        setup::helm()?;
 
         announce("Building the agent and the tests");
         run(cargo().args(["build", "--workspace", "--bins", "--tests"]))?;

@@ -52,7 +52,8 @@ pub fn server(name: &str) -> Result<()> {
         .current_dir(tools_dir()?))
 }
 
-fn begin(names: &str) -> Result<()> {
+/// Says what will be installed, and brings apt's lists up to date.
+pub fn begin(names: &str) -> Result<()> {
     ensure!(
         is_on_path("apt-get"),
         "please install what Debian calls {names}; there is no apt-get to do it"

@@ -14,6 +14,7 @@ use crate::shell::{announce, is_on_path, run};
 
 const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.6.5";
+const HELM: &str = "3.19.0";
 
 /// The programs and the conda-forge packages that hold them.
 const KUBERNETES_PROGRAMS: [(&str, &str); 3] = [
@@ -22,13 +23,33 @@ const KUBERNETES_PROGRAMS: [(&str, &str); 3] = [
     ("kubectl", "kubernetes-client"),
 ];
 
-pub fn kubernetes() -> Result<()> {
-    programs(&[("openssl", "openssl")])?;
-    for (program, package) in KUBERNETES_PROGRAMS {
+const NODE_PROGRAMS: [(&str, &str); 4] = [
+    ("kube-controller-manager", "kubernetes-server"),
+    ("kube-scheduler", "kubernetes-server"),
+    ("kubeadm", "kubernetes-node"),
+    ("kubelet", "kubernetes-node"),
+];
+
+/// What a whole cluster takes beside [`kubernetes`].
+pub fn node_programs() -> Result<()> {
+    provide_kubernetes(&NODE_PROGRAMS)
+}
+
+pub fn helm() -> Result<()> {
+    provide("helm", "kubernetes-helm", download_helm)
+}
+
+fn provide_kubernetes(wanted: &[(&str, &str)]) -> Result<()> {
+    wanted.iter().try_for_each(|(program, package)| {
         provide(program, &format!("{package}={KUBERNETES}"), |bin| {
             download_kubernetes(program, bin)
-        })?;
-    }
+        })
+    })
+}
+
+pub fn kubernetes() -> Result<()> {
+    programs(&[("openssl", "openssl")])?;
+    provide_kubernetes(&KUBERNETES_PROGRAMS)?;
     provide("etcd", "etcd>=3.4", download_etcd)
 }
 
@@ -84,12 +105,29 @@ fn download_kubernetes(program: &str, bin: &Path) -> Result<()> {
 fn download_etcd(bin: &Path) -> Result<()> {
     let release = format!("https://github.com/etcd-io/etcd/releases/download/v{ETCD}");
     let name = format!("etcd-v{ETCD}-linux-{}", go_architecture());
-    let archive = bin.with_file_name("etcd.tar.gz");
-    download(
+    download_member(
         &format!("{release}/{name}.tar.gz"),
         &format!("{release}/SHA256SUMS"),
-        &archive,
-    )?;
+        &format!("{name}/etcd"),
+        bin,
+    )
+}
+
+fn download_helm(bin: &Path) -> Result<()> {
+    let platform = format!("linux-{}", go_architecture());
+    let url = format!("https://get.helm.sh/helm-v{HELM}-{platform}.tar.gz");
+    download_member(
+        &url,
+        &format!("{url}.sha256sum"),
+        &format!("{platform}/helm"),
+        bin,
+    )
+}
+
+/// Takes one program out of an archive.
+fn download_member(url: &str, checksums: &str, member: &str, bin: &Path) -> Result<()> {
+    let archive = bin.with_file_name("download.tar.gz");
+    download(url, checksums, &archive)?;
     let mut tar = Command::new("tar");
     tar.args([
         "--extract",
@@ -98,7 +136,7 @@ fn download_etcd(bin: &Path) -> Result<()> {
         "--file",
     ])
     .arg(&archive);
-    run(tar.arg(format!("{name}/etcd")).current_dir(bin))?;
+    run(tar.arg(member).current_dir(bin))?;
     Ok(fs::remove_file(archive)?)
 }
 

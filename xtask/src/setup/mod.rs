@@ -10,8 +10,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-pub use debian::programs;
-pub use kubernetes::kubernetes;
+pub use debian::{begin, programs};
+pub use kubernetes::{helm, kubernetes, node_programs};
 pub use toolchain::ebpf_toolchain;
 
 use crate::shell::run;
@@ -40,7 +40,7 @@ pub fn test_tools() -> Result<()> {
 }
 
 /// Where downloaded tools are kept. It is outside `target/` because the Rust toolchain may link to it.
-fn tools_dir() -> Result<PathBuf> {
+pub fn tools_dir() -> Result<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cache")));

@@ -1,0 +1,218 @@
+//! Taking a node over from real kube-proxy, and handing it back.
+
+use std::os::unix::fs::symlink;
+use std::{env, fs};
+
+use crate::support::traffic::without_loss;
+use crate::support::*;
+
+const NO_FLAGS: &[&str] = &[];
+const TAKE_OVER: &[&str] = &["--remove-kube-proxy-rules"];
+
+/// What the kubelet and a CNI keep in iptables, with counters that no packet changes.
+const NEIGHBOURS: &str = "
+    $0 -N KUBE-ROUTER-FORWARD; $0 -A FORWARD -p 253 -j KUBE-ROUTER-FORWARD -c 7 700
+    $0 -A KUBE-ROUTER-FORWARD -p 254 -c 1 2; $0 -A KUBE-ROUTER-FORWARD -j DROP -c 3 4
+    $0 -t mangle -N KUBE-IPTABLES-HINT; $0 -t nat -N KUBE-KUBELET-CANARY
+    $0 -t nat -N cni-ports; $0 -t nat -A cni-ports -p 253 -j RETURN -c 5 6; $0 -t nat -A OUTPUT -p 253 -j cni-ports";
+
+/// `backend` is iptables' own: `nft` or `legacy`.
+fn start_kube_proxy(lab: &Lab, mode: &str, backend: &str, service: &Service) -> Result<Process> {
+    let tools = lab.directory().join(backend);
+    fs::create_dir_all(&tools)?;
+    let program = lab
+        .router
+        .sh(format!("command -v xtables-{backend}-multi"))?;
+    for name in ["iptables", "ip6tables"] {
+        for suffix in ["", "-save", "-restore"] {
+            _ = symlink(program.trim(), tools.join(format!("{name}{suffix}")));
+        }
+    }
+    let node = &lab.nodes[0];
+    let mut command = node.proxy_command(&Proxy::kube_proxy(mode), NO_FLAGS);
+    command.env("PATH", format!("{}:{}", tools.display(), env::var("PATH")?));
+    let process = node.spawn("kube-proxy", &mut command)?;
+    eventually(|| {
+        let syncs = |family| {
+            node.metric(&format!(
+                "kubeproxy_sync_proxy_rules_duration_seconds_count{{ip_family=\"{family}\""
+            ))
+        };
+        ensure!(
+            syncs("IPv4")? > 0.0 && syncs("IPv6")? > 0.0,
+            "kube-proxy has not synced"
+        );
+        paths(lab, service)
+            .iter()
+            .try_for_each(|(client, request)| client.answer(request.impatient()).map(drop))
+    })?;
+    Ok(process)
+}
+
+fn refusal(node: &Node, flags: &[&str]) -> Result<String> {
+    complaint(node, &mut node.proxy_command(&Proxy::agent(), flags))
+}
+
+/// Every rule on the node, without what changes by itself.
+fn rules(node: &Node, backend: &str) -> Result<String> {
+    node.sh(format!(
+        r"nft list tables | grep -Ev ' (nat|filter|mangle)$' || true
+        (iptables-{backend}-save -c; ip6tables-{backend}-save -c) | grep -Ev '^(#|:[A-Z]+ )|KUBE-FIREWALL'"
+    ))
+}
+
+pub fn takes_over(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
+    let [node, node2, node3] = &lab.nodes;
+    // With no NAT chain of the CNI's, only ours keeps conntrack translating.
+    node.nft("delete table inet cni")?;
+    for command in ["iptables", "ip6tables"] {
+        node.sh(NEIGHBOURS.replace("$0", &format!("{command}-{backend}")))?;
+    }
+    let neighbours = rules(node, backend)?;
+    let mut service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
+    let mut kube_proxy = start_kube_proxy(lab, mode, backend, &service)?;
+    let (mut tcp, mut udp) = (
+        Held::open_all(&tcp_paths(lab, &service))?,
+        Held::open_all(&udp_paths(lab, &service))?,
+    );
+
+    ensure_mentions(&refusal(node, TAKE_OVER)?, &["kube-proxy is running"])?;
+    kube_proxy.signal(Signal::TERM)?;
+    kube_proxy.wait()?;
+    ensure_mentions(&refusal(node, NO_FLAGS)?, TAKE_OVER)?;
+
+    without_loss(&tcp_paths(lab, &service), || {
+        node.start_proxy(TAKE_OVER)?;
+        node.await_log(&["removed kube-proxy's rules"])
+    })?;
+    lab.update(&mut service, |service| service.backends(&[&node3.pods[0]]))?;
+    for socket in &mut udp {
+        ensure_eq!(socket.ask()?.backend, node3.pods[0].name);
+    }
+
+    // What is owed stays owed, and needs no flag.
+    restart(lab, Signal::KILL, NO_FLAGS)?;
+    node.await_log(&["removed kube-proxy's rules"])?;
+    Held::check_all(&mut tcp)?;
+    tcp.into_iter().try_for_each(Held::finish)?;
+    node.await_log(&["the takeover is complete"])?;
+    ensure_eq!(rules(node, backend)?, neighbours);
+    all_reach(&paths(lab, &service), &[&node3.pods[0]])
+}
+
+#[test]
+fn from_iptables_nft() -> Result<()> {
+    cluster()
+        .proxies(0)
+        .run(|lab| takes_over(lab, "iptables", "nft"))
+}
+
+#[test]
+fn from_iptables_legacy() -> Result<()> {
+    cluster()
+        .proxies(0)
+        .run(|lab| takes_over(lab, "iptables", "legacy"))
+}
+
+#[test]
+fn from_nftables() -> Result<()> {
+    cluster()
+        .proxies(0)
+        .run(|lab| takes_over(lab, "nftables", "nft"))
+}
+
+#[test]
+fn a_kube_proxy_whose_process_is_out_of_sight_is_found_by_its_port() -> Result<()> {
+    cluster().proxies(0).run(|lab| {
+        let node = &lab.nodes[0];
+        let service = lab.create(Service::node_port().backends(&[&node.pods[1]]))?;
+        let _kube_proxy = start_kube_proxy(lab, "nftables", "nft", &service)?;
+        let agent = node.proxy_command(&Proxy::agent(), TAKE_OVER);
+        let mut in_pod = node.command("unshare");
+        in_pod
+            .args(["--pid", "--kill-child", "--mount-proc"])
+            .arg(agent.get_program())
+            .args(agent.get_args());
+        ensure_mentions(
+            &complaint(node, &mut in_pod)?,
+            &["/proxyMode answers nftables"],
+        )
+    })
+}
+
+#[test]
+fn a_masquerade_chain_that_the_cni_borrows_stays() -> Result<()> {
+    lab().proxies(0).run(|lab| {
+        let node = &lab.nodes[0];
+        for iptables in ["iptables-nft", "iptables-legacy"] {
+            node.sh(format!(
+                "nat() {{ {iptables} -t nat \"$@\"; }}
+                for chain in KUBE-SERVICES KUBE-MARK-MASQ KUBE-POSTROUTING cni-ports; do nat -N $chain; done
+                nat -A OUTPUT -j KUBE-SERVICES; nat -A POSTROUTING -j KUBE-POSTROUTING
+                nat -A KUBE-SERVICES -j KUBE-MARK-MASQ; nat -A cni-ports -j KUBE-MARK-MASQ"
+            ))?;
+        }
+        output(&mut node.proxy_command(&Proxy::agent(), &["--cleanup"]))?;
+        for iptables in ["iptables-nft", "iptables-legacy"] {
+            let left = node.sh(format!("{iptables} -t nat -S | grep -e -A"))?;
+            ensure!(left == "-A POSTROUTING -j KUBE-POSTROUTING\n-A cni-ports -j KUBE-MARK-MASQ\n", "{iptables}: {left}");
+        }
+        // They are no leftovers, and looking for those takes no other program.
+        let _agent = node.spawn("agent", node.proxy_command(&Proxy::agent(), NO_FLAGS).env("PATH", "/nonexistent"))?;
+        eventually(|| node.metric("process_cpu_seconds_total")).map(drop)
+    })
+}
+
+#[test]
+fn draining_hands_the_node_back_with_connections_intact() -> Result<()> {
+    cluster().run(|lab| {
+        let [node, node2, _] = &lab.nodes;
+        let service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
+        let paths = tcp_paths(lab, &service);
+        let mut ours = Held::open_all(&paths)?;
+        ensure_mentions(
+            &complaint(node, &mut node.cli_command(&["cleanup", "--drain=1h"]))?,
+            &["is running"],
+        )?;
+        let mut started = None;
+        without_loss(&paths, || {
+            node.stop_proxy(Signal::TERM)?;
+            let kube_proxy = start_kube_proxy(lab, "nftables", "nft", &service)?;
+            let cleanup =
+                node.spawn("cleanup", &mut node.cli_command(&["cleanup", "--drain=1h"]))?;
+            eventually(|| ensure_mentions(&cleanup.log()?, &["waiting"]))?;
+            started = Some((kube_proxy, cleanup));
+            Ok(())
+        })?;
+        let (_kube_proxy, mut cleanup) = started.context("nothing was started")?;
+        without_loss(&paths, || {
+            Held::check_all(&mut ours)?;
+            ensure!(
+                cleanup.is_running(),
+                "cleanup did not wait: {}",
+                cleanup.log()?
+            );
+            ours.into_iter().try_for_each(Held::finish)?;
+            ensure!(cleanup.wait()?.success(), "{}", cleanup.log()?);
+            Ok(())
+        })?;
+        ensure!(!node.pin_path.join("frontends_v4").exists());
+        Ok(())
+    })
+}
+
+#[test]
+fn draining_ends_at_its_deadline() -> Result<()> {
+    lab().run(|lab| {
+        let [node, node2, _] = &lab.nodes;
+        let service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
+        let _held = Held::open_all(&tcp_paths(lab, &service))?;
+        node.stop_proxy(Signal::TERM)?;
+        let report = node.cli(&["cleanup", "--drain=1s"])?;
+        ensure!(
+            report.contains("still open") && !node.pin_path.join("frontends_v4").exists(),
+            "{report}"
+        );
+        Ok(())
+    })
+}
