@@ -38,6 +38,8 @@ stored_enum! {
         Rerouted,
         /// From one uplink to another without the stack: by XDP, or by TC where XDP cannot.
         Express,
+        /// Sent to its backend at `connect`. It appears in traces, and has no flow.
+        Socket,
     }
 
     pub enum Role {
@@ -149,6 +151,12 @@ stored! {
 }
 
 impl<A: Address> Tuple<A> {
+    /// A tuple whose source is not known yet.
+    #[inline(always)]
+    pub fn towards(destination: A, destination_port: u16, protocol: Protocol) -> Self {
+        Self { source: A::UNSPECIFIED, destination, source_port: 0, destination_port, protocol, side: Side::Ingress, _pad: [0; 2] }
+    }
+
     /// The tuple of a packet that answers this one.
     #[inline(always)]
     pub fn reply(&self, side: Side) -> Self {

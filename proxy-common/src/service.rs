@@ -218,6 +218,12 @@ impl Service {
     pub fn counts_connections(&self) -> bool {
         self.scheduler.is_least_loaded() || self.local_max_connections != 0
     }
+
+    /// Whether a pick needs the client's address or the connection's end. A socket hook has neither.
+    #[inline(always)]
+    pub fn needs_packets(&self) -> bool {
+        self.counts_connections() || self.affinity_seconds != 0 || matches!(self.scheduler, Scheduler::SourceHash | Scheduler::Maglev)
+    }
 }
 
 impl Member {

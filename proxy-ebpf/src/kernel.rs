@@ -10,8 +10,6 @@ use aya_ebpf::helpers;
 use proxy_common::{Address, Protocol, Tuple, ticks};
 
 pub const LOOPBACK: u32 = 1;
-/// A socket hook's verdict that lets the call go on.
-pub const PROCEED: i32 = 1;
 
 #[inline(always)]
 pub fn now() -> u32 {

@@ -10,22 +10,23 @@
 
 mod flow;
 mod kernel;
-mod loopback;
 mod maps;
 mod open;
 mod packet;
 mod report;
 mod route;
 mod select;
+mod socket;
 mod stages;
 mod tc;
 mod xdp;
 
 use aya_ebpf::macros::{cgroup_sock_addr, classifier, xdp};
 use aya_ebpf::programs::{SockAddrContext, TcContext, XdpContext};
-use proxy_common::Side;
+use proxy_common::{Side, V4, V6};
 
 use crate::packet::{ETHERNET_LEN, Frame, Skb};
+use crate::socket::Call;
 
 #[classifier]
 fn tc_ingress(context: TcContext) -> i32 {
@@ -59,16 +60,24 @@ fn adopt_flow(context: TcContext) -> i32 {
     flow::adopt(Skb::new(&context)).is_some().into()
 }
 
+#[cgroup_sock_addr(connect4)]
+fn socket_connect4(context: SockAddrContext) -> i32 {
+    socket::connect(Call::<V4>::new(context))
+}
+
 #[cgroup_sock_addr(connect6)]
-fn loopback_connect(context: SockAddrContext) -> i32 {
-    loopback::connect(&context);
-    kernel::PROCEED
+fn socket_connect6(context: SockAddrContext) -> i32 {
+    socket::connect(Call::<V6>::new(context))
+}
+
+#[cgroup_sock_addr(getpeername4)]
+fn socket_peer4(context: SockAddrContext) -> i32 {
+    socket::peer_name(Call::<V4>::new(context))
 }
 
 #[cgroup_sock_addr(getpeername6)]
-fn loopback_peer(context: SockAddrContext) -> i32 {
-    loopback::peer_name(&context);
-    kernel::PROCEED
+fn socket_peer6(context: SockAddrContext) -> i32 {
+    socket::peer_name(Call::<V6>::new(context))
 }
 
 #[unsafe(link_section = "license")]

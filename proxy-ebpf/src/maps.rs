@@ -164,9 +164,8 @@ pub static TRACE_FILTER: Array<Tracing, 1> = Array::new();
 #[btf_map(name = "trace_events")]
 pub static TRACE_EVENTS: RingBuf<TraceEvent, { 1 << 18 }> = RingBuf::new();
 
-/// Marks the sockets that asked for `::1` and got 127.0.0.1.
-#[btf_map(name = "fallen_back")]
-pub static FALLEN_BACK: SkStorage<u32> = SkStorage::new();
+#[btf_map(name = "redirections")]
+pub static REDIRECTIONS: SkStorage<Redirection> = SkStorage::new();
 
 const SCRATCH_WORDS: usize = 96;
 

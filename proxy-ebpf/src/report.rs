@@ -15,27 +15,30 @@ pub fn count(counter: Counter) {
     }
 }
 
+pub struct Decision {
+    pub service: ServiceId,
+    pub outcome: Counter,
+    pub rule: Rule,
+    pub path: Path,
+}
+
 /// A packet was dropped or refused.
 #[inline(always)]
 pub fn dropped<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter) {
-    announce(tuple, service, reason, Rule::ClusterPolicy, None);
+    count(reason);
+    announce(tuple, tuple, &Decision { service, outcome: reason, rule: Rule::ClusterPolicy, path: Path::Stack });
 }
 
 #[inline(always)]
 pub fn opened<A: Address>(key: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
-    announce(key, flow.service, Counter::FlowsOpened, rule, Some(flow));
+    count(Counter::FlowsOpened);
+    announce(key, &flow.outside, &Decision { service: flow.service, outcome: Counter::FlowsOpened, rule, path: flow.path });
 }
 
+/// `onward` is what `tuple` becomes. Returns whether anyone is tracing it.
 #[inline(never)]
-fn announce<A: Address>(
-    tuple: &Tuple<A>,
-    service: ServiceId,
-    outcome: Counter,
-    rule: Rule,
-    flow: Option<&Flow<A>>,
-) -> bool {
-    count(outcome);
-    let onward = flow.map_or(tuple, |flow| &flow.outside);
+pub fn announce<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
+    let &Decision { service, outcome, rule, path } = decision;
     log(tuple, onward, outcome);
     let Some(tracing) = TRACE_FILTER.find(&0) else {
         return false;
@@ -62,7 +65,7 @@ fn announce<A: Address>(
         protocol: tuple.protocol,
         outcome,
         rule,
-        path: flow.map_or(Path::Stack, |flow| flow.path),
+        path,
         _pad: 0,
     });
     event.submit(0);

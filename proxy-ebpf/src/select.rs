@@ -7,7 +7,7 @@ use proxy_common::*;
 use crate::kernel;
 use crate::maps::{self, CURSORS, Lookup, MAGLEV, Maps, SERVICES};
 
-/// One choice in the making. It lives in a map, as [`kernel::repeat`] needs.
+/// One choice in the making. For a search by load it must be in a map: see [`kernel::repeat`].
 pub struct Pick<A> {
     pub id: ServiceId,
     /// A copy: the agent may replace the entry at any time.
@@ -25,6 +25,19 @@ pub struct Pick<A> {
 }
 
 impl<A: Maps> Pick<A> {
+    #[inline(always)]
+    pub fn new(id: ServiceId, service: &Service) -> Self {
+        let backend = Slot { address: A::UNSPECIFIED, port: 0, weight: 0, cumulative_weight: 0 };
+        Self { id, service: *service, client: A::UNSPECIFIED, set: SetKind::Cluster, backend, load: 0, lowest_cost: 0, low: 0, high: 0 }
+    }
+
+    /// [`Self::choose`] for a Service that does not [`Service::needs_packets`].
+    #[inline(always)]
+    pub fn choose_blindly(&mut self) -> bool {
+        let index = self.by_turn();
+        self.take(index) || self.any_current()
+    }
+
     /// Sets `backend`. Fails only if the set was emptied meanwhile.
     #[inline(never)]
     pub fn choose(&mut self, may_overflow: bool) -> bool {
@@ -109,14 +122,22 @@ impl<A: Maps> Pick<A> {
         let count = self.members().count.max(1);
         let index = match self.service.scheduler {
             _ if count == 1 => 0,
-            Scheduler::Random => kernel::random() % count,
-            Scheduler::RoundRobin => (self.next_turn() % u64::from(count)) as u32,
-            Scheduler::WeightedRoundRobin => self.next_by_weight(),
             Scheduler::SourceHash => hash_address(&self.client) % count,
             Scheduler::Maglev => self.maglev(),
-            by_load => return self.least_loaded(by_load),
+            scheduler if scheduler.is_least_loaded() => return self.least_loaded(scheduler),
+            _ => self.by_turn(),
         };
         self.take(index)
+    }
+
+    #[inline(never)]
+    fn by_turn(&mut self) -> u32 {
+        let count = self.members().count.max(1);
+        match self.service.scheduler {
+            Scheduler::RoundRobin => (self.next_turn() % u64::from(count)) as u32,
+            Scheduler::WeightedRoundRobin => self.next_by_weight(),
+            _ => kernel::random() % count,
+        }
     }
 
     /// The agent removed the slot after we read the Service, so read that again.

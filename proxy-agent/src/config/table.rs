@@ -40,6 +40,8 @@ settings! {
         .help("Under which proc/sys/net and sys/module are writable, for the conntrack settings");
     XDP = flag("xdp", Text("MODE")).default("off")
         .help("Forward outside traffic for remote backends in XDP, past the node's firewall: off, native or generic");
+    SOCKET_LB = flag("socket-lb", Text("MODE"))
+        .help("Pick the backend of a TCP connection at connect(): off, host (the default from Linux 6.6), or all, which hides Service addresses from sidecars");
     SCHEDULER = flag("scheduler", Text("NAME")).default("random")
         .help("For Services with no annotation: random, rr, wrr, lc, wlc, sed, nq, sh or mh");
     PREFER_LOCAL = flag("prefer-local", Switch)

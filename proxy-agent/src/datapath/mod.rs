@@ -63,14 +63,15 @@ impl Datapath {
         let pins = Pins::claim(&options.pin_path)?;
         let netlink = Netlink::connect()?;
         pins.stamp_format()?;
-        let object = Object::load(options, &pins)?;
+        let hooks = Hooks::new(options)?;
+        let object = Object::load(options, &hooks.socket_settings(), &pins)?;
         let tables = NodeTables::open(options)?;
         Ok(Self {
             options: options.clone(),
             pins,
             object,
             tables,
-            hooks: Hooks::default(),
+            hooks,
             netlink,
             settled: None,
         })

@@ -9,6 +9,7 @@ use aya::programs::{self, ProgramError};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use aya_obj::EbpfSectionKind;
+use proxy_common::{SocketHooks, Stored};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::{debug, warn};
@@ -31,8 +32,10 @@ pub enum Program {
     TcEgressRaw,
     Xdp,
     AdoptFlow,
-    LoopbackConnect,
-    LoopbackPeer,
+    Connect4,
+    Connect6,
+    PeerName4,
+    PeerName6,
 }
 
 impl Program {
@@ -44,8 +47,10 @@ impl Program {
             Self::TcEgressRaw => "tc_egress_raw",
             Self::Xdp => "xdp_uplink",
             Self::AdoptFlow => ADOPT_PROGRAM,
-            Self::LoopbackConnect => "loopback_connect",
-            Self::LoopbackPeer => "loopback_peer",
+            Self::Connect4 => "socket_connect4",
+            Self::Connect6 => "socket_connect6",
+            Self::PeerName4 => "socket_peer4",
+            Self::PeerName6 => "socket_peer6",
         }
     }
 }
@@ -65,7 +70,7 @@ pub struct Object {
 }
 
 impl Object {
-    pub fn load(options: &Options, pins: &Pins) -> Result<Self> {
+    pub fn load(options: &Options, socket_hooks: &SocketHooks, pins: &Pins) -> Result<Self> {
         let shapes = shapes(&options.limits)?;
         let log_level = if options.debug_log {
             aya_log::Level::Debug as u8
@@ -78,6 +83,7 @@ impl Object {
         loader.btf(None);
         loader.override_global(aya_log::LEVEL, &log_level, true);
         loader.override_global("ROUTES_GIVE_SOURCE", &routes_give_source, true);
+        loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
         let mut replaced = Vec::new();
         for (name, shape) in &shapes {
             loader.map_max_entries(name, shape.entries);

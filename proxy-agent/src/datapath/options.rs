@@ -12,6 +12,8 @@ pub struct Options {
     /// Where socket hooks attach; `None` for the node's cgroup v2 root.
     pub cgroup_root: Option<PathBuf>,
     pub xdp: XdpMode,
+    /// `None` for the default, which depends on the node.
+    pub socket_lb: Option<SocketLb>,
     pub loopback_fallback: bool,
     pub masquerade_all: bool,
     pub pod_detection: PodDetection,
@@ -30,6 +32,14 @@ pub enum XdpMode {
     Off,
     Native,
     Generic,
+}
+
+/// Whose TCP connections to a Service go to a backend at `connect`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketLb {
+    Off,
+    Host,
+    All,
 }
 
 /// How a pod's traffic is told from other traffic: kube-proxy's `--detect-local-mode`.

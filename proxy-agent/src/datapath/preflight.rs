@@ -44,7 +44,7 @@ pub fn preflight(options: &Options) -> Vec<Check> {
     } else {
         Severity::Fatal
     };
-    let mut checks = vec![
+    vec![
         check("privileges", Severity::Fatal, privileges()),
         check("kernel", Severity::Fatal, kernel()),
         check("pin path", Severity::Fatal, pin_path(&options.pin_path)),
@@ -54,13 +54,8 @@ pub fn preflight(options: &Options) -> Vec<Check> {
             beside_a_rival,
             hooks::rivals::check().map(|()| "no policy engine is in the way".into()),
         ),
-    ];
-    if options.loopback_fallback {
-        let root = hooks::cgroup_root(options)
-            .map(|root| format!("socket hooks attach to {}", root.display()));
-        checks.push(check("cgroup", Severity::Fatal, root));
-    }
-    checks
+        check("socket hooks", Severity::Fatal, hooks::Sockets::new(options).map(|sockets| sockets.to_string())),
+    ]
 }
 
 /// Stops at the first fatal problem, as the later ones often follow from it.

@@ -189,7 +189,9 @@ impl<'a> RawMap<'a> {
 /// Where a link attaches a program. The values are the kernel's `bpf_attach_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttachType {
+    Connect4 = 10,
     Connect6 = 11,
+    PeerName4 = 29,
     PeerName6 = 30,
     Xdp = 37,
     TcxIngress = 46,
@@ -298,4 +300,15 @@ pub fn run_program(program: BorrowedFd<'_>, input: &[u8]) -> io::Result<u32> {
     // SAFETY: the only address is the input's, which is read for its length.
     unsafe { bpf(PROG_TEST_RUN, &mut attr) }?;
     Ok(attr.result)
+}
+
+/// The number by which programs know a socket's network namespace.
+pub fn namespace_cookie(socket: &impl AsRawFd) -> io::Result<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let (mut cookie, mut len) = (0_u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes to `cookie`.
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &raw mut len) } {
+        0 => Ok(cookie),
+        _ => Err(io::Error::last_os_error()),
+    }
 }

@@ -11,15 +11,7 @@ impl<A: Ip> Headers<A> {
     #[inline(always)]
     pub fn unread(side: Side, start: u32) -> Self {
         Self {
-            tuple: Tuple {
-                source: A::UNSPECIFIED,
-                destination: A::UNSPECIFIED,
-                source_port: 0,
-                destination_port: 0,
-                protocol: Protocol::Udp,
-                side,
-                _pad: [0; 2],
-            },
+            tuple: Tuple::towards(A::UNSPECIFIED, 0, Protocol::Udp).on(side),
             ip: IpHeader {
                 start,
                 ..IpHeader::default()

@@ -3,30 +3,40 @@
 mod clsact;
 mod link;
 pub mod rivals;
+mod sockets;
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
-use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
-use proxy_common::Side;
+use anyhow::{Result, ensure};
+use proxy_common::{Side, SocketHooks};
+use tracing::info;
 
 use self::link::Hook;
+pub use self::sockets::Sockets;
 use super::inventory::{Framing, Interface, Inventory};
 use super::netlink::Netlink;
 use super::object::{Object, Program};
 use super::pins::Pins;
 use super::preflight::kernel_is_at_least;
-use super::sys::AttachType;
 use super::{Options, XdpMode};
 
-#[derive(Default)]
 pub struct Hooks {
+    sockets: Sockets,
     xdp_devices: BTreeSet<u32>,
 }
 
 impl Hooks {
+    pub fn new(options: &Options) -> Result<Self> {
+        let sockets = Sockets::new(options)?;
+        info!("socket hooks: {sockets}");
+        Ok(Self { sockets, xdp_devices: BTreeSet::new() })
+    }
+
+    pub fn socket_settings(&self) -> SocketHooks {
+        self.sockets.settings
+    }
+
     pub fn xdp_devices(&self) -> &BTreeSet<u32> {
         &self.xdp_devices
     }
@@ -50,7 +60,8 @@ impl Hooks {
         object: &mut Object,
         netlink: &mut Netlink,
     ) -> Result<u64> {
-        let wanted = wanted(options, inventory)?;
+        let mut wanted = on_devices(options, inventory);
+        wanted.extend(self.sockets.hooks());
         fs::create_dir_all(pins.links())?;
         // First, since a device takes XDP in only one mode at a time.
         let mut changes = link::detach_except(
@@ -102,7 +113,7 @@ impl Hooks {
     }
 }
 
-fn wanted(options: &Options, inventory: &Inventory) -> Result<Vec<(Hook, Program)>> {
+fn on_devices(options: &Options, inventory: &Inventory) -> Vec<(Hook, Program)> {
     let mut hooks = Vec::new();
     // Egress first: nothing is translated on ingress before its way back is ready.
     for side in [Side::Egress, Side::Ingress] {
@@ -126,23 +137,7 @@ fn wanted(options: &Options, inventory: &Inventory) -> Result<Vec<(Hook, Program
             )
         }));
     }
-    if options.loopback_fallback {
-        let cgroup = cgroup_root(options)?;
-        for (kind, program) in [
-            (AttachType::PeerName6, Program::LoopbackPeer),
-            (AttachType::Connect6, Program::LoopbackConnect),
-        ] {
-            hooks.push((
-                Hook::Socket {
-                    cgroup: cgroup.clone(),
-                    kind,
-                    name: program.name(),
-                },
-                program,
-            ));
-        }
-    }
-    Ok(hooks)
+    hooks
 }
 
 fn tc_program(interface: &Interface, side: Side) -> Option<Program> {
@@ -158,18 +153,6 @@ fn tc_program(interface: &Interface, side: Side) -> Option<Program> {
 
 fn has_tcx() -> bool {
     kernel_is_at_least(6, 6)
-}
-
-pub fn cgroup_root(options: &Options) -> Result<PathBuf> {
-    let is_cgroup2 = |path: &PathBuf| {
-        statfs(path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC)
-    };
-    match &options.cgroup_root {
-        Some(root) if is_cgroup2(root) => Ok(root.clone()),
-        Some(root) => bail!("--cgroup-root={} is not a cgroup v2 directory", root.display()),
-        None => (["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(PathBuf::from).into_iter().find(is_cgroup2))
-            .context("socket hooks need cgroup v2, which is not under /sys/fs/cgroup: mount it and set --cgroup-root"),
-    }
 }
 
 pub fn detach_all(pins: Option<&Pins>, netlink: &mut Netlink) -> Result<()> {

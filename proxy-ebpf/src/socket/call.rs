@@ -1,0 +1,94 @@
+//! A system call on a socket of family `A`, as its hook sees it.
+
+use core::marker::PhantomData;
+
+use aya_ebpf::programs::SockAddrContext;
+use aya_ebpf::{EbpfContext, helpers};
+use proxy_common::{Address, Family, Protocol};
+
+use super::Target;
+
+pub struct Call<A> {
+    context: SockAddrContext,
+    family: PhantomData<A>,
+}
+
+/// Reads a field. The verifier rewrites each such access, so it must stay one load.
+macro_rules! field {
+    ($pointer:expr, $($field:tt)*) => {
+        // SAFETY: the context and its socket are valid while the program runs.
+        unsafe { (&raw const (*$pointer).$($field)*).read_volatile() }
+    };
+}
+
+macro_rules! set_field {
+    ($pointer:expr, $value:expr, $($field:tt)*) => {
+        // SAFETY: the context is valid while the program runs, and these hooks may write the field.
+        unsafe { (&raw mut (*$pointer).$($field)*).write_volatile($value) }
+    };
+}
+
+impl<A: Address> Call<A> {
+    #[inline(always)]
+    pub fn new(context: SockAddrContext) -> Self {
+        Self { context, family: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn context(&self) -> &SockAddrContext {
+        &self.context
+    }
+
+    #[inline(always)]
+    pub fn is_tcp(&self) -> bool {
+        field!(self.context.sock_addr, protocol) == Protocol::Tcp as u32
+    }
+
+    #[inline(always)]
+    pub fn target(&self) -> Target {
+        let call = self.context.sock_addr;
+        let words = match A::FAMILY {
+            Family::V4 => [field!(call, user_ip4), 0, 0, 0],
+            Family::V6 => [field!(call, user_ip6[0]), field!(call, user_ip6[1]), field!(call, user_ip6[2]), field!(call, user_ip6[3])],
+        };
+        Target::new(A::from_words(words), u16::from_be(field!(call, user_port) as u16))
+    }
+
+    #[inline(always)]
+    pub fn set_target(&self, target: &Target) {
+        let (call, [first, second, third, last]) = (self.context.sock_addr, target.address.words());
+        set_field!(call, target.port.to_be().into(), user_port);
+        if A::FAMILY == Family::V4 {
+            set_field!(call, last, user_ip4);
+        } else {
+            set_field!(call, first, user_ip6[0]);
+            set_field!(call, second, user_ip6[1]);
+            set_field!(call, third, user_ip6[2]);
+            set_field!(call, last, user_ip6[3]);
+        }
+    }
+
+    /// Whether the application has chosen the socket's address, port or device.
+    #[inline(always)]
+    pub fn is_bound(&self) -> bool {
+        let socket = field!(self.context.sock_addr, __bindgen_anon_1.sk);
+        field!(socket, src_ip4) | field!(socket, src_port) | field!(socket, bound_dev_if) != 0
+    }
+
+    #[inline(always)]
+    pub fn is_ipv6_only(&self) -> bool {
+        const SOL_IPV6: i32 = 41;
+        const IPV6_V6ONLY: i32 = 26;
+        let mut only = 0_u32;
+        // SAFETY: the helper writes at most the four bytes that it is given, and zeros if it fails.
+        unsafe { helpers::bpf_getsockopt(self.context.as_ptr(), SOL_IPV6, IPV6_V6ONLY, (&raw mut only).cast(), 4) };
+        only != 0
+    }
+
+    /// The cookie of the socket's network namespace.
+    #[inline(always)]
+    pub fn namespace(&self) -> u64 {
+        // SAFETY: the helper only reads the context.
+        unsafe { helpers::bpf_get_netns_cookie(self.context.as_ptr()) }
+    }
+}
