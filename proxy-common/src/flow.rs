@@ -154,7 +154,15 @@ impl<A: Address> Tuple<A> {
     /// A tuple whose source is not known yet.
     #[inline(always)]
     pub fn towards(destination: A, destination_port: u16, protocol: Protocol) -> Self {
-        Self { source: A::UNSPECIFIED, destination, source_port: 0, destination_port, protocol, side: Side::Ingress, _pad: [0; 2] }
+        Self {
+            source: A::UNSPECIFIED,
+            destination,
+            source_port: 0,
+            destination_port,
+            protocol,
+            side: Side::Ingress,
+            _pad: [0; 2],
+        }
     }
 
     /// The tuple of a packet that answers this one.

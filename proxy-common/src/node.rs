@@ -68,7 +68,13 @@ stored! {
 pub const NO_NAMESPACE: u32 = u32::MAX;
 
 impl SocketHooks {
-    pub const NONE: Self = Self { node_namespace: 0, serve_node: false, serve_pods: false, loopback_fallback: false, _pad: [0; 5] };
+    pub const NONE: Self = Self {
+        node_namespace: 0,
+        serve_node: false,
+        serve_pods: false,
+        loopback_fallback: false,
+        _pad: [0; 5],
+    };
 }
 
 impl Device {

@@ -30,23 +30,29 @@ use crate::socket::Call;
 
 #[classifier]
 fn tc_ingress(context: TcContext) -> i32 {
-    tc::run(Skb::new(&context), Side::Ingress, ETHERNET_LEN)
+    tc::enter(&context, Side::Ingress, ETHERNET_LEN)
 }
 
 #[classifier]
 fn tc_egress(context: TcContext) -> i32 {
-    tc::run(Skb::new(&context), Side::Egress, ETHERNET_LEN)
+    tc::enter(&context, Side::Egress, ETHERNET_LEN)
 }
 
 /// For devices with no link header, such as WireGuard's.
 #[classifier]
 fn tc_ingress_raw(context: TcContext) -> i32 {
-    tc::run(Skb::new(&context), Side::Ingress, 0)
+    tc::enter(&context, Side::Ingress, 0)
 }
 
 #[classifier]
 fn tc_egress_raw(context: TcContext) -> i32 {
-    tc::run(Skb::new(&context), Side::Egress, 0)
+    tc::enter(&context, Side::Egress, 0)
+}
+
+/// Where the four above lead. So it is verified once, and replaced on every device at once.
+#[classifier]
+fn tc_serve(context: TcContext) -> i32 {
+    tc::run(Skb::new(&context))
 }
 
 #[xdp(frags)]

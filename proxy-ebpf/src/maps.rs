@@ -2,7 +2,9 @@
 
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage};
+use aya_ebpf::btf_maps::{
+    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, ProgramArray, RingBuf, SkStorage,
+};
 use aya_ebpf::macros::btf_map;
 use proxy_common::*;
 
@@ -120,6 +122,10 @@ per_family! {
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, 16384>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, 16384>;
 }
+
+/// Holds `tc_serve`.
+#[btf_map(name = "pipeline")]
+pub static PIPELINE: ProgramArray<1> = ProgramArray::new();
 
 #[btf_map(name = "services")]
 pub static SERVICES: Table<ServiceId, Service> = Table::new();

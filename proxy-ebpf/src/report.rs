@@ -26,19 +26,42 @@ pub struct Decision {
 #[inline(always)]
 pub fn dropped<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter) {
     count(reason);
-    announce(tuple, tuple, &Decision { service, outcome: reason, rule: Rule::ClusterPolicy, path: Path::Stack });
+    announce(
+        tuple,
+        tuple,
+        &Decision {
+            service,
+            outcome: reason,
+            rule: Rule::ClusterPolicy,
+            path: Path::Stack,
+        },
+    );
 }
 
 #[inline(always)]
 pub fn opened<A: Address>(key: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
     count(Counter::FlowsOpened);
-    announce(key, &flow.outside, &Decision { service: flow.service, outcome: Counter::FlowsOpened, rule, path: flow.path });
+    announce(
+        key,
+        &flow.outside,
+        &Decision {
+            service: flow.service,
+            outcome: Counter::FlowsOpened,
+            rule,
+            path: flow.path,
+        },
+    );
 }
 
 /// `onward` is what `tuple` becomes. Returns whether anyone is tracing it.
 #[inline(never)]
 pub fn announce<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
-    let &Decision { service, outcome, rule, path } = decision;
+    let &Decision {
+        service,
+        outcome,
+        rule,
+        path,
+    } = decision;
     log(tuple, onward, outcome);
     let Some(tracing) = TRACE_FILTER.find(&0) else {
         return false;

@@ -27,8 +27,23 @@ pub struct Pick<A> {
 impl<A: Maps> Pick<A> {
     #[inline(always)]
     pub fn new(id: ServiceId, service: &Service) -> Self {
-        let backend = Slot { address: A::UNSPECIFIED, port: 0, weight: 0, cumulative_weight: 0 };
-        Self { id, service: *service, client: A::UNSPECIFIED, set: SetKind::Cluster, backend, load: 0, lowest_cost: 0, low: 0, high: 0 }
+        let backend = Slot {
+            address: A::UNSPECIFIED,
+            port: 0,
+            weight: 0,
+            cumulative_weight: 0,
+        };
+        Self {
+            id,
+            service: *service,
+            client: A::UNSPECIFIED,
+            set: SetKind::Cluster,
+            backend,
+            load: 0,
+            lowest_cost: 0,
+            low: 0,
+            high: 0,
+        }
     }
 
     /// [`Self::choose`] for a Service that does not [`Service::needs_packets`].

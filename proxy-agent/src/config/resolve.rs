@@ -31,7 +31,11 @@ const XDP_MODES: [(&str, XdpMode); 3] = [
     ("native", XdpMode::Native),
     ("generic", XdpMode::Generic),
 ];
-const SOCKET_LB_MODES: [(&str, SocketLb); 3] = [("off", SocketLb::Off), ("host", SocketLb::Host), ("all", SocketLb::All)];
+const SOCKET_LB_MODES: [(&str, SocketLb); 3] = [
+    ("off", SocketLb::Off),
+    ("host", SocketLb::Host),
+    ("all", SocketLb::All),
+];
 /// The longest name of a network device.
 const MAX_DEVICE_NAME: usize = libc::IFNAMSIZ - 1;
 
@@ -115,7 +119,11 @@ fn datapath(values: &Values, mode: Mode, logging: &logging::Settings) -> Result<
         pin_path: values.text(&PIN_PATH).into(),
         cgroup_root: values.optional(&CGROUP_ROOT),
         xdp: values.parse(&XDP, |text| parse::one_of(&XDP_MODES, text))?,
-        socket_lb: values.parse(&SOCKET_LB, |text| (!text.is_empty()).then(|| parse::one_of(&SOCKET_LB_MODES, text)).transpose())?,
+        socket_lb: values.parse(&SOCKET_LB, |text| {
+            (!text.is_empty())
+                .then(|| parse::one_of(&SOCKET_LB_MODES, text))
+                .transpose()
+        })?,
         loopback_fallback: values.switch(&LOOPBACK_FALLBACK),
         masquerade_all: values.switch(&MASQUERADE_ALL),
         pod_detection: pod_detection(values)?,

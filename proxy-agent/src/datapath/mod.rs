@@ -144,6 +144,7 @@ impl Datapath {
         changes += self
             .tables
             .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
+        changes += u64::from(self.object.take_over_pipeline()?);
         changes += self.hooks.reconcile(
             &self.options,
             inventory,

@@ -1,7 +1,7 @@
 //! The embedded eBPF object: its maps, sized and pinned, and its programs, verified when needed.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
 use aya::maps::MapData;
@@ -17,6 +17,7 @@ use tracing::{debug, warn};
 use super::migrate::{self, Shape};
 use super::pins::{ADOPT_PROGRAM, Pins};
 use super::preflight::kernel_is_at_least;
+use super::sys::RawMap;
 use super::{Limits, Options, XdpMode};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
@@ -30,6 +31,8 @@ pub enum Program {
     TcEgress,
     TcIngressRaw,
     TcEgressRaw,
+    /// What the four above call.
+    TcServe,
     Xdp,
     AdoptFlow,
     Connect4,
@@ -45,6 +48,7 @@ impl Program {
             Self::TcEgress => "tc_egress",
             Self::TcIngressRaw => "tc_ingress_raw",
             Self::TcEgressRaw => "tc_egress_raw",
+            Self::TcServe => "tc_serve",
             Self::Xdp => "xdp_uplink",
             Self::AdoptFlow => ADOPT_PROGRAM,
             Self::Connect4 => "socket_connect4",
@@ -109,7 +113,7 @@ impl Object {
 
         // What the verifier refuses must stop the start before anything that runs is touched.
         let xdp = (options.xdp != XdpMode::Off).then_some(Program::Xdp);
-        for program in [Program::TcIngress, Program::TcEgress, Program::AdoptFlow]
+        for program in [Program::TcServe, Program::AdoptFlow]
             .into_iter()
             .chain(xdp)
         {
@@ -148,6 +152,29 @@ impl Object {
             id: *id,
             name,
         })
+    }
+
+    /// Has every attached TC program call this object's `tc_serve`. Returns whether it had to.
+    pub fn take_over_pipeline(&mut self) -> Result<bool> {
+        let (_, pipeline) = self
+            .pinned
+            .iter()
+            .find(|(name, _)| name == "pipeline")
+            .context("the eBPF object has no pipeline")?;
+        let pipeline = pipeline.fd().as_fd().try_clone_to_owned()?;
+        // SAFETY: it is a program array, whose keys and values are four bytes.
+        let pipeline = unsafe { RawMap::new(pipeline.as_fd(), 4, 4) };
+        let (program, slot, mut current) =
+            (self.program(Program::TcServe)?, 0_u32.to_ne_bytes(), [0; 4]);
+        // It is written as a descriptor, and read as an id.
+        let outdated =
+            !pipeline.lookup(&slot, &mut current)? || current != program.id.to_ne_bytes();
+        if outdated {
+            pipeline
+                .update(&slot, &program.fd.as_raw_fd().to_ne_bytes(), 0)
+                .context("cannot install tc_serve")?;
+        }
+        Ok(outdated)
     }
 
     /// Pins again what someone has unpinned, and returns how many that were.

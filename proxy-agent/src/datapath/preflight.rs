@@ -54,7 +54,11 @@ pub fn preflight(options: &Options) -> Vec<Check> {
             beside_a_rival,
             hooks::rivals::check().map(|()| "no policy engine is in the way".into()),
         ),
-        check("socket hooks", Severity::Fatal, hooks::Sockets::new(options).map(|sockets| sockets.to_string())),
+        check(
+            "socket hooks",
+            Severity::Fatal,
+            hooks::Sockets::new(options).map(|sockets| sockets.to_string()),
+        ),
     ]
 }
 

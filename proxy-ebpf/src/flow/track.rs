@@ -1,7 +1,7 @@
 //! Following a flow's state. Most packets touch only their leg, and report to the flow about once
 //! a second.
 
-use proxy_common::{BackendKey, Flow, Leg, Path, Protocol, Role, State};
+use proxy_common::{BackendKey, Flow, Leg, Path, Protocol, Role, State, Tuple};
 
 use super::{expiry, table};
 use crate::kernel;
@@ -12,8 +12,10 @@ use crate::stages::Stages;
 
 /// In ticks.
 pub const REPORT_INTERVAL: u32 = 8;
-/// How far from the last sequence number a reset or a FIN is believed. A blind guess rarely is.
+/// How far from the highest sequence number a reset or a FIN is believed. A blind guess rarely is.
 const SEQUENCE_WINDOW: u32 = 1 << 22;
+/// How far one packet may move that number on: more than a burst of losses leaves out.
+const SEQUENCE_STEP: u32 = 1 << 24;
 
 /// The leg that translates this packet. A flow that the packet shows to be over is ended.
 #[inline(always)]
@@ -26,7 +28,9 @@ pub fn find<C: Context, A: Stages<C>>(packet: &Packet<C, A>) -> Option<&'static 
         return Some(leg);
     }
     if packet.signal == Signal::None {
-        (leg.sequence, leg.has_sequence) = (packet.sequence, true);
+        if !leg.has_sequence || packet.sequence.wrapping_sub(leg.sequence) <= SEQUENCE_STEP {
+            (leg.sequence, leg.has_sequence) = (packet.sequence, true);
+        }
         if kernel::now().wrapping_sub(leg.reported) < REPORT_INTERVAL && !has_lost_backend(leg) {
             return Some(leg);
         }
@@ -108,8 +112,8 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
             // An INIT's tag is the one that the other side will use.
             (leg.sequence, leg.has_sequence) =
                 (packet.sequence, packet.tuple.protocol == Protocol::Tcp);
-            if !request && flow.state.has(State::ENDING) {
-                reopen(flow);
+            if !request && flow.state.has(State::CONFIRMED) {
+                reopen(&leg.flow, flow);
             }
         }
         Signal::None => {}
@@ -121,8 +125,8 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
         kernel::set_bits(&mut flow.state.bits, seen);
         if seen & State::ENDING != 0 {
             table::uncount_connection(flow);
-            expiry::reconsider(flow);
         }
+        expiry::reconsider(flow);
     }
     // The handshake's last packet must not be missed: the connection may be silent after it.
     if request && packet.tuple.protocol != Protocol::Udp && !flow.state.has(State::CONFIRMED) {
@@ -131,9 +135,12 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
     true
 }
 
-/// The backend has accepted a new connection on the tuple of one that was closing.
+/// The backend has accepted a new connection on the tuple of one whose end we missed.
 #[inline(always)]
-fn reopen<A: Ip>(flow: &mut Flow<A>) {
+fn reopen<A: Ip>(key: &Tuple<A>, flow: &mut Flow<A>) {
+    if let Some(requests) = A::legs().find(key) {
+        requests.has_sequence = false;
+    }
     kernel::clear_bits(&mut flow.state.bits, State::ENDING);
     if SERVICES
         .find(&flow.service)

@@ -83,6 +83,8 @@ fn succeeded(result: i64) -> Option<()> {
     (result == 0).then_some(())
 }
 
+const PACKET_HOST: u32 = 0;
+
 #[derive(Clone, Copy)]
 pub struct Skb(pub *mut __sk_buff);
 
@@ -134,6 +136,26 @@ impl Skb {
     pub fn set_mark(self, mark: u32) {
         // SAFETY: the context is valid while the program runs, and TC may write this field.
         unsafe { (&raw mut (*self.0).tc_index).write_volatile(mark) }
+    }
+
+    /// A word that lasts across a tail call.
+    #[inline(always)]
+    pub fn argument(self) -> u32 {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw const (*self.0).cb[4]).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set_argument(self, word: u32) {
+        // SAFETY: the context is valid while the program runs, and TC may write this field.
+        unsafe { (&raw mut (*self.0).cb[4]).write_volatile(word) }
+    }
+
+    /// A bridge's port takes a frame to the bridge for another host's, and loopback leaves it so.
+    #[inline(always)]
+    pub fn set_for_host(self) {
+        // SAFETY: the helper only sets a field.
+        unsafe { helpers::bpf_skb_change_type(self.0, PACKET_HOST) };
     }
 
     /// Cuts the packet, or fills it up with zeros.
@@ -201,7 +223,6 @@ impl Context for Skb {
 
     #[inline(always)]
     fn is_for_host(self) -> bool {
-        const PACKET_HOST: u32 = 0;
         field!(self, pkt_type) == PACKET_HOST
     }
 

@@ -31,7 +31,10 @@ macro_rules! set_field {
 impl<A: Address> Call<A> {
     #[inline(always)]
     pub fn new(context: SockAddrContext) -> Self {
-        Self { context, family: PhantomData }
+        Self {
+            context,
+            family: PhantomData,
+        }
     }
 
     #[inline(always)]
@@ -49,9 +52,17 @@ impl<A: Address> Call<A> {
         let call = self.context.sock_addr;
         let words = match A::FAMILY {
             Family::V4 => [field!(call, user_ip4), 0, 0, 0],
-            Family::V6 => [field!(call, user_ip6[0]), field!(call, user_ip6[1]), field!(call, user_ip6[2]), field!(call, user_ip6[3])],
+            Family::V6 => [
+                field!(call, user_ip6[0]),
+                field!(call, user_ip6[1]),
+                field!(call, user_ip6[2]),
+                field!(call, user_ip6[3]),
+            ],
         };
-        Target::new(A::from_words(words), u16::from_be(field!(call, user_port) as u16))
+        Target::new(
+            A::from_words(words),
+            u16::from_be(field!(call, user_port) as u16),
+        )
     }
 
     #[inline(always)]
@@ -81,7 +92,15 @@ impl<A: Address> Call<A> {
         const IPV6_V6ONLY: i32 = 26;
         let mut only = 0_u32;
         // SAFETY: the helper writes at most the four bytes that it is given, and zeros if it fails.
-        unsafe { helpers::bpf_getsockopt(self.context.as_ptr(), SOL_IPV6, IPV6_V6ONLY, (&raw mut only).cast(), 4) };
+        unsafe {
+            helpers::bpf_getsockopt(
+                self.context.as_ptr(),
+                SOL_IPV6,
+                IPV6_V6ONLY,
+                (&raw mut only).cast(),
+                4,
+            )
+        };
         only != 0
     }
 

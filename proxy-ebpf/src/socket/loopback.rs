@@ -8,7 +8,9 @@ use crate::kernel::{self, OWN_NAMESPACE, Socket};
 use crate::packet::Ip;
 use crate::report;
 
-const LOCALHOST: V4 = V4 { octets: [127, 0, 0, 1] };
+const LOCALHOST: V4 = V4 {
+    octets: [127, 0, 0, 1],
+};
 
 /// If so, changes `target`.
 #[inline(always)]
@@ -28,6 +30,9 @@ pub fn falls_back<A: Address>(call: &Call<A>, target: &mut Target) -> bool {
 
 #[inline(always)]
 fn listens<S: Address, A: Address>(call: &Call<S>, address: A, port: u16) -> bool {
-    let tuple = Tuple { source: address, ..Tuple::towards(address, port, Protocol::Tcp) };
+    let tuple = Tuple {
+        source: address,
+        ..Tuple::towards(address, port, Protocol::Tcp)
+    };
     kernel::find_socket(call.context().as_ptr(), &tuple, OWN_NAMESPACE) != Socket::None
 }

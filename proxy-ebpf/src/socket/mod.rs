@@ -34,8 +34,15 @@ const MAPPED: u32 = 0xffff_u32.to_be();
 impl Target {
     #[inline(always)]
     fn new<A: Address>(address: A, port: u16) -> Self {
-        let words = if A::WORDS == 1 { [0, 0, MAPPED, address.word(0)] } else { address.words() };
-        Self { address: V6::from_words(words), port }
+        let words = if A::WORDS == 1 {
+            [0, 0, MAPPED, address.word(0)]
+        } else {
+            address.words()
+        };
+        Self {
+            address: V6::from_words(words),
+            port,
+        }
     }
 
     #[inline(always)]
@@ -55,7 +62,9 @@ pub fn connect<A: Address>(call: Call<A>) -> i32 {
     let mut target = asked;
     let connection = match asked.v4() {
         Some(address) => service::connect(&call, address, &hooks, &mut target),
-        None if hooks.loopback_fallback && loopback::falls_back(&call, &mut target) => Connection::Redirected,
+        None if hooks.loopback_fallback && loopback::falls_back(&call, &mut target) => {
+            Connection::Redirected
+        }
         None => service::connect(&call, asked.address, &hooks, &mut target),
     };
     match connection {
@@ -63,8 +72,17 @@ pub fn connect<A: Address>(call: Call<A>) -> i32 {
         Connection::Redirected => {
             // The kernel frees it with the socket.
             // SAFETY: a pointer that is not null is valid while the program runs.
-            if let Some(redirection) = unsafe { REDIRECTIONS.get_or_insert_ptr_mut(call.context(), None).as_mut() } {
-                *redirection = Redirection { asked: asked.address, given: target.address, asked_port: asked.port, given_port: target.port };
+            if let Some(redirection) = unsafe {
+                REDIRECTIONS
+                    .get_or_insert_ptr_mut(call.context(), None)
+                    .as_mut()
+            } {
+                *redirection = Redirection {
+                    asked: asked.address,
+                    given: target.address,
+                    asked_port: asked.port,
+                    given_port: target.port,
+                };
                 call.set_target(&target);
             }
         }
@@ -85,7 +103,10 @@ pub fn peer_name<A: Address>(call: Call<A>) -> i32 {
         // A socket can be disconnected, and connected elsewhere.
         let peer = call.target();
         if peer.address.is(&redirection.given) && peer.port == redirection.given_port {
-            call.set_target(&Target { address: redirection.asked, port: redirection.asked_port });
+            call.set_target(&Target {
+                address: redirection.asked,
+                port: redirection.asked_port,
+            });
         }
     }
     PROCEED

@@ -11,12 +11,19 @@ use crate::select::Pick;
 
 /// Changes `target`, whose address is `address`, if the connection is redirected.
 #[inline(always)]
-pub fn connect<S: Address, A: Ip>(call: &Call<S>, address: A, hooks: &SocketHooks, target: &mut Target) -> Connection {
+pub fn connect<S: Address, A: Ip>(
+    call: &Call<S>,
+    address: A,
+    hooks: &SocketHooks,
+    target: &mut Target,
+) -> Connection {
     if !hooks.serve_node {
         return Connection::Unchanged;
     }
     let tuple = Tuple::towards(address, target.port, Protocol::Tcp);
-    let Some(frontend) = find_frontend(&tuple) else { return Connection::Unchanged };
+    let Some(frontend) = find_frontend(&tuple) else {
+        return Connection::Unchanged;
+    };
     let client = match call.namespace() == hooks.node_namespace {
         true => Client::Node,
         // A pod's loopback addresses are its own, not the node's.
@@ -24,18 +31,37 @@ pub fn connect<S: Address, A: Ip>(call: &Call<S>, address: A, hooks: &SocketHook
         false => return Connection::Unchanged,
     };
     // A source that the application chose may need source NAT, or collide at the backend.
-    if call.is_bound() { Connection::Unchanged } else { choose(&tuple, &frontend, client, target) }
+    if call.is_bound() {
+        Connection::Unchanged
+    } else {
+        choose(&tuple, &frontend, client, target)
+    }
 }
 
 #[inline(never)]
-fn choose<A: Ip>(tuple: &Tuple<A>, frontend: &Frontend, client: Client, target: &mut Target) -> Connection {
-    let (Some(service), Some(settings)) = (SERVICES.find(&frontend.service), SETTINGS.find(&0)) else { return Connection::Unchanged };
+fn choose<A: Ip>(
+    tuple: &Tuple<A>,
+    frontend: &Frontend,
+    client: Client,
+    target: &mut Target,
+) -> Connection {
+    let (Some(service), Some(settings)) = (SERVICES.find(&frontend.service), SETTINGS.find(&0))
+    else {
+        return Connection::Unchanged;
+    };
     let mut pick = Pick::<A>::new(frontend.service, service);
-    let may_have_listener = frontend.kind == FrontendKind::ClusterIp && A::addresses().holds(&tuple.destination);
-    if settings.draining || frontend.restricted || may_have_listener || pick.service.needs_packets() {
+    let may_have_listener =
+        frontend.kind == FrontendKind::ClusterIp && A::addresses().holds(&tuple.destination);
+    if settings.draining || frontend.restricted || may_have_listener || pick.service.needs_packets()
+    {
         return Connection::Unchanged;
     }
-    let (outcome, rule) = decide(frontend, &pick.service, client, settings.masquerade(A::FAMILY));
+    let (outcome, rule) = decide(
+        frontend,
+        &pick.service,
+        client,
+        settings.masquerade(A::FAMILY),
+    );
     pick.set = match outcome {
         // The node's own socket takes the address that source NAT would give it.
         Outcome::Serve { set, source_nat } if client == Client::Node || !source_nat => set,
@@ -50,8 +76,17 @@ fn choose<A: Ip>(tuple: &Tuple<A>, frontend: &Frontend, client: Client, target: 
     }
     let Slot { address, port, .. } = pick.backend;
     *target = Target::new(address, port);
-    let decision = Decision { service: frontend.service, outcome: Counter::FlowsOpened, rule, path: Path::Socket };
+    let decision = Decision {
+        service: frontend.service,
+        outcome: Counter::FlowsOpened,
+        rule,
+        path: Path::Socket,
+    };
     report::count(Counter::Socket);
-    report::announce(tuple, &Tuple::towards(address, port, Protocol::Tcp), &decision);
+    report::announce(
+        tuple,
+        &Tuple::towards(address, port, Protocol::Tcp),
+        &decision,
+    );
     Connection::Redirected
 }

@@ -5,9 +5,10 @@ mod fragment;
 mod send;
 
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
+use aya_ebpf::programs::TcContext;
 use proxy_common::{Counter, Leg, Side, Tuple, V4, V6};
 
-use crate::maps::Lookup;
+use crate::maps::{Lookup, PIPELINE};
 use crate::open::{Opening, open};
 use crate::packet::{Fragment, Headers, Ip, Kind, Mark, Packet, Skb};
 use crate::stages::Stages;
@@ -17,8 +18,10 @@ use crate::{flow, report};
 const NEXT: i32 = TC_ACT_UNSPEC;
 const DROP: i32 = TC_ACT_SHOT;
 
+/// Passes on to `tc_serve` what only the attachment knows.
 #[inline(always)]
-pub fn run(skb: Skb, side: Side, link_len: u32) -> i32 {
+pub fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
+    let skb = Skb::new(context);
     match (skb.mark(), side) {
         (Mark::SENT, Side::Egress) => return NEXT,
         (Mark::INJECTED, Side::Ingress) => {
@@ -27,13 +30,25 @@ pub fn run(skb: Skb, side: Side, link_len: u32) -> i32 {
         }
         // The mark has come along through a veth, from another node's programs or our own.
         (Mark::SENT | Mark::INJECTED, _) => skb.set_mark(Mark::NONE),
-        (mark, _)
-            if mark & !0xff == Mark::REPLAY
-                && !fragment::become_held(skb, mark & 0xff, link_len) =>
-        {
-            return DROP;
-        }
         _ => {}
+    }
+    skb.set_argument(link_len << 8 | side as u32);
+    // SAFETY: the call does not return if it succeeds, and nothing is left to clean up.
+    unsafe { PIPELINE.tail_call(context, 0) };
+    NEXT
+}
+
+#[inline(always)]
+pub fn run(skb: Skb) -> i32 {
+    let (argument, mark) = (skb.argument(), skb.mark());
+    let side = if argument & 1 == 0 {
+        Side::Ingress
+    } else {
+        Side::Egress
+    };
+    let link_len = argument >> 8 & 0xff;
+    if mark & !0xff == Mark::REPLAY && !fragment::become_held(skb, mark & 0xff, link_len) {
+        return DROP;
     }
     // A tagged packet is served on its VLAN's own device.
     if skb.is_in_vlan() {

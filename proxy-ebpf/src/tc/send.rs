@@ -145,7 +145,10 @@ pub fn leave<A: Ip>(packet: &Packet<Skb, A>, exit: Exit, hop: &Hop) -> i32 {
             skb.set_mark(Mark::SENT);
             return NEXT;
         }
-        Exit::Inject => skb.set_mark(Mark::INJECTED),
+        Exit::Inject => {
+            skb.set_mark(Mark::INJECTED);
+            skb.set_for_host();
+        }
         Exit::Routed | Exit::Direct => skb.set_mark(Mark::SENT),
     }
     if !packet.has_ethernet() && skb.add_ethernet().is_none() {

@@ -30,7 +30,10 @@ impl Hooks {
     pub fn new(options: &Options) -> Result<Self> {
         let sockets = Sockets::new(options)?;
         info!("socket hooks: {sockets}");
-        Ok(Self { sockets, xdp_devices: BTreeSet::new() })
+        Ok(Self {
+            sockets,
+            xdp_devices: BTreeSet::new(),
+        })
     }
 
     pub fn socket_settings(&self) -> SocketHooks {
