@@ -88,6 +88,7 @@ impl Rig {
             pin_path: network.pin_path.clone(),
             cgroup_root: None,
             xdp: XdpMode::Off,
+            socket_lb: Some(proxy_agent::datapath::SocketLb::Off),
             loopback_fallback: false,
             masquerade_all: false,
             pod_detection: PodDetection::ClusterCidr(
