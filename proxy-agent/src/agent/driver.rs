@@ -11,6 +11,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::engine::Engine;
 use super::inquiry::Inquiry;
+use super::memory;
 use crate::datapath::{self, Reading};
 use crate::events::{Report, Subject};
 use crate::model::Reason;
@@ -46,7 +47,7 @@ impl Driver {
         attached.await.context("the programs were not attached")?;
         self.engine.health.applied();
         tracing::info!("serving");
-        release_memory();
+        memory::release();
 
         let mut retry = Retry::default();
         let mut check = JoinSet::<Result<Reading>>::new();
@@ -119,7 +120,7 @@ impl Driver {
             tracing::warn!("cannot check the maps for drift: {error:#}");
         }
         self.engine.take_up_owed();
-        tokio::task::spawn_blocking(release_memory);
+        tokio::task::spawn_blocking(memory::release);
     }
 
     /// Reports a full flow table for as long as the datapath goes on refusing flows.
@@ -177,13 +178,4 @@ fn every(period: Duration) -> Interval {
     interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
     interval.reset();
     interval
-}
-
-/// Lists and checks leave much freed memory behind, which glibc would otherwise keep.
-fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the call has no preconditions, and takes the allocator's locks itself.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }

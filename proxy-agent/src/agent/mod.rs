@@ -3,6 +3,7 @@
 mod driver;
 mod engine;
 pub mod inquiry;
+pub mod memory;
 mod metrics;
 
 use std::convert::Infallible;

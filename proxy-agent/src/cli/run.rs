@@ -49,6 +49,7 @@ pub fn run(flags: &Flags) -> Result<()> {
                 node = startup.config.node_name,
                 "starting ebpf-proxy"
             );
+            crate::agent::memory::configure();
             prepare_node(&startup);
             let runtime = tokio::runtime::Builder::new_multi_thread()
                 .worker_threads(WORKER_THREADS)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use proxy_common::SetKind;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Endpoint, Pod, PortName, Slice};
+use super::{Backend, Endpoint, Pod, PodId, PortName, Slice};
 
 /// Why an endpoint is not in a set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,21 +27,21 @@ pub enum Exclusion {
 
 /// Finds an endpoint's weight: its Pod's, or else its slice's.
 #[derive(Default)]
-pub(super) struct Weights<'a> {
+pub(super) struct Weights {
     apply: bool,
-    by_name: HashMap<&'a str, u16>,
+    by_pod: HashMap<PodId, u16>,
     by_address: HashMap<IpAddr, u16>,
 }
 
-impl<'a> Weights<'a> {
+impl Weights {
     /// For a weighted scheduler. The default gives every endpoint 1.
-    pub fn of(pods: &'a [Arc<Pod>]) -> Self {
+    pub fn of(pods: &[Arc<Pod>]) -> Self {
         let mut weights = Self {
             apply: true,
             ..Self::default()
         };
         for (pod, weight) in pods.iter().filter_map(|pod| Some((pod, pod.weight?))) {
-            weights.by_name.insert(&pod.name, weight);
+            weights.by_pod.insert(pod.id, weight);
             let addresses = pod.addresses.iter().map(|&address| (address, weight));
             weights.by_address.extend(addresses);
         }
@@ -51,7 +51,7 @@ impl<'a> Weights<'a> {
     fn get(&self, slice: &Slice, endpoint: &Endpoint) -> u16 {
         let of_pod = match &endpoint.pod {
             _ if !self.apply => return 1,
-            Some(name) => self.by_name.get(&**name),
+            Some(id) => self.by_pod.get(id),
             None => self.by_address.get(&endpoint.address),
         };
         of_pod.copied().or(slice.weight).unwrap_or(1)

@@ -119,7 +119,7 @@ impl View<'_> {
         self.pods?.as_deref().ok()
     }
 
-    fn weights(&self) -> Weights<'_> {
+    fn weights(&self) -> Weights {
         if self.scheduler().is_weighted() {
             Weights::of(self.pods().unwrap_or_default())
         } else {

@@ -1,7 +1,9 @@
 //! The little that the model needs of each Kubernetes object.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -78,7 +80,18 @@ pub struct Endpoint {
     /// Whether its node hints name this node; `None` if it has none.
     pub hinted_for_node: Option<bool>,
     pub zone_hints: Box<[Box<str>]>,
-    pub pod: Option<Box<str>>,
+    pub pod: Option<PodId>,
+}
+
+/// Stands for a Pod's name. Nearly every endpoint has one, and few Services ever look at it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PodId(NonZeroU64);
+
+impl PodId {
+    pub fn of(name: &str) -> Self {
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
+        Self(NonZeroU64::MIN | hash)
+    }
 }
 
 /// The node that the agent runs on.
@@ -109,7 +122,7 @@ impl Node {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Pod {
-    pub name: Box<str>,
+    pub id: PodId,
     pub labels: Labels,
     pub addresses: Vec<IpAddr>,
     pub weight: Option<u16>,

@@ -2,7 +2,7 @@ use serde::Deserialize;
 
 use super::{Convert, Metadata, Object, labels, unicast};
 use crate::document::or_default;
-use crate::model::{self, Labels, Placement, Term, Toleration};
+use crate::model::{self, Labels, Placement, PodId, Term, Toleration};
 
 pub type Pod = Object<Spec, Status>;
 
@@ -80,7 +80,7 @@ impl Convert for Pod {
             .affinity
             .and_then(|affinity| affinity.node_affinity?.required);
         Ok(Some(model::Pod {
-            name: metadata.name().into(),
+            id: PodId::of(metadata.name()),
             labels: metadata.labels,
             addresses: addresses.filter_map(|text| unicast(&text)).collect(),
             weight: weight.clone().unwrap_or_default(),

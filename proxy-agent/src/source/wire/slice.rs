@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{Convert, Metadata, PROXY_NAME_LABEL, PortNumber, Protocol, port_number, unicast};
 use crate::document::{Scalar, or_default};
-use crate::model::{self, ObjectName, Reason};
+use crate::model::{self, ObjectName, PodId, Reason};
 
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
@@ -172,7 +172,9 @@ impl Endpoint {
             local: is_here(&self.node_name),
             hinted_for_node: (!for_nodes.is_empty()).then_some(hinted_here),
             zone_hints: for_zones.into_iter().filter_map(|hint| hint.name).collect(),
-            pod: self.target_ref.and_then(|target| target.name),
+            pod: self
+                .target_ref
+                .and_then(|target| Some(PodId::of(&target.name?))),
         })
     }
 }
