@@ -15,7 +15,7 @@ use crate::datapath::{NodeNetwork, Programmer};
 use crate::events::{Report, Reporter, Subject};
 use crate::health::Health;
 use crate::model::{Change, Defaults, Model, Node, ObjectName, Problem, Reason};
-use crate::source::Update;
+use crate::source::{Doubt, Update};
 
 pub struct Engine {
     pub model: Model,
@@ -29,7 +29,7 @@ pub struct Engine {
     listed: bool,
     /// Services to write besides those that the model has touched.
     due: BTreeSet<ObjectName>,
-    /// Pinned Services that may be in a file that cannot be read. They are left as they are.
+    /// Pinned Services that the source is in [`Doubt`] about. They are left as they are.
     spared: BTreeSet<ObjectName>,
     has_synced: bool,
 }
@@ -79,7 +79,7 @@ impl Engine {
                     self.metrics.queued(self.has_synced.then_some(arrived));
                 }
             }
-            Update::Listed { complete } => self.finish_listing(complete),
+            Update::Listed(doubt) => self.finish_listing(doubt),
             Update::Report(report) => self.reporter.report(report),
         }
     }
@@ -118,7 +118,7 @@ impl Engine {
         }
     }
 
-    fn finish_listing(&mut self, complete: bool) {
+    fn finish_listing(&mut self, doubt: Doubt) {
         if !self.listed {
             self.listed = true;
             self.spared = self.programmer.services().into_iter().collect();
@@ -128,10 +128,14 @@ impl Engine {
                     .set_primary_addresses(self.node_address.as_slice());
             }
         }
-        if complete {
-            self.due.append(&mut self.spared);
-        } else {
-            tracing::warn!("pinned Services are not removed until every file has been read");
+        match doubt {
+            Doubt::Only(names) => self
+                .due
+                .extend(self.spared.extract_if(.., |name| !names.contains(name))),
+            Doubt::Any if self.spared.is_empty() => {}
+            Doubt::Any => {
+                tracing::warn!("pinned Services are not removed until every file has been read")
+            }
         }
     }
 

@@ -4,22 +4,31 @@ pub mod api;
 pub mod files;
 mod wire;
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use tokio::sync::mpsc;
 
 use crate::events::Report;
-use crate::model::Change;
+use crate::model::{Change, ObjectName};
 
 #[derive(Debug)]
 pub enum Update {
     /// Changes that belong together, and when they arrived.
     Changes(Vec<Change>, Instant),
-    /// Every first list has been sent. It is not `complete` while a file has never been readable;
-    /// then this comes again when it is.
-    Listed { complete: bool },
+    /// Every first list has been sent. This comes again when less is in doubt.
+    Listed(Doubt),
     /// All that now keeps a file or an object from being read.
     Report(Report),
+}
+
+/// The Services that may exist although they have not been sent. What is pinned of them stays.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    /// A file has never been readable.
+    Any,
+    /// These have never had a version that could be used.
+    Only(BTreeSet<ObjectName>),
 }
 
 /// The way to the agent's loop. It is bounded, so a source waits while the loop is behind.

@@ -115,6 +115,9 @@ async fn the_list_is_incomplete_until_a_broken_file_is_mended() {
         "{report}"
     );
     assert_eq!(next(&mut updates).await, "listed in part");
+    fs::write(&broken, "kind: Service\nmetadata: {name: web}\n").unwrap();
+    assert!(next(&mut updates).await.contains("no spec.clusterIP"));
+    assert_eq!(next(&mut updates).await, "listed, but for web");
     write(&broken, "web", 80);
     assert_eq!(next(&mut updates).await, "web:80");
     assert_eq!(next(&mut updates).await, "listed");

@@ -6,7 +6,7 @@ mod files;
 use std::time::Duration;
 
 use proxy_agent::model::Change;
-use proxy_agent::source::Update;
+use proxy_agent::source::{Doubt, Update};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Receiver;
 
@@ -26,8 +26,11 @@ async fn next(updates: &mut Receiver<Update>) -> String {
         let update = tokio::time::timeout(Duration::from_secs(60), updates.recv()).await;
         let words: Vec<_> = match update.expect("no update came").unwrap() {
             Update::Changes(changes, _) => changes.iter().map(describe).collect(),
-            Update::Listed { complete: true } => vec!["listed".to_owned()],
-            Update::Listed { complete: false } => vec!["listed in part".to_owned()],
+            Update::Listed(Doubt::Any) => vec!["listed in part".to_owned()],
+            Update::Listed(Doubt::Only(names)) => {
+                let doubts = names.iter().map(|name| format!("but for {}", name.name()));
+                ["listed".to_owned()].into_iter().chain(doubts).collect()
+            }
             Update::Report(report) => {
                 let problems = report.problems.iter();
                 problems

@@ -18,7 +18,7 @@ use self::pods::{Pending, PodWatches};
 use self::watch::{Seen, State, Watch};
 use self::watched::{Kind, Watched};
 use super::wire::{self, PROXY_NAME_LABEL};
-use super::{Sink, Update};
+use super::{Doubt, Sink, Update};
 use crate::model::Change;
 
 /// How long Services wait for the Node and the Pods, which refine them but may never come.
@@ -47,7 +47,10 @@ pub async fn follow(client: Client, node_name: &str, sink: Sink) -> Infallible {
         {
             tracing::warn!("serving without the Node or some Pods, which are not listed yet");
         }
-        context.sink.send(Update::Listed { complete: true }).await;
+        context
+            .sink
+            .send(Update::Listed(Doubt::Only([].into())))
+            .await;
     };
     let watches = tokio::join!(
         context.services(essential.clone(), optional.clone()),

@@ -17,6 +17,9 @@ use crate::source::wire;
 const FORBIDDEN: &str =
     "the agent may not list and watch Pods; apply the optional RBAC manifest for Pods";
 
+/// An API server that is starting refuses everyone for a moment, which must not drop known weights.
+const EXCUSED_REFUSALS: u32 = 4;
+
 /// Held by a watch until it has listed or failed once. Its receiver ends when none is left.
 pub type Pending = mpsc::Sender<()>;
 
@@ -90,12 +93,20 @@ async fn watch_pods(
     mut pending: Option<Pending>,
 ) {
     let mut pods = BTreeMap::new();
+    let mut excuses = 0;
     loop {
         let states = match watch.next().await {
-            Seen::List(states) => Ok(states),
+            Seen::List(states) => {
+                excuses = EXCUSED_REFUSALS;
+                Ok(states)
+            }
             // Most of a Pod's updates are to its status, and mean nothing here.
             Seen::One((name, pod)) if pods.get(&name) == pod.as_ref() => continue,
             Seen::One(state) => Ok(vec![state]),
+            Seen::Failure { forbidden: true } if excuses > 0 => {
+                excuses -= 1;
+                continue;
+            }
             Seen::Failure { forbidden: true } => Err(FORBIDDEN.to_owned()),
             Seen::Failure { forbidden: false } => continue,
         };

@@ -211,6 +211,10 @@ impl<K: Kind> Watch<K> {
             410 => tracing::info!("the watch of {}s has expired; listing again", K::KIND),
             _ => tracing::warn!("cannot watch {}s, trying again: {cause}", K::KIND),
         }
+        if code == 410 {
+            // The server is back after an outage, so the pause that has built up is over.
+            self.pause = self.pause.min(FIRST_PAUSE * 4);
+        }
         (self.listing, self.failed) = (None, Some(Instant::now()));
         Seen::Failure {
             forbidden: code == 403,

@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use crate::document::{self, Fault};
 use crate::model::{self, ObjectName, Problem, Reason};
-use crate::source::wire::{Convert, Item, Manifest};
+use crate::source::Doubt;
+use crate::source::wire::{Convert, Item, Manifest, Service};
 
 pub const MAX_FILE_MIB: u64 = 256;
 
@@ -65,6 +66,17 @@ impl Content {
             tracing::info!("{}: skipping the kinds {skipped:?}", path.display());
         }
         content
+    }
+
+    pub fn doubt(&self) -> Doubt {
+        if self.broken {
+            return Doubt::Any;
+        }
+        let unusable = self
+            .objects
+            .iter()
+            .filter(|((kind, _), object)| *kind == Service::KIND && object.is_none());
+        Doubt::Only(unusable.map(|((_, name), _)| name.clone()).collect())
     }
 
     fn add<K: Convert>(&mut self, written: K, node_name: &str, wrap: fn(Arc<K::Model>) -> Object) {

@@ -4,7 +4,7 @@ mod catalog;
 mod content;
 mod directory;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 pub use self::catalog::Catalog;
 pub use self::content::Content;
 use self::directory::Directory;
-use super::{Sink, Update};
+use super::{Doubt, Sink, Update};
 
 pub struct Files {
     directory: Directory,
@@ -23,7 +23,7 @@ pub struct Files {
     catalog: Catalog,
     /// The files that were there at the start and have not been read whole yet. What is pinned
     /// may have come from them.
-    unread: HashSet<Arc<Path>>,
+    unread: HashMap<Arc<Path>, Doubt>,
 }
 
 impl Files {
@@ -38,13 +38,16 @@ impl Files {
             directory: Directory::open(path).with_context(context)?,
             node_name: node_name.into(),
             catalog: Catalog::default(),
-            unread: HashSet::new(),
+            unread: HashMap::new(),
         })
     }
 
     pub async fn follow(mut self, sink: Sink) -> Result<Infallible> {
         let mut changed = self.directory.take_changed();
-        self.unread = changed.iter().map(|(path, _)| path.clone()).collect();
+        self.unread = changed
+            .iter()
+            .map(|(path, _)| (path.clone(), Doubt::Any))
+            .collect();
         let mut announced = None;
         loop {
             let arrived = Instant::now();
@@ -55,13 +58,25 @@ impl Files {
             for report in self.catalog.take_reports() {
                 sink.send(Update::Report(report)).await;
             }
-            let complete = self.unread.is_empty();
-            if announced.replace(complete) != Some(complete) {
-                sink.send(Update::Listed { complete }).await;
+            let doubt = self.doubt();
+            if announced.as_ref() != Some(&doubt) {
+                announced = Some(doubt.clone());
+                sink.send(Update::Listed(doubt)).await;
             }
             self.directory.wait().await;
             changed = self.directory.take_changed();
         }
+    }
+
+    fn doubt(&self) -> Doubt {
+        let mut all = BTreeSet::new();
+        for doubt in self.unread.values() {
+            match doubt {
+                Doubt::Any => return Doubt::Any,
+                Doubt::Only(names) => all.extend(names.iter().cloned()),
+            }
+        }
+        Doubt::Only(all)
     }
 
     async fn load(&mut self, path: Arc<Path>, exists: bool) -> Result<()> {
@@ -73,8 +88,10 @@ impl Files {
                 return Ok(());
             }
         }
-        if !content.broken && content.objects.values().all(Option::is_some) {
-            self.unread.remove(&path);
+        match (content.doubt(), self.unread.get_mut(&path)) {
+            (Doubt::Any, _) | (_, None) => {}
+            (Doubt::Only(names), _) if names.is_empty() => drop(self.unread.remove(&path)),
+            (less, Some(doubt)) => *doubt = less,
         }
         self.catalog.set(&path, content);
         Ok(())
