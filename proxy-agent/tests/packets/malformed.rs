@@ -1,6 +1,6 @@
 //! What is not for a Service, or not a whole packet, is left byte for byte, or dropped and counted.
 
-use etherparse::{IpNumber, LaxIpSlice};
+use etherparse::{IpNumber, Ipv6RawExtHeaderSlice, LaxIpSlice};
 use fastrand::Rng;
 use proxy_common::{Counter, Family, Protocol};
 
@@ -191,17 +191,23 @@ fn assert_only_translated(before: &[u8], after: &[u8]) {
         LaxIpSlice::from_slice(before).unwrap_or_else(|error| panic!("{error}: {before:02x?}"));
     let content = ip.payload();
     assert!(!content.incomplete, "{before:02x?}");
-    let start = content.payload.as_ptr().addr() - before.as_ptr().addr();
+    let (mut protocol, mut rest) = (content.ip_number, content.payload);
+    // etherparse stops at hop-by-hop options that do not come first. Linux steps over them.
+    while [HOP_BY_HOP, DESTINATION_OPTIONS].contains(&protocol.0) && ip.source_addr().is_ipv6() {
+        let header = Ipv6RawExtHeaderSlice::from_slice(rest).unwrap();
+        (protocol, rest) = (header.next_header(), &rest[header.slice().len()..]);
+    }
+    let start = rest.as_ptr().addr() - before.as_ptr().addr();
     let in_ip = if ip.source_addr().is_ipv4() {
         [8..9, 10..20]
     } else {
         [7..8, 8..40]
     };
-    let in_content = match content.ip_number {
+    let in_content = match protocol {
         IpNumber::TCP => [0..4, 16..18],
         IpNumber::UDP => [0..4, 6..8],
         IpNumber::SCTP => [0..4, 8..12],
-        IpNumber::ICMP | IpNumber::IPV6_ICMP => [2..4, 8..content.payload.len()],
+        IpNumber::ICMP | IpNumber::IPV6_ICMP => [2..4, 8..rest.len()],
         _ => [0..0, 0..0],
     };
     for at in (0..before.len()).filter(|&at| before[at] != after[at]) {

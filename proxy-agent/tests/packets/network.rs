@@ -160,8 +160,14 @@ impl Network {
         for family in Family::ALL {
             let (own, neighbour) = device.hosts();
             let (own, neighbour) = (own.ip(family), neighbour.ip(family));
+            // An uplink is a device with neighbours, and a pod's veth has none.
+            let prefix = match (device, family) {
+                (Device::Uplink, Family::V4) => "/24",
+                (Device::Uplink, Family::V6) => "/64",
+                _ => "",
+            };
             ip(&format!(
-                "address add {own} dev {device:?}\n\
+                "address add {own}{prefix} dev {device:?}\n\
                  route add {neighbour} dev {device:?}\n\
                  neighbour add {neighbour} lladdr {far_mac} dev {device:?}"
             ));
