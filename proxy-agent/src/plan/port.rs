@@ -15,6 +15,9 @@ use crate::model::{Backend, ObjectName, PortName, ServicePort};
 /// Every port's frontends in one family.
 pub type Frontends<A> = HashMap<FrontendKey<A>, Frontend>;
 
+/// One port's frontends, sorted by their keys' bytes.
+type Listed<A> = [(FrontendKey<A>, Frontend)];
+
 pub struct Port<A> {
     pub name: PortName,
     pub backends: Backends<A>,
@@ -104,13 +107,11 @@ impl<A: Address> Port<A> {
     ) -> Written {
         let frontends = frontends_for(self.id(), wanted);
         self.keep_frontends(writer, all, &frontends)?;
-        let ranged = |(key, frontend): (_, &Frontend)| {
-            frontend.restricted
-                && frontends
-                    .iter()
-                    .any(|(at, new)| at == key && !new.restricted)
+        // After a failed write, a frontend that is to be open to all may still need the old ranges.
+        let awaits_opening = |(key, frontend): (_, &Frontend)| {
+            frontend.restricted && find(&frontends, key).is_some_and(|new| !new.restricted)
         };
-        if !self.frontends(all).any(ranged) {
+        if !self.frontends(all).any(awaits_opening) {
             let ranges = Ranges::new(&wanted.source_ranges);
             self.ranges.narrow::<A>(writer, self.id(), &ranges)?;
         }
@@ -157,18 +158,22 @@ impl<A: Address> Port<A> {
         &mut self,
         writer: &mut Writer,
         all: &mut Frontends<A>,
-        frontends: &[(FrontendKey<A>, Frontend)],
+        frontends: &Listed<A>,
     ) -> Written {
+        let id = self.id();
+        self.keys
+            .retain(|key| all.get(key).is_some_and(|old| old.service == id));
         for (key, frontend) in frontends {
-            writer.mark_port(self.id(), key.port)?;
+            writer.mark_port(id, key.port)?;
             if all.get(key) != Some(frontend) {
-                writer.put(self.id(), Self::FRONTENDS, key.as_bytes(), frontend)?;
-                if let Some(old) = all.insert(*key, *frontend) {
-                    writer.touch(old.service);
+                writer.put(id, Self::FRONTENDS, key.as_bytes(), frontend)?;
+                let old_owner = all.insert(*key, *frontend).map(|old| old.service);
+                if let Some(owner) = old_owner {
+                    writer.touch(owner);
                 }
-            }
-            if !self.keys.contains(key) {
-                self.keys.push(*key);
+                if old_owner != Some(id) {
+                    self.keys.push(*key);
+                }
             }
         }
         Ok(())
@@ -178,7 +183,7 @@ impl<A: Address> Port<A> {
         &mut self,
         writer: &mut Writer,
         all: &mut Frontends<A>,
-        wanted: &[(FrontendKey<A>, Frontend)],
+        wanted: &Listed<A>,
     ) -> Written {
         for key in self.keys.iter().filter(|key| !lists(wanted, key)) {
             if all.get(key).is_some_and(|old| old.service == self.id()) {
@@ -191,8 +196,13 @@ impl<A: Address> Port<A> {
     }
 }
 
-fn lists<A: Address>(frontends: &[(FrontendKey<A>, Frontend)], key: &FrontendKey<A>) -> bool {
-    frontends.iter().any(|(listed, _)| listed == key)
+fn lists<A: Address>(frontends: &Listed<A>, key: &FrontendKey<A>) -> bool {
+    find(frontends, key).is_some()
+}
+
+fn find<'a, A: Address>(frontends: &'a Listed<A>, key: &FrontendKey<A>) -> Option<&'a Frontend> {
+    let found = frontends.binary_search_by(|(listed, _)| listed.as_bytes().cmp(key.as_bytes()));
+    found.ok().map(|at| &frontends[at].1)
 }
 
 fn frontends_for<A: Address>(id: ServiceId, port: &ServicePort) -> Vec<(FrontendKey<A>, Frontend)> {
@@ -208,5 +218,7 @@ fn frontends_for<A: Address>(id: ServiceId, port: &ServicePort) -> Vec<(Frontend
         };
         Some((key, value))
     };
-    port.frontends.iter().filter_map(entry).collect()
+    let mut frontends: Vec<_> = port.frontends.iter().filter_map(entry).collect();
+    frontends.sort_unstable_by(|(a, _), (b, _)| a.as_bytes().cmp(b.as_bytes()));
+    frontends
 }

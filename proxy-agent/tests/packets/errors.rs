@@ -201,7 +201,7 @@ fn a_flow_that_skips_the_stack_gets_a_routers_errors() {
     rig.serve(&Service::of([REMOTE_POD]));
     for family in Family::ALL {
         ip(&format!(
-            "route add {} via {} mtu 1300",
+            "route add {} via {} mtu lock 1300",
             REMOTE_POD.ip(family),
             GATEWAY.ip(family)
         ));

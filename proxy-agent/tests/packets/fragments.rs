@@ -90,29 +90,26 @@ fn fragments_that_come_before_the_first_still_reach_the_backend() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([OTHER_POD]));
         let mut wire = rig.network.at_far_end(|| listen(family));
-        let first = Packet::first(
-            Protocol::Udp,
-            POD.at(family, 40000),
-            CLUSTER_IP.at(family, PORT),
-        );
-        let pieces = long(&first).fragments(9, PIECE);
-        let expected = long(&first)
-            .between(first.source, OTHER_POD.at(family, TARGET_PORT))
-            .fragments(9, PIECE);
+        for (client, frontend) in ways(family, 40000) {
+            let datagram = long(&Packet::first(Protocol::Udp, client, frontend));
+            let pieces = datagram.fragments(9, PIECE);
+            for early in [3, 1] {
+                assert_eq!(rig.carry(&pieces[early]).unwrap().bytes, pieces[early]);
+            }
+            let timely = [0, 2].map(|timely| rig.carry(&pieces[timely]).unwrap().bytes);
+            let (source, destination) = ends_of(&timely[0]);
+            assert_eq!(destination, OTHER_POD.at(family, TARGET_PORT));
+            let expected = datagram.between(source, destination).fragments(9, PIECE);
+            assert_eq!(timely, [&expected[0][..], &expected[2]]);
 
-        for early in [3, 1] {
-            assert_eq!(rig.carry(&pieces[early]).unwrap().bytes, pieces[early]);
-        }
-        for timely in [0, 2] {
-            assert_eq!(rig.carry(&pieces[timely]).unwrap().bytes, expected[timely]);
-        }
-        let mut missing = vec![aged(&expected[1], 1), aged(&expected[3], 1)];
-        while !missing.is_empty() {
-            let mut packet = [0; 2048];
-            let length = wire
-                .read(&mut packet)
-                .expect("a held fragment was never sent");
-            missing.retain(|piece| *piece != packet[..length]);
+            let mut missing = vec![aged(&expected[1], 1), aged(&expected[3], 1)];
+            while !missing.is_empty() {
+                let mut packet = [0; 2048];
+                let length = wire
+                    .read(&mut packet)
+                    .expect("a held fragment was never sent");
+                missing.retain(|piece| *piece != packet[..length]);
+            }
         }
     });
 }

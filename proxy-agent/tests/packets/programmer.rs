@@ -119,6 +119,39 @@ fn an_entry_that_is_not_valid_is_deleted() {
 }
 
 #[test]
+fn a_write_that_keeps_failing_is_counted_and_leads_to_a_full_comparison() {
+    let rig = Rig::new(|_| {});
+    rig.serve(&Service::of([REMOTE_POD]));
+    rig.serve(&Service {
+        number: 1,
+        ..Service::of([REMOTE_POD])
+    });
+    rig.shell("bpftool map delete pinned $PINS/frontends_v4 key 10 96 0 2 80 0 6 0");
+    rig.shell("bpftool map freeze pinned $PINS/slots_v4");
+
+    let grown = Service::of([REMOTE_POD, OTHER_POD]).ports();
+    for owed in [vec![name(0)], vec![name(0)], vec![name(0), name(1)]] {
+        let failures = rig.programmer().apply([(name(0), grown.clone())]).failures;
+        assert!(
+            failures[0]
+                .1
+                .to_string()
+                .starts_with("cannot write the map slots_v4: ")
+        );
+        assert_eq!(rig.programmer().owed(), owed);
+    }
+    assert_ne!(
+        metric(
+            &rig,
+            r#"ebpf_proxy_map_write_failures_total{map="slots_v4""#
+        ),
+        0
+    );
+    let connection = rig.connect(POD.at(Family::V4, 40000), CLUSTER_IP.at(Family::V4, PORT));
+    assert_eq!(connection.backend(), REMOTE_POD.at(Family::V4, TARGET_PORT));
+}
+
+#[test]
 fn a_full_table_names_its_flag_and_spares_what_is_there() {
     let rig = Rig::new(|options| options.limits.endpoints = 16);
     rig.serve(&Service::of([REMOTE_POD]));

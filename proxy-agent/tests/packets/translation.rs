@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 
 use proxy_common::{Counter, Family, Protocol};
 
-use crate::kernel::Hook;
+use crate::kernel::{Hook, Verdict};
 use crate::network::*;
 use crate::packet::*;
-use crate::rig::{Rig, everywhere, everywhere_with};
+use crate::rig::{ETHERNET_LEN, Rig, everywhere, everywhere_with, frame};
 use crate::service::*;
 
 /// A client and a frontend for each kind of translation to a remote backend: the destination
@@ -83,6 +83,34 @@ fn a_backend_that_reaches_itself_sees_the_node() {
 }
 
 #[test]
+fn the_nodes_own_client_is_caught_on_its_way_out_and_routed_again() {
+    everywhere(|rig, family| {
+        rig.serve(&Service::of([POD]));
+        let (client, frontend) = (NODE.at(family, 40000), CLUSTER_IP.at(family, PORT));
+        let send = |hook, device, packet: &Packet| {
+            let (verdict, out) = rig
+                .run(hook, device, &frame(hook, device, &packet.bytes()))
+                .unwrap();
+            assert_eq!(verdict, Verdict::Send);
+            let (source, destination) = ends_of(&out[ETHERNET_LEN..]);
+            let expected = packet.between(source, destination);
+            assert_eq!(out[ETHERNET_LEN..], expected.bytes());
+            expected
+        };
+        for protocol in PROTOCOLS {
+            let arrived = send(
+                Hook::Egress,
+                Device::Uplink,
+                &Packet::first(protocol, client, frontend),
+            );
+            assert_eq!(arrived.destination, POD.at(family, TARGET_PORT));
+            let answered = send(Hook::Ingress, Device::Pod, &arrived.answer());
+            assert_eq!(answered.ends(), (frontend, client));
+        }
+    });
+}
+
+#[test]
 fn masquerade_all_hides_pods_too() {
     everywhere_with(
         |options| options.masquerade_all = true,
@@ -144,9 +172,8 @@ fn a_udp_checksum_of_zero_stays_zero() {
     });
 }
 
-/// Two bytes of payload give every checksum, so also those that are, or become, all zeros or ones.
 #[test]
-fn every_checksum_is_translated() {
+fn checksums_that_are_or_become_all_zeros_or_ones_are_translated() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([REMOTE_POD]));
         let (client, frontend) = ways(family, 40000)[usize::from(rig.has_xdp)];
