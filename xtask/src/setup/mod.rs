@@ -34,6 +34,7 @@ pub fn test_tools() -> Result<()> {
         ("conntrack", "conntrack"),
         ("curl", "curl"),
         ("iptables", "iptables"),
+        ("jq", "jq"),
         ("setpriv", "util-linux"),
     ])?;
     debian::server("nginx")

@@ -14,8 +14,8 @@ use serde_json::Value;
 
 use self::packages::Kernel;
 use crate::dist::{self, Image};
+use crate::setup;
 use crate::shell::{announce, cargo, target_dir};
-use crate::{build, setup};
 
 /// The test with a real kubelet. It needs a release, and runs on the first kernel only.
 const NODE_TEST: &str =
@@ -35,8 +35,8 @@ pub fn run(kernels: &[String], filters: &[String]) -> Result<()> {
         ("ipvsadm", "ipvsadm"),
     ])?;
     let busybox = packages::unpacked("busybox", &["busybox-static"])?.join("bin/busybox");
-    let agent = build::agent("dev")?;
-    let tests = test_binary()?;
+    let [agent, tests] = build()?;
+    let agent = env::var_os("PROXY_AGENT").map_or(Ok(agent), std::path::absolute)?;
     let filters = if filters.is_empty() {
         &["vm::".to_owned()]
     } else {
@@ -65,28 +65,23 @@ pub fn run(kernels: &[String], filters: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn test_binary() -> Result<PathBuf> {
-    announce("Building the tests");
-    let arguments = [
-        "test",
-        "--package=proxy-lab",
-        "--test=e2e",
-        "--no-run",
-        "--message-format=json-render-diagnostics",
-    ];
-    let messages = output(cargo().args(arguments).stderr(Stdio::inherit()))?;
-    let executable = |line| {
-        Some(
-            serde_json::from_str::<Value>(line).ok()?["executable"]
-                .as_str()?
-                .into(),
-        )
+/// The agent and the end-to-end tests, sharing their dependencies with `cargo xtask test`.
+fn build() -> Result<[PathBuf; 2]> {
+    announce("Building the agent and the tests");
+    let targets = ["--workspace", "--bin=proxy-agent", "--test=e2e"];
+    let messages = output(
+        cargo()
+            .args(["build", "--message-format=json-render-diagnostics"])
+            .args(targets)
+            .stderr(Stdio::inherit()),
+    )?;
+    let executable = |name: &str| {
+        let messages = messages.lines().flat_map(serde_json::from_str::<Value>);
+        (messages.filter(|message| message["target"]["name"] == name))
+            .find_map(|message| Some(message["executable"].as_str()?.into()))
+            .with_context(|| format!("cargo has not built {name}"))
     };
-    messages
-        .lines()
-        .rev()
-        .find_map(executable)
-        .context("cargo named no test binary")
+    Ok([executable("proxy-agent")?, executable("e2e")?])
 }
 
 /// Tells the test where the container runtime and the images are. None can be pulled.
