@@ -24,7 +24,7 @@ fn random_services_behave_as_under_kube_proxy() -> Result<()> {
     let seed = env::var("LAB_SEED").map_or(Ok(1), |seed| seed.parse())?;
     let mut rng = Rng::with_seed(seed);
     // Both labs have the same addresses, so one description of a Service fits both.
-    let reference = cluster().proxy(Proxy::kube_proxy("iptables")).start()?;
+    let reference = cluster().proxy(Proxy::kube_proxy("nftables")).start()?;
     let ours = [lab().start()?, lab().flag("--xdp=native").start()?];
 
     let mut services: Vec<_> = (0..SERVICES).map(|_| random_service(&mut rng)).collect();
@@ -163,20 +163,27 @@ fn compare(ours: &Lab, reference: &Lab, service: &Service, rng: &mut Rng) -> Res
                 [ours, reference].map(|lab| observe(clients(lab)[client], request, first_timeout))
             };
             let mut outcomes = observe_both(request.impatient().timeout);
-            if outcomes[0] != outcomes[1] {
+            if !agree(&outcomes) {
                 // A busy machine can pass for a drop.
                 outcomes = observe_both(Duration::from_secs(5));
             }
-            ensure_eq!(
-                outcomes[0],
-                outcomes[1],
-                "as under kube-proxy, from {} to {request} of {}",
+            ensure!(
+                agree(&outcomes),
+                "ours and kube-proxy's: {outcomes:?}, from {} to {request} of {}",
                 clients(ours)[client],
                 json!(objects)
             );
         }
     }
     Ok(())
+}
+
+fn agree([ours, reference]: &[Outcome; 2]) -> bool {
+    match reference {
+        // Netfilter gives the node's own datagrams one error, whether it refuses or drops them.
+        Err(Failure::Forbidden) => matches!(ours, Err(Failure::Refused | Failure::TimedOut)),
+        _ => ours == reference,
+    }
 }
 
 fn clients(lab: &Lab) -> [&Host; 3] {

@@ -29,6 +29,7 @@ mod recipes;
 mod restarts;
 mod schedulers;
 mod servers;
+mod socket_hooks;
 mod sources;
 mod startup;
 mod takeover;

@@ -6,12 +6,11 @@ use proxy_lab::address::{CLUSTER_IPS, LAN, Subnet};
 
 use crate::support::*;
 
-matrix!(tc_and_xdp: pods_are_told_by_cluster_cidr, node_ports_are_limited_to_the_chosen_addresses);
+matrix!(tc_and_xdp: the_node_reaches_node_ports_on_localhost, pods_are_told_by_cluster_cidr, node_ports_are_limited_to_the_chosen_addresses);
 matrix!(each_cni: masquerade_all_hides_pods(lab().flag("--masquerade-all")));
 matrix!(once:
     pods_are_told_by_node_cidr(lab().flag("--detect-local-mode=NodeCIDR")),
     pods_are_told_by_device_name(lab().flag("--detect-local-mode=InterfaceNamePrefix").flag("--pod-interface-name-prefix=pod")),
-    the_node_reaches_node_ports_on_localhost,
 );
 
 use only_local_pods_keep_their_address as pods_are_told_by_node_cidr;

@@ -14,7 +14,7 @@ use crate::{
     Addresses, ApiServer, Channel, Cni, Family, Host, Node, Port, Proxy, SERVER_PORT, Service,
     Source, Stack,
 };
-use crate::{eventually, merge, network};
+use crate::{eventually, merge, network, node};
 
 #[derive(Clone, Debug, Default)]
 pub struct Builder {
@@ -47,6 +47,14 @@ impl Builder {
     /// Adds a flag, written as `--name=value`, for every node's proxy.
     pub fn flag(mut self, flag: impl Into<String>) -> Self {
         self.flags.push(flag.into());
+        self
+    }
+
+    /// Adds a flag for the agent alone, unless that flag is set already.
+    pub fn agent_default(mut self, flag: &str) -> Self {
+        if let Proxy::Agent(_) = self.proxy {
+            self.flags = node::overlay(vec![flag.to_owned()], &self.flags);
+        }
         self
     }
 
@@ -235,10 +243,15 @@ impl Lab {
     }
 
     /// Waits until every running proxy has applied the Services and slices written so far.
-    ///
-    /// Watches keep their order, so it is enough to rename a marker Service's port, which needs a
-    /// change of both kinds, and to see the new port answer each node's first pod.
     pub fn settle(&self) -> Result<()> {
+        // A proxy may apply the first marker ahead of earlier changes in the same batch.
+        self.pass_marker()?;
+        self.pass_marker()
+    }
+
+    /// Renames a marker Service's port, which takes a change in the watches of both kinds, and waits
+    /// for the new port to answer each node's first pod.
+    fn pass_marker(&self) -> Result<()> {
         let mut running = self.nodes.iter().filter(|node| node.has_proxy()).peekable();
         if running.peek().is_none() {
             return Ok(());

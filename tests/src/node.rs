@@ -48,6 +48,17 @@ fn agent_path() -> PathBuf {
     env::var_os("PROXY_AGENT").map_or(target.join("debug/proxy-agent"), PathBuf::from)
 }
 
+/// Adds `more` to `flags`, each in place of any flag of its name.
+pub(crate) fn overlay(mut flags: Vec<String>, more: &[impl AsRef<str>]) -> Vec<String> {
+    let more = more.iter().map(|flag| flag.as_ref().to_owned());
+    flags.retain(|flag| {
+        more.clone()
+            .all(|new| new.split('=').next() != flag.split('=').next())
+    });
+    flags.extend(more);
+    flags
+}
+
 pub(crate) fn name(node: u8) -> String {
     format!("node{node}")
 }
@@ -163,13 +174,7 @@ impl Node {
                 self.command("kube-proxy")
             }
         };
-        let flags = flags.iter().map(AsRef::as_ref);
-        usual.retain(|usual| {
-            flags
-                .clone()
-                .all(|flag| flag.split('=').next() != usual.split('=').next())
-        });
-        command.args(usual).args(flags);
+        command.args(overlay(usual, flags));
         command
     }
 
@@ -183,12 +188,7 @@ impl Node {
     /// Starts the lab's proxy with the lab's flags and `more`, and does not wait for it.
     pub fn start_proxy(&self, more: &[&str]) -> Result<()> {
         let (proxy, flags) = &self.usual;
-        let flags: Vec<_> = flags
-            .iter()
-            .map(String::as_str)
-            .chain(more.iter().copied())
-            .collect();
-        self.spawn_proxy(proxy, &flags)
+        self.spawn_proxy(proxy, &overlay(flags.clone(), more))
     }
 
     /// Waits until `/livez` answers 200. [`crate::Lab::settle`] also waits for the first sync.

@@ -2,10 +2,10 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::ApiServer;
 
@@ -34,20 +34,20 @@ impl Store {
 
     pub fn apply(&self, object: &Value) -> Result<()> {
         match self {
-            Self::Files(directory) => {
-                // Written elsewhere and moved in, so that no agent reads half of it.
-                let name = file_name(object)?;
-                let draft = directory.with_file_name(&name);
-                fs::write(&draft, object.to_string())?;
-                Ok(fs::rename(draft, directory.join(name))?)
-            }
+            Self::Files(directory) => replace(directory, &file_name(object)?, object),
             Self::Api(api) => api.apply(&collection(object)?, name(object)?, object),
         }
     }
 
     pub fn delete(&self, object: &Value) -> Result<()> {
         match self {
-            Self::Files(directory) => Ok(fs::remove_file(directory.join(file_name(object)?))?),
+            // An agent lets a removed file linger in case an editor is saving it, which would
+            // reorder changes.
+            Self::Files(directory) => replace(
+                directory,
+                &file_name(object)?,
+                &json!({"apiVersion": "v1", "kind": "List", "items": []}),
+            ),
             Self::Api(api) => api
                 .request(
                     "DELETE",
@@ -71,6 +71,13 @@ pub fn merge(object: &mut Value, patch: &Value) {
             _ => merge(&mut object[name], change),
         }
     }
+}
+
+/// Writes the file elsewhere and moves it in, so that no agent reads half of it.
+fn replace(directory: &Path, name: &str, content: &Value) -> Result<()> {
+    let draft = directory.with_file_name(name);
+    fs::write(&draft, content.to_string())?;
+    Ok(fs::rename(draft, directory.join(name))?)
 }
 
 fn text<'a>(object: &'a Value, pointer: &str) -> Result<&'a str> {

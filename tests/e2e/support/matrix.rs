@@ -2,6 +2,8 @@
 
 /// `matrix!(SET: test, other_test(builder), ...)` makes a `#[test]` for each lab of the set, named
 /// like `test::vxlan_xdp`. Each test is a `fn(&Lab) -> Result<()>`; the builder defaults to `lab()`.
+///
+/// Except under `once`, the labs without XDP have no socket hooks either, so that TC does it all.
 macro_rules! matrix {
     ($set:ident: $($test:ident $(($builder:expr))?),+ $(,)?) => {$(
         mod $test {
@@ -14,28 +16,28 @@ macro_rules! matrix {
     (@builder $builder:expr) => { $builder };
 
     (@once $($rest:tt)+) => {
-        matrix!(@lab routed, Routed, [], $($rest)+);
+        matrix!(@lab routed, Routed, "--xdp=off", $($rest)+);
     };
     (@tc_and_xdp $($rest:tt)+) => {
-        matrix!(@once $($rest)+);
-        matrix!(@lab routed_xdp, Routed, ["--xdp=native"], $($rest)+);
+        matrix!(@lab routed, Routed, "--socket-lb=off", $($rest)+);
+        matrix!(@lab routed_xdp, Routed, "--xdp=native", $($rest)+);
     };
     (@each_cni $($rest:tt)+) => {
-        matrix!(@once $($rest)+);
-        matrix!(@lab bridge, Bridge, [], $($rest)+);
-        matrix!(@lab vxlan, Vxlan, [], $($rest)+);
+        matrix!(@lab routed, Routed, "--socket-lb=off", $($rest)+);
+        matrix!(@lab bridge, Bridge, "--socket-lb=off", $($rest)+);
+        matrix!(@lab vxlan, Vxlan, "--socket-lb=off", $($rest)+);
     };
     (@everywhere $($rest:tt)+) => {
         matrix!(@each_cni $($rest)+);
-        matrix!(@lab routed_xdp, Routed, ["--xdp=native"], $($rest)+);
-        matrix!(@lab bridge_xdp, Bridge, ["--xdp=native"], $($rest)+);
-        matrix!(@lab vxlan_xdp, Vxlan, ["--xdp=native"], $($rest)+);
+        matrix!(@lab routed_xdp, Routed, "--xdp=native", $($rest)+);
+        matrix!(@lab bridge_xdp, Bridge, "--xdp=native", $($rest)+);
+        matrix!(@lab vxlan_xdp, Vxlan, "--xdp=native", $($rest)+);
     };
 
-    (@lab $name:ident, $cni:ident, [$($flag:literal)?], $test:ident, $builder:expr) => {
+    (@lab $name:ident, $cni:ident, $flag:literal, $test:ident, $builder:expr) => {
         #[test]
         fn $name() -> Result<()> {
-            $builder.cni(Cni::$cni)$(.flag($flag))?.run(super::$test)
+            $builder.cni(Cni::$cni).agent_default($flag).run(super::$test)
         }
     };
 }
