@@ -38,6 +38,7 @@ mod process;
 mod sandbox;
 mod server;
 mod service;
+mod spare;
 mod sockets;
 mod store;
 mod wait;

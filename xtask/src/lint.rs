@@ -17,5 +17,9 @@ pub fn run() -> Result<()> {
             .args(NO_WARNINGS),
     )?;
     announce("Running clippy on the eBPF programs");
-    shell::run(ebpf::cargo("clippy", workspace(), &target_dir()).args(NO_WARNINGS))
+    shell::run(
+        ebpf::cargo("clippy", workspace(), &target_dir())
+            .arg("--features=bench-programs")
+            .args(NO_WARNINGS),
+    )
 }

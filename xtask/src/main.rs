@@ -1,5 +1,6 @@
 //! `cargo xtask`: the project's commands. Each installs what it needs.
 
+mod bench;
 mod build;
 mod demo;
 mod dist;
@@ -17,6 +18,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Measure the proxy beside kube-proxy
+    Bench(bench::Args),
     /// Build the eBPF object
     BuildEbpf,
     /// Watch connections being balanced, in network namespaces and with no cluster
@@ -32,6 +35,7 @@ enum Task {
 fn main() -> ExitCode {
     let task = Task::parse();
     let outcome = setup::extend_path().and_then(|()| match task {
+        Task::Bench(args) => args.run(),
         Task::BuildEbpf => build::ebpf().map(|object| println!("{}", object.display())),
         Task::Demo => demo::run(),
         Task::Dist(args) => args.run(),

@@ -1,0 +1,164 @@
+//! The sections, and the order in which they share labs.
+
+mod churn;
+mod growth;
+mod large;
+mod nodeport;
+mod pods;
+mod programs;
+mod start;
+mod steering;
+mod updates;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use proxy_lab::Source;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Cluster;
+use crate::contender::Contender::{self, *};
+use crate::options::{Options, SMALL_SIZE};
+use crate::report::Report;
+use crate::rounds::progress;
+
+const ENDPOINTS_EACH: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Section {
+    /// Time and CPU for one endpoint change
+    Updates,
+    /// Cold start and memory
+    Start,
+    /// Packets through a NodePort to a remote backend
+    Nodeport,
+    /// Connections, packets and bulk between pods
+    Pods,
+    /// Each program's size and time per packet
+    Programs,
+    /// What least connections and local preference buy
+    Steering,
+    /// ebpf-proxy alone, up to 50,000 Services and 500,000 endpoints
+    Growth,
+    /// 150,000 endpoints, and 100 changes a second
+    Large,
+}
+
+impl Section {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Updates => "Endpoint changes",
+            Self::Start => "Start and memory",
+            Self::Nodeport => "NodePort",
+            Self::Pods => "Pod traffic",
+            Self::Programs => "Programs",
+            Self::Steering => "Steering",
+            Self::Growth => "Growth",
+            Self::Large => "A large cluster",
+        }
+    }
+
+    /// Who takes part in the shared lab.
+    fn contenders(self) -> &'static [Contender] {
+        match self {
+            Self::Updates | Self::Start | Self::Steering => &Contender::PROXIES,
+            Self::Nodeport => &[Limit, Iptables, Nftables, Tc, Xdp],
+            Self::Pods => &[Limit, Iptables, Nftables, Tc, SocketLb],
+            Self::Programs => &[Tc, Xdp, SocketLb],
+            Self::Growth | Self::Large => &[],
+        }
+    }
+}
+
+pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+    run_in_shared_lab(options, report)?;
+    if options.wants(Section::Growth) && options.enters(Tc) {
+        growth::run(options, report.sheet(Section::Growth))?;
+    }
+    if options.wants(Section::Large) {
+        large::run(options, report.sheet(Section::Large))?;
+    }
+    report.sheets.retain(|sheet| !sheet.series.is_empty());
+    ensure!(
+        !report.sheets.is_empty(),
+        "these sections have no such row or contender"
+    );
+    Ok(())
+}
+
+/// One cluster that grows, so that the API server is filled once and a proxy that has started
+/// serves every section.
+fn run_in_shared_lab(options: &Options, report: &mut Report) -> Result<()> {
+    let wants = |section| options.wants(section);
+    let takes_part = |contender: &Contender| {
+        let mut sections = Section::value_variants().iter();
+        options.enters(*contender)
+            && sections.any(|&section| wants(section) && section.contenders().contains(contender))
+    };
+    let everyone = Contender::value_variants().iter().copied();
+    let contenders: Vec<_> = everyone.filter(takes_part).collect();
+    if contenders.is_empty() {
+        return Ok(());
+    }
+    let times_the_api = wants(Section::Updates) || wants(Section::Start);
+    let needs_api = times_the_api || Contender::PEERS.iter().any(takes_part);
+    let source = if needs_api {
+        Source::Api
+    } else {
+        Source::Files
+    };
+    let mut cluster = Cluster::new(options, source, &contenders)?;
+    let node_port = nodeport::service();
+    cluster.lab.write(&node_port)?;
+
+    if wants(Section::Steering) {
+        steering::run(options, &cluster, report.sheet(Section::Steering))?;
+    }
+    let largest = options.services();
+    let smaller = options.effort(&[SMALL_SIZE, 1000][..], &[SMALL_SIZE]);
+    let smaller = smaller
+        .iter()
+        .filter(|&&size| times_the_api && size < largest);
+    let at_size = [Section::Nodeport, Section::Pods, Section::Programs];
+    if !times_the_api && !at_size.into_iter().any(wants) {
+        return Ok(());
+    }
+    for &size in smaller.chain([&largest]) {
+        cluster.grow(size, ENDPOINTS_EACH)?;
+        if wants(Section::Start) {
+            start::measure(options, &cluster, report.sheet(Section::Start));
+        }
+        if wants(Section::Updates) {
+            updates::measure(options, &cluster, report.sheet(Section::Updates));
+        }
+        if wants(Section::Pods) && size < largest {
+            start_all(&cluster, Section::Pods);
+            pods::measure_connections(options, &cluster, report.sheet(Section::Pods));
+        }
+    }
+    if wants(Section::Start) {
+        start::judge(report.sheet(Section::Start), largest);
+    }
+    if wants(Section::Updates) {
+        updates::judge(report.sheet(Section::Updates), largest);
+    }
+    for section in at_size.into_iter().filter(|&section| wants(section)) {
+        start_all(&cluster, section);
+        let sheet = report.sheet(section);
+        match section {
+            Section::Nodeport => nodeport::run(options, &cluster, &node_port, sheet)?,
+            Section::Pods => pods::run(options, &cluster, sheet),
+            _ => programs::run(options, &cluster, &node_port, sheet),
+        }
+    }
+    Ok(())
+}
+
+/// Before the rounds, so that a start does not count as a turn. A failure shows in each row.
+fn start_all(cluster: &Cluster, section: Section) {
+    for station in cluster.stations_of(section.contenders()) {
+        if let Err(error) = station.ensure_started() {
+            progress(format!("{}: {error:#}", station.contender.label()));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Packets from outside, through a NodePort, to backends on another node.
+
+use std::net::SocketAddrV4;
+
+use anyhow::Result;
+use proxy_lab::address::Subnet;
+use proxy_lab::{Endpoint, Host, Port, SERVICE_PORT, Service};
+
+use super::Section;
+use crate::cluster::Cluster;
+use crate::contender::Contender;
+use crate::load::frames::{Device, Frame, outside_client};
+use crate::load::wire::{self, SINK_PORT, Wire};
+use crate::options::Options;
+use crate::report::{Bound, Measure, Sheet};
+use crate::rounds::{Entry, alternate};
+use crate::station::{Station, v4};
+
+const ONE_FLOW: Measure = Measure::rate("NodePort, one flow", "kpps");
+const MANY_FLOWS: Measure = Measure::rate("NodePort, 100,000 flows", "kpps");
+
+pub const FLOWS: u32 = 100_000;
+/// With fewer, 100,000 flows would use up most of the ports that source NAT has.
+const BACKENDS: u32 = 8;
+/// Its pods are routed to the router, where the sink is.
+const ABSENT_NODE: u8 = 200;
+
+pub fn service() -> Service {
+    let pods = (1..=BACKENDS).map(|number| Subnet::pods_of(ABSENT_NODE).host(number));
+    Service::node_port()
+        .ports(vec![Port::new("udp", "UDP", SERVICE_PORT, SINK_PORT)])
+        .endpoints(pods.map(Endpoint::at))
+}
+
+pub fn backend() -> SocketAddrV4 {
+    SocketAddrV4::new(v4(Subnet::pods_of(ABSENT_NODE).host(1)), SINK_PORT)
+}
+
+pub fn run(
+    options: &Options,
+    cluster: &Cluster,
+    service: &Service,
+    sheet: &mut Sheet,
+) -> Result<()> {
+    let (router, services) = (&cluster.lab.router, cluster.size());
+    let mut wires = Vec::new();
+    let mut reflectors = Vec::new();
+    for station in cluster.stations_of(Section::Nodeport.contenders()) {
+        wires.push((station, Wire::to(&station.node, router)?));
+        if station.contender == Contender::Limit {
+            reflectors.push(wire::attach("reflector", &station.node, "eth0")?);
+        }
+    }
+    // Opening many flows takes longer than a turn, so they get fewer and longer turns.
+    for (measure, flows, turn, rounds) in [
+        (ONE_FLOW, 1, options.turn(100), options.rounds(21, 7)),
+        (MANY_FLOWS, FLOWS, options.turn(500), options.rounds(5, 2)),
+    ] {
+        if !options.wants_row(measure.name) {
+            continue;
+        }
+        let mut entries = Vec::new();
+        for (station, wire) in &wires {
+            let frames = frames(station, router, service, flows)?;
+            entries.push(Entry::new(station.contender.label(), services, move || {
+                station.ensure_started()?;
+                let rate = wire.rate(&frames, turn, options.timeout());
+                if flows > 1 {
+                    station.flush_conntrack()?;
+                }
+                Ok([rate? / 1e3])
+            }));
+        }
+        alternate(sheet, [measure], rounds, entries);
+        sheet.against_kube_proxy(measure, Contender::Xdp, services, Bound::AtLeast(1.8));
+        sheet.against_kube_proxy(measure, Contender::Tc, services, Bound::AtLeast(1.0));
+    }
+    Ok(())
+}
+
+fn frames(station: &Station, router: &Host, service: &Service, flows: u32) -> Result<Vec<Frame>> {
+    let (uplink, gateway) = (
+        Device::of(&station.node, "eth0")?,
+        Device::of(router, "lan")?,
+    );
+    let to = match station.contender {
+        Contender::Limit => backend(),
+        _ => SocketAddrV4::new(v4(station.node.ip), service.node_port),
+    };
+    Ok((0..flows)
+        .map(|flow| uplink.frame_from(&gateway, outside_client(flow), to))
+        .collect())
+}
