@@ -135,3 +135,22 @@ fn a_file_that_is_broken_at_a_restart_removes_nothing() -> Result<()> {
         })
     })
 }
+
+#[test]
+fn a_watch_whose_connection_dies_silently_is_replaced() -> Result<()> {
+    cluster().run(|lab| {
+        let [node, other, _] = &lab.nodes;
+        let sockets = node.sh("ss -Htn state established '( dport = :6443 )'")?;
+        let local_ends = sockets.lines().filter_map(|line| line.split_whitespace().nth(2));
+        let ports: Vec<_> = local_ends.filter_map(|end| end.rsplit(':').next()).collect();
+        node.nft(format!(
+            "table inet silence {{ chain in {{ type filter hook input priority 0; tcp dport {{ {} }} drop; }}; }}",
+            ports.join(", ")
+        ))?;
+        let service = Service::cluster_ip().backends(&[&other.pods[0]]);
+        lab.write(&service)?;
+        let request = service.on_cluster_ip(Family::V4.tcp()).impatient();
+        eventually(|| node.pods[0].answer(request))?;
+        node.await_log(&["cannot watch Services", "timed out"])
+    })
+}

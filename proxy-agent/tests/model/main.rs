@@ -1,12 +1,13 @@
 //! Manifests in, ports out. Each file in `cases/` is a list of steps: documents that change the
 //! cluster, then `#>` lines with the result for every Service that the step touched.
 
+mod incremental;
 mod render;
 
 use std::fs;
 use std::path::Path;
 
-use proxy_agent::model::{Defaults, Model};
+use proxy_agent::model::{Defaults, Model, Problem};
 use proxy_agent::source::files::{Catalog, Content};
 use proxy_common::Scheduler;
 
@@ -15,28 +16,49 @@ const RESULT: &str = "#>";
 /// Starts a step. What follows on the line names the file that the step's documents replace.
 const STEP: &str = "#= ";
 
+struct Cluster {
+    model: Model,
+    catalog: Catalog,
+    scratch: tempfile::NamedTempFile,
+}
+
+impl Cluster {
+    fn new() -> Self {
+        let defaults = Defaults {
+            scheduler: Scheduler::Random,
+            prefer_local: false,
+        };
+        Self {
+            model: Model::new(NODE, defaults),
+            catalog: Catalog::default(),
+            scratch: tempfile::NamedTempFile::new().unwrap(),
+        }
+    }
+
+    /// Replaces a file's content, and returns what is wrong with it.
+    fn write(&mut self, file: &str, text: &str) -> Vec<Problem> {
+        fs::write(&self.scratch, text).unwrap();
+        let content = Content::read(self.scratch.path(), NODE);
+        self.catalog.set(&Path::new(file).into(), content);
+        for change in self.catalog.take_changes() {
+            self.model.apply(change);
+        }
+        let reports = self.catalog.take_reports().into_iter();
+        reports.flat_map(|report| report.problems).collect()
+    }
+}
+
 /// Returns the case's text with the results that the model gives.
 fn play(case: &str) -> String {
-    let defaults = Defaults {
-        scheduler: Scheduler::Random,
-        prefer_local: false,
-    };
-    let (mut model, mut catalog) = (Model::new(NODE, defaults), Catalog::default());
-    let scratch = tempfile::NamedTempFile::new().unwrap();
+    let mut cluster = Cluster::new();
     let mut played = String::new();
     for step in case.split(STEP).skip(1) {
         let (heading, body) = step.split_once('\n').unwrap();
         let input = body.lines().filter(|line| !line.starts_with(RESULT));
         let input = input.collect::<Vec<_>>().join("\n").trim_end().to_owned();
-        fs::write(&scratch, &input).unwrap();
-        let file = Path::new(heading.split(':').next().unwrap()).into();
-        catalog.set(&file, Content::read(scratch.path(), NODE));
-        for change in catalog.take_changes() {
-            model.apply(change);
-        }
-        let reports = catalog.take_reports();
-        let problems = reports.iter().flat_map(|report| &report.problems);
-        let mut lines: Vec<_> = problems.map(render::problem).collect();
+        let problems = cluster.write(heading.split(':').next().unwrap(), &input);
+        let mut lines: Vec<_> = problems.iter().map(render::problem).collect();
+        let model = &mut cluster.model;
         for name in model.take_touched() {
             lines.extend(render::service(
                 &name,

@@ -15,7 +15,7 @@ use crate::model::{Change, Labels, ObjectName, Service};
 use crate::source::wire;
 
 const FORBIDDEN: &str =
-    "the agent may not list and watch Pods; apply the optional RBAC manifest for Pods";
+    "the agent may not list and watch Pods; apply the RBAC in manifests/pod-access";
 
 /// An API server that is starting refuses everyone for a moment, which must not drop known weights.
 const EXCUSED_REFUSALS: u32 = 4;
