@@ -47,7 +47,7 @@ pub struct Options {
     #[arg(long, value_parser = value_parser!(u32).range(1..=1000))]
     rounds: Option<u32>,
 
-    /// The length of one turn of traffic [default: 0.1 to 1, by row]
+    /// The length of one turn of traffic [default: 0.05 to 1, by row]
     #[arg(long, value_parser = seconds)]
     seconds: Option<Duration>,
 

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::series::figure;
-use super::{Cell, Measure, Series, Sheet};
+use super::{Cell, Measure, Series, Sheet, percentile};
 use crate::contender::Contender;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -90,15 +90,20 @@ impl Sheet {
         }
     }
 
-    /// Bounds the ratio of two medians.
+    /// Bounds the ratio of two medians. Rates have a sample for each round, so theirs is taken
+    /// round by round, which cancels a drift in the machine's speed.
     pub fn compare(&mut self, over: Cell, under: Cell, bound: Bound) {
         let (Some(first), Some(second)) = (self.find(over), self.find(under)) else {
             return;
         };
-        let ratio = first
-            .median()
-            .zip(second.median())
-            .map(|(over, under)| over / under);
+        let ratio = first.median().zip(second.median()).map(|medians| {
+            if !over.measure.more_is_better {
+                return medians.0 / medians.1;
+            }
+            let rounds = first.samples.iter().zip(&second.samples);
+            let ratios: Vec<_> = rounds.map(|(over, under)| over / under).collect();
+            percentile(&ratios, 0.5)
+        });
         let taken_as = if over.services == under.services {
             format!("{} ÷ {}", over.who, under.who)
         } else {
@@ -175,6 +180,16 @@ mod tests {
             judge(rate, [Some(2.0), Some(5.0), Some(20.0)]),
             (Some(4.0), Some(true))
         );
+    }
+
+    #[test]
+    fn rates_are_compared_round_by_round() {
+        let (rate, mut sheet) = (Measure::rate("Rate", "kpps"), sheet());
+        // The machine's speed doubles within the second round.
+        sheet.series_mut(rate.of("a", 1)).samples = vec![9.0, 9.0, 18.0];
+        sheet.series_mut(rate.of("b", 1)).samples = vec![10.0, 20.0, 20.0];
+        sheet.compare(rate.of("a", 1), rate.of("b", 1), Bound::AtLeast(1.0));
+        assert_eq!(sheet.targets[0].reached, Some(0.9));
     }
 
     #[test]

@@ -53,7 +53,7 @@ pub fn run(
     }
     // Opening many flows takes longer than a turn, so they get fewer and longer turns.
     for (measure, flows, turn, rounds) in [
-        (ONE_FLOW, 1, options.turn(100), options.rounds(21, 7)),
+        (ONE_FLOW, 1, options.turn(50), options.rounds(41, 11)),
         (MANY_FLOWS, FLOWS, options.turn(500), options.rounds(5, 2)),
     ] {
         if !options.wants_row(measure.name) {

@@ -89,20 +89,20 @@ impl Row {
         let entries = cluster
             .stations_of(Section::Pods.contenders())
             .filter(|station| station.contender != Contender::SocketLb || self.suits_socket_hooks())
-            .map(|station| self.entry(station, cluster.size(), options.turn(100)));
+            .map(|station| self.entry(station, cluster.size(), options.turn(50)));
         alternate(sheet, [self.measure], rounds, entries);
     }
 }
 
 /// For the chart against cluster size. Only a flow's first packet looks for its Service.
 pub fn measure_connections(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
-    CONNECTIONS.measure(options, cluster, options.rounds(5, 3), sheet);
+    CONNECTIONS.measure(options, cluster, options.rounds(9, 3), sheet);
 }
 
 pub fn run(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
     let services = cluster.size();
     for row in ROWS {
-        row.measure(options, cluster, options.rounds(21, 5), sheet);
+        row.measure(options, cluster, options.rounds(31, 9), sheet);
         if row.to_service {
             sheet.against_kube_proxy(row.measure, Contender::Tc, services, Bound::AtLeast(1.0));
             sheet.against_limit(
