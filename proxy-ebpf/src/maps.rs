@@ -114,6 +114,9 @@ per_family! {
     pod_ranges("pod_ranges_v4", "pod_ranges_v6"): LpmTrie<A, u8, 256>;
     flows("flows_v4", "flows_v6"): Table<Tuple<A>, Flow<A>>;
     legs("legs_v4", "legs_v6"): Table<Tuple<A>, Leg<A>>;
+    /// The two above as an earlier run left them, while their flows move over.
+    old_flows("old_flows_v4", "old_flows_v6"): Table<Tuple<A>, Flow<A>>;
+    old_legs("old_legs_v4", "old_legs_v6"): Table<Tuple<A>, Leg<A>>;
     /// The newest flows' keys, in a ring. A full table makes room from these.
     newest("newest_v4", "newest_v6"): Array<Tuple<A>, { NEWEST_FLOWS as usize }>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;

@@ -1,14 +1,18 @@
 //! What the agent does to the flow table, which is otherwise the programs' own.
 
-use std::os::fd::AsFd;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use aya::maps::{MapData, MapType};
 use proxy_common::{Adoption, Flow, Protocol, ServiceId, Stored, Tuple, V4, V6};
 use tracing::warn;
+use zerocopy::TryFromBytes;
 
 use super::pins::ADOPT_PROGRAM;
-use super::{StoredAddress, Table, sys};
+use super::sys::{self, RawMap};
+use super::{StoredAddress, Table};
 
 fn table<A: StoredAddress>(pin_path: &Path) -> Result<Table<Tuple<A>, Flow<A>>> {
     Table::open_family(pin_path, "flows", A::FAMILY)
@@ -29,23 +33,13 @@ pub fn live_flows(pin_path: &Path) -> Result<usize> {
     Ok(count::<V4>(pin_path, is_live)? + count::<V6>(pin_path, is_live)?)
 }
 
-/// Sets `flow_counts` from the tables themselves.
-pub fn recount(pin_path: &Path) -> Result<()> {
-    fn recount_family<A: StoredAddress>(pin_path: &Path) -> Result<()> {
-        let flows = count::<A>(pin_path, |_| true)? as u64;
-        Ok(Table::<u32, u64>::open(pin_path, "flow_counts")?.put(&A::FAMILY.index(), &flows)?)
-    }
-    recount_family::<V4>(pin_path)?;
-    recount_family::<V6>(pin_path)
-}
-
 /// Counts the open flows of Service ports that have just begun to count their connections.
 pub fn count_connections(pin_path: &Path, services: &[ServiceId]) -> Result<()> {
     let services: std::collections::HashSet<_> = services.iter().collect();
     adopt(pin_path, &|service| services.contains(&service))
 }
 
-/// Gives the flows of an earlier run this run's timeouts, and a timer if they were copied.
+/// Gives the flows of an earlier run this run's timeouts, and frees that run's programs.
 pub fn adopt_in_background(pin_path: PathBuf) {
     std::thread::spawn(move || {
         if let Err(error) = adopt(&pin_path, &|_| true) {
@@ -55,31 +49,70 @@ pub fn adopt_in_background(pin_path: PathBuf) {
 }
 
 fn adopt(pin_path: &Path, wanted: &dyn Fn(ServiceId) -> bool) -> Result<()> {
+    fn adopt_family<A: StoredAddress>(
+        pin_path: &Path,
+        wanted: &dyn Fn(ServiceId) -> bool,
+    ) -> Result<()> {
+        let mut adopter = Adopter::open(pin_path)?;
+        table::<A>(pin_path)?.scan(|key, flow| {
+            if wanted(flow.service) {
+                adopter.adopt(key);
+            }
+        })?;
+        adopter.finish()
+    }
     adopt_family::<V4>(pin_path, wanted)?;
     adopt_family::<V6>(pin_path, wanted)
 }
 
-fn adopt_family<A: StoredAddress>(
-    pin_path: &Path,
-    wanted: &dyn Fn(ServiceId) -> bool,
-) -> Result<()> {
-    let program = sys::open_pin(&pin_path.join(ADOPT_PROGRAM))
-        .context("cannot open the program adopt_flow")?;
-    let mut outcome = Ok(0);
-    table::<A>(pin_path)?.scan(|key, flow| {
-        if outcome.is_ok() && wanted(flow.service) {
-            outcome = sys::run_program(
-                program.as_fd(),
-                Adoption {
-                    _header: [0; 15],
-                    family: A::FAMILY,
-                    key,
+/// Moves every flow out of the tables pinned in `retired`, whose values may have an older layout.
+pub fn inherit_all(pin_path: &Path, retired: &Path) -> Result<()> {
+    fn inherit_family<A: StoredAddress>(pin_path: &Path, retired: &Path) -> Result<()> {
+        let path = retired.join(format!("flows_v{}", A::FAMILY as u8));
+        let mut adopter = Adopter::open(pin_path)?;
+        if path.exists() {
+            RawMap::of(&MapData::from_pin(path)?)?.visit(MapType::Hash, |key, _| {
+                if let Ok(key) = Tuple::<A>::try_read_from_bytes(key) {
+                    adopter.adopt(key);
                 }
-                .as_bytes(),
-            );
+            })?;
         }
-    })?;
-    outcome
-        .map(drop)
-        .context("cannot run the program adopt_flow")
+        adopter.finish()
+    }
+    inherit_family::<V4>(pin_path, retired)?;
+    inherit_family::<V6>(pin_path, retired)
+}
+
+/// Runs `adopt_flow` on one flow after another, and keeps the first failure.
+struct Adopter {
+    program: OwnedFd,
+    outcome: io::Result<u32>,
+}
+
+impl Adopter {
+    fn open(pin_path: &Path) -> Result<Self> {
+        let program = sys::open_pin(&pin_path.join(ADOPT_PROGRAM))
+            .context("cannot open the program adopt_flow")?;
+        Ok(Self {
+            program,
+            outcome: Ok(0),
+        })
+    }
+
+    fn adopt<A: StoredAddress>(&mut self, key: Tuple<A>) {
+        if self.outcome.is_ok() {
+            let input = Adoption {
+                _header: [0; 15],
+                family: A::FAMILY,
+                key,
+            };
+            self.outcome = sys::run_program(self.program.as_fd(), input.as_bytes());
+        }
+    }
+
+    fn finish(self) -> Result<()> {
+        self.outcome
+            .map(drop)
+            .context("cannot run the program adopt_flow")
+    }
 }

@@ -82,7 +82,12 @@ impl Datapath {
     pub fn attach(&mut self, node: Option<&NodeNetwork>) -> Result<()> {
         self.reconcile(node)?;
         self.hooks.require_xdp(&self.options)?;
-        migrate::finish(&self.pins)
+        if migrate::finish(&self.pins)? {
+            self.object = Object::load(&self.options, &self.hooks.socket_settings(), &self.pins)?;
+            self.settled = None;
+            self.reconcile(node)?;
+        }
+        Ok(())
     }
 
     /// Follows devices, addresses and the Node, and repairs what others change.

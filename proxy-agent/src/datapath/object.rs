@@ -14,7 +14,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::{debug, warn};
 
-use super::migrate::{self, Shape};
+use super::migrate::{self, Migration, Shape};
 use super::pins::{ADOPT_PROGRAM, Pins};
 use super::preflight::kernel_is_at_least;
 use super::sys::RawMap;
@@ -23,7 +23,7 @@ use super::{Limits, Options, XdpMode};
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 1] = ["scratch"];
+const UNPINNED: [&str; 3] = ["scratch", "old_flows", "old_legs"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Program {
@@ -76,6 +76,7 @@ pub struct Object {
 impl Object {
     pub fn load(options: &Options, socket_hooks: &SocketHooks, pins: &Pins) -> Result<Self> {
         let shapes = shapes(&options.limits)?;
+        let migration = Migration::plan(pins, &shapes)?;
         let log_level = if options.debug_log {
             aya_log::Level::Debug as u8
         } else {
@@ -88,15 +89,15 @@ impl Object {
         loader.override_global(aya_log::LEVEL, &log_level, true);
         loader.override_global("ROUTES_GIVE_SOURCE", &routes_give_source, true);
         loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
-        let mut replaced = Vec::new();
+        loader.override_global("OLD_FLOW_SIZE_V4", &migration.old_flow_sizes[0], true);
+        loader.override_global("OLD_FLOW_SIZE_V6", &migration.old_flow_sizes[1], true);
+        for (name, path) in &migration.inherited {
+            loader.map_pin_path(name, path);
+        }
         for (name, shape) in &shapes {
             loader.map_max_entries(name, shape.entries);
-            let path = pins.root().join(name);
-            match Shape::pinned_at(&path)? {
-                Some(pinned) if !migrate::can_keep(name, &pinned, shape) => {
-                    replaced.push(name.as_str())
-                }
-                _ => drop(loader.map_pin_path(name, path)),
+            if !migration.replaces(name) {
+                loader.map_pin_path(name, pins.root().join(name));
             }
         }
         let mut ebpf = loader.load(OBJECT).context("cannot create the eBPF maps")?;
@@ -119,7 +120,7 @@ impl Object {
         {
             object.program(program)?;
         }
-        migrate::begin(pins, &object.ebpf, &replaced)?;
+        migration.begin(pins, &object.ebpf)?;
         for (name, _) in shapes {
             object
                 .pinned
@@ -156,22 +157,19 @@ impl Object {
 
     /// Has every attached TC program call this object's `tc_serve`. Returns whether it had to.
     pub fn take_over_pipeline(&mut self) -> Result<bool> {
+        self.program(Program::TcServe)?;
+        let (program, id) = &self.programs[&Program::TcServe];
         let (_, pipeline) = self
             .pinned
             .iter()
             .find(|(name, _)| name == "pipeline")
             .context("the eBPF object has no pipeline")?;
-        let pipeline = pipeline.fd().as_fd().try_clone_to_owned()?;
-        // SAFETY: it is a program array, whose keys and values are four bytes.
-        let pipeline = unsafe { RawMap::new(pipeline.as_fd(), 4, 4) };
-        let (program, slot, mut current) =
-            (self.program(Program::TcServe)?, 0_u32.to_ne_bytes(), [0; 4]);
+        let (pipeline, slot, mut current) = (RawMap::of(pipeline)?, 0_u32.to_ne_bytes(), [0; 4]);
         // It is written as a descriptor, and read as an id.
-        let outdated =
-            !pipeline.lookup(&slot, &mut current)? || current != program.id.to_ne_bytes();
+        let outdated = !pipeline.lookup(&slot, &mut current)? || current != id.to_ne_bytes();
         if outdated {
             pipeline
-                .update(&slot, &program.fd.as_raw_fd().to_ne_bytes(), 0)
+                .update(&slot, &program.as_raw_fd().to_ne_bytes(), 0)
                 .context("cannot install tc_serve")?;
         }
         Ok(outdated)
@@ -265,7 +263,7 @@ pub fn pinned_maps() -> Result<Vec<String>> {
 fn shapes(limits: &Limits) -> Result<Vec<(String, Shape)>> {
     let object = aya_obj::Object::parse(OBJECT).context("the embedded eBPF object is damaged")?;
     let pinned = object.maps.into_iter().filter(|(name, map)| {
-        map.section_kind() == EbpfSectionKind::BtfMaps && !UNPINNED.contains(&name.as_str())
+        map.section_kind() == EbpfSectionKind::BtfMaps && !UNPINNED.contains(&migrate::stem(name))
     });
     Ok(pinned
         .map(|(name, map)| {

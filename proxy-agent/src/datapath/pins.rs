@@ -18,6 +18,7 @@ const FORMAT_LINK: &str = "format";
 pub const ADOPT_PROGRAM: &str = "adopt_flow";
 const LINKS: &str = "links";
 const RETIRED: &str = "retired";
+const SPENT: &str = "spent";
 const STAGED: &str = "staged";
 
 /// The sole right to change what is pinned and attached on this node.
@@ -62,9 +63,14 @@ impl Pins {
         self.root.join(LINKS)
     }
 
-    /// Where replaced maps stay while the programs that use them are still attached.
+    /// Where replaced flow tables stay until their flows have moved.
     pub fn retired(&self) -> PathBuf {
         self.root.join(RETIRED)
+    }
+
+    /// What [`Self::retired`] is renamed to, to be removed.
+    pub fn spent(&self) -> PathBuf {
+        self.root.join(SPENT)
     }
 
     pub fn stamp_format(&self) -> Result<()> {
@@ -92,7 +98,7 @@ impl Pins {
 
     /// Removes what is ours by name, since the directory may be shared.
     pub fn remove(self, maps: &[String]) -> Result<()> {
-        for directory in [self.links(), self.retired()] {
+        for directory in [self.links(), self.retired(), self.spent()] {
             absent_is_fine(fs::remove_dir_all(&directory))
                 .with_context(|| format!("cannot remove {}", directory.display()))?;
         }
@@ -142,7 +148,7 @@ fn read_format(root: &Path) -> Result<Option<u32>> {
     }
 }
 
-pub fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
+fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| {
         if error.kind() == ErrorKind::NotFound {
             Ok(())

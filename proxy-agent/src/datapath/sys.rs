@@ -2,11 +2,11 @@
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use aya::maps::MapType;
+use aya::maps::{MapData, MapType};
 
 const MAP_LOOKUP_ELEM: libc::c_int = 1;
 const MAP_UPDATE_ELEM: libc::c_int = 2;
@@ -89,6 +89,27 @@ impl<'a> RawMap<'a> {
             key_size,
             value_size,
         }
+    }
+
+    /// Any map that is not per-CPU, whatever its layout.
+    pub fn of(map: &'a MapData) -> anyhow::Result<Self> {
+        let info = map.info()?;
+        let per_cpu = matches!(
+            info.map_type()?,
+            MapType::PerCpuArray
+                | MapType::PerCpuHash
+                | MapType::LruPerCpuHash
+                | MapType::PerCpuCgroupStorage
+        );
+        anyhow::ensure!(!per_cpu, "a per-CPU map cannot be read as bytes");
+        // SAFETY: the sizes are the kernel's, and the kind is checked above.
+        Ok(unsafe {
+            Self::new(
+                map.fd().as_fd(),
+                info.key_size() as usize,
+                info.value_size() as usize,
+            )
+        })
     }
 
     fn element(

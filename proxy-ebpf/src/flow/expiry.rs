@@ -6,8 +6,8 @@ use core::ptr;
 use aya_ebpf::helpers;
 use proxy_common::{Adoption, Family, Flow, State, TICK_SHIFT, Tuple, V4, V6, seconds_to_ticks};
 
-use super::table;
 use super::track::REPORT_INTERVAL;
+use super::{inherit, table};
 use crate::kernel;
 use crate::maps::{Lookup, Maps, SERVICES, SETTINGS};
 use crate::packet::{Context, Skb};
@@ -69,8 +69,8 @@ fn wake_at<A>(flow: &mut Flow<A>, deadline: u32) -> bool {
     unsafe { helpers::bpf_timer_start((&raw mut flow.timer).cast(), nanoseconds, 0) == 0 }
 }
 
-/// Takes charge of the flow that an [`Adoption`] names: runs its timer with this release's code and
-/// timeouts, and counts it if its Service now counts connections.
+/// Takes charge of the flow that an [`Adoption`] names: moves it out of a retired table, runs its
+/// timer with this release's code and timeouts, and counts it if its Service now counts connections.
 #[inline(always)]
 pub fn adopt(input: Skb) -> Option<()> {
     let family: u8 = input.read(core::mem::offset_of!(Adoption<V4>, family) as u32)?;
@@ -93,6 +93,7 @@ fn adopt_in<A: Maps>(input: Skb) -> Option<()> {
         )?;
         key.assume_init_ref()
     };
+    inherit::inherit(key);
     let flow = A::flows().find(key)?;
     if !flow.state.has(State::ENDING)
         && SERVICES

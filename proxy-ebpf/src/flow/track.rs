@@ -3,7 +3,7 @@
 
 use proxy_common::{BackendKey, Flow, Leg, Path, Protocol, Role, State, Tuple};
 
-use super::{expiry, table};
+use super::{expiry, inherit, table};
 use crate::kernel;
 use crate::maps::{Lookup, SERVICES};
 use crate::open::find_frontend;
@@ -20,7 +20,7 @@ const SEQUENCE_STEP: u32 = 1 << 24;
 /// The leg that translates this packet. A flow that the packet shows to be over is ended.
 #[inline(always)]
 pub fn find<C: Context, A: Stages<C>>(packet: &Packet<C, A>) -> Option<&'static mut Leg<A>> {
-    let leg = A::legs().find(&packet.tuple)?;
+    let leg = inherit::find_leg(&packet.tuple)?;
     // A request or a reply may pass two legs, of which one is enough.
     let is_tracked =
         leg.role != Role::ToBackend && (leg.role != Role::FromBackend || leg.path != Path::Stack);

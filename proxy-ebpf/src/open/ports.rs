@@ -134,7 +134,9 @@ impl<A: Ip> Draft<A> {
         attempt: u32,
     ) -> bool {
         let (reply, context) = (&self.search.reply, packet.context.raw());
-        if reply.source_port == reply.destination_port && reply.source.is(&reply.destination) {
+        let is_own_reply =
+            reply.source_port == reply.destination_port && reply.source.is(&reply.destination);
+        if is_own_reply || flow::is_reserved(reply) {
             return true;
         }
         if self.search.role == Role::ToClient {

@@ -113,9 +113,10 @@ pub fn become_held(skb: Skb, index: u32, link_len: u32) -> bool {
 
 #[inline(always)]
 fn checked_len(len: u32) -> Option<usize> {
-    // Hidden from the compiler, so that the verifier sees the check on the register that is used.
-    let len = core::hint::black_box(len as usize);
-    (len > 0 && len <= HELD_FRAGMENT_BYTES).then_some(len)
+    // Linux 6.1's verifier learns nothing from `len != 0`, so this is one unsigned comparison, and
+    // hidden from the compiler so that it is on the register that is used.
+    let last = core::hint::black_box((len as usize).wrapping_sub(1));
+    (last < HELD_FRAGMENT_BYTES).then_some(last + 1)
 }
 
 #[inline(always)]
