@@ -33,5 +33,6 @@ mod socket_hooks;
 mod sources;
 mod startup;
 mod takeover;
+mod upgrade;
 mod vm;
 mod xdp;

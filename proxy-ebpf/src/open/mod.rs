@@ -33,6 +33,8 @@ struct Draft<A> {
     device: Device,
     rule: Rule,
     source_nat: bool,
+    /// The backend may see the client's own port.
+    keeps_port: bool,
     counted: bool,
     /// Why there is no flow, if that is the outcome.
     failure: Counter,
@@ -133,6 +135,7 @@ impl<A: Ip> Draft<A> {
         };
         (flow.same_bridge, flow._pad) = (false, [0; 6]);
         (self.rule, self.source_nat, self.counted) = (Rule::ClusterPolicy, false, false);
+        self.keeps_port = true;
 
         let Some(device) = DEVICES.find(&flow.client.device) else {
             return false;
@@ -261,6 +264,8 @@ impl<A: Ip> Draft<A> {
             }
             return true;
         }
+        // The CNI's masquerade may be using the same port towards this backend, unknown to us.
+        self.keeps_port = flow.path != Path::Rerouted || !A::addresses().holds(client);
         let source_nat = self.source_nat || client.is(backend) || client.is_loopback();
         if !source_nat && self.device.bridge == 0 {
             return true;

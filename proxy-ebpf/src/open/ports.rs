@@ -92,7 +92,7 @@ impl<A: Ip> Draft<A> {
         settings: &Settings,
     ) -> ControlFlow<()> {
         let inside = self.search.role == Role::ToClient;
-        let own_port = attempt == 0 && (inside || !self.flow.has_source_nat());
+        let own_port = attempt == 0 && (inside || (self.keeps_port && !self.flow.has_source_nat()));
         let port = if own_port {
             packet.tuple.source_port
         } else {

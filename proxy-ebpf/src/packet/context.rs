@@ -98,6 +98,8 @@ impl Mark {
     pub const SENT: u32 = 0xeaf1;
     /// Translated, and handed to the stack through an ingress hook.
     pub const INJECTED: u32 = 0xeaf2;
+    /// Translated, and on its first of two turns through loopback.
+    pub const LOOPING: u32 = 0xeaf3;
     /// A clone that is to become the held fragment whose index is in the low byte.
     pub const REPLAY: u32 = 0xeb00;
 }

@@ -28,6 +28,7 @@ pub fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
             skb.set_mark(Mark::NONE);
             return NEXT;
         }
+        (Mark::LOOPING, Side::Ingress) => return send::deliver_locally(skb),
         // The mark has come along through a veth, from another node's programs or our own.
         (Mark::SENT | Mark::INJECTED, _) => skb.set_mark(Mark::NONE),
         _ => {}

@@ -139,34 +139,48 @@ pub fn leave<A: Ip>(packet: &Packet<Skb, A>, exit: Exit, hop: &Hop) -> i32 {
     let skb = packet.context;
     let arriving = packet.tuple.side == Side::Ingress;
     match exit {
-        Exit::Inject if arriving && hop.device == skb.device() => return NEXT,
+        Exit::Inject if !packet.is_routed() && hop.device == skb.device() => return NEXT,
         Exit::Onward if arriving => return NEXT,
         Exit::Onward => {
             skb.set_mark(Mark::SENT);
             return NEXT;
         }
-        Exit::Inject => {
-            skb.set_mark(Mark::INJECTED);
-            skb.set_for_host();
-        }
+        Exit::Inject => skb.set_mark(Mark::INJECTED),
         Exit::Routed | Exit::Direct => skb.set_mark(Mark::SENT),
     }
     if !packet.has_ethernet() && skb.add_ethernet().is_none() {
         return DROP;
     }
-    // Loopback takes a packet from one of the node's own addresses only if it comes with a route.
-    if matches!(exit, Exit::Routed) || hop.device == LOOPBACK {
-        // SAFETY: with no next hop given, the helper reads no memory.
-        return unsafe { helpers::bpf_redirect_neigh(hop.device, ptr::null_mut(), 0, 0) } as i32;
+    match exit {
+        Exit::Routed => redirect_by_route(hop.device),
+        // It still carries conntrack's entry for its old tuple, which only this turn takes off.
+        _ if hop.device == LOOPBACK && packet.is_routed() => {
+            skb.set_mark(Mark::LOOPING);
+            redirect(LOOPBACK, BPF_F_INGRESS)
+        }
+        _ if hop.device == LOOPBACK => deliver_locally(skb),
+        _ if skb.set_macs(&hop.macs).is_none() => DROP,
+        Exit::Inject => redirect(hop.device, BPF_F_INGRESS),
+        _ => redirect(hop.device, 0),
     }
-    if skb.set_macs(&hop.macs).is_none() {
-        return DROP;
-    }
-    let flags = if matches!(exit, Exit::Inject) {
-        BPF_F_INGRESS
-    } else {
-        0
-    };
+}
+
+/// The stack takes a packet from one of the node's own addresses only if it comes with a route.
+#[inline(always)]
+pub fn deliver_locally(skb: Skb) -> i32 {
+    skb.set_mark(Mark::INJECTED);
+    skb.set_for_host();
+    redirect_by_route(LOOPBACK)
+}
+
+#[inline(always)]
+fn redirect_by_route(device: u32) -> i32 {
+    // SAFETY: with no next hop given, the helper reads no memory.
+    unsafe { helpers::bpf_redirect_neigh(device, ptr::null_mut(), 0, 0) as i32 }
+}
+
+#[inline(always)]
+fn redirect(device: u32, flags: u32) -> i32 {
     // SAFETY: the helper only records where the packet is to go.
-    unsafe { helpers::bpf_redirect(hop.device, flags.into()) as i32 }
+    unsafe { helpers::bpf_redirect(device, flags.into()) as i32 }
 }
