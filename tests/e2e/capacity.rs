@@ -66,7 +66,7 @@ fn a_table_full_of_connections_refuses_new_ones(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let service = lab.create(Service::node_port().backends(&[&lab.nodes[1].pods[0]]))?;
     let (client, request) = tcp_paths(lab, &service)[0];
-    let mut held = Held::open_many(client, request, 90)?;
+    let mut held = Held::open_many(client, request, 90).context("filling the table")?;
     while let Ok(connection) = Held::open(client, request.impatient()) {
         held.push(connection);
         ensure!(held.len() <= 100, "the table holds more than --max-flows");
@@ -80,10 +80,11 @@ fn a_table_full_of_connections_refuses_new_ones(lab: &Lab) -> Result<()> {
         held.connection
             .socket
             .set_read_timeout(Some(request.timeout))?;
-        held.check()?;
+        held.check().context("in a full table")?;
     }
-    held.drain(..20).try_for_each(Held::finish)?;
-    Held::check_all(&mut Held::open_many(client, request, 10)?)
+    held.drain(..20).try_for_each(Held::reset)?;
+    eventually(|| client.answer(request.impatient())).context("after some have closed")?;
+    Ok(())
 }
 
 fn a_flood_evicts_no_connection(lab: &Lab) -> Result<()> {

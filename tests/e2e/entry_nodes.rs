@@ -24,15 +24,16 @@ pub fn await_open(lab: &Lab, service: &Service, open: &[usize]) -> Result<()> {
                 (node.ip[Family::V4], 10256),
                 &format!("/services/default/{}", service.name),
             )?;
-            let has_weight = health
+            let weight = health
                 .headers
                 .get("x-load-balancing-endpoint-weight")
-                .context("no weight")?
-                != "0";
-            ensure_eq!(
-                (health.status, has_weight),
-                (if is_open { 200 } else { 503 }, is_open)
-            );
+                .context("no weight")?;
+            let expected = if is_open {
+                (200, health.json()?["localEndpoints"].to_string())
+            } else {
+                (503, "0".to_owned())
+            };
+            ensure_eq!((health.status, weight.to_str()?.to_owned()), expected);
             Ok(())
         })
         .with_context(|| format!("wanting the nodes {open:?} open"))?;

@@ -85,7 +85,7 @@ fn one_bad_object_blocks_no_other(lab: &Lab) -> Result<()> {
         yaml(&[bad.objects(lab.stack()), good.objects(lab.stack())].concat())?,
     )?;
     await_backend(lab, &good, backend)?;
-    lab.nodes[0].await_log(&[&bad.name, "10.112.0.999"])
+    lab.nodes[0].await_log(&["both.yaml", "10.112.0.999"])
 }
 
 /// The kubelet changes all of a volume's files at once, by replacing the link `..data`.

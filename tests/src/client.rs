@@ -114,6 +114,8 @@ pub enum Failure {
     TimedOut,
     /// The client's own firewall stopped a datagram, as kube-proxy's rules do for the node.
     Forbidden,
+    /// The datagram does not fit the path.
+    TooBig,
     /// The answer was cut short or had other bytes than the request.
     Corrupt,
     Other(ErrorKind),
@@ -123,6 +125,7 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             _ if error.raw_os_error() == Some(libc::EPERM) => Self::Forbidden,
+            _ if error.raw_os_error() == Some(libc::EMSGSIZE) => Self::TooBig,
             ErrorKind::ConnectionRefused => Self::Refused,
             ErrorKind::HostUnreachable
             | ErrorKind::NetworkUnreachable
@@ -191,8 +194,12 @@ impl Host {
     /// Takes ports in turn. A random one might continue an earlier request's flow.
     fn bind_unused_port(&self, socket: &Socket, address: IpAddr) -> io::Result<()> {
         loop {
-            let port =
-                33_000 + (self.udp_sockets_made.fetch_add(1, Ordering::Relaxed) % 27_000) as u16;
+            let port = 33_000
+                + (self
+                    .sandbox
+                    .udp_sockets_made
+                    .fetch_add(1, Ordering::Relaxed)
+                    % 27_000) as u16;
             match socket.bind(&SocketAddr::new(address, port).into()) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {}
                 outcome => return outcome,

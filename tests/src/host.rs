@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 use std::{fmt, panic, thread};
 
@@ -27,7 +26,6 @@ pub struct Host {
     /// The node that this is or runs on, counted from 1.
     pub(crate) node: Option<u8>,
     pub(crate) servers: Mutex<JoinSet<io::Result<()>>>,
-    pub(crate) udp_sockets_made: AtomicU32,
     sockets: Mutex<Option<SocketMaker>>,
     namespace: Arc<File>,
     cgroup: PathBuf,
@@ -52,7 +50,6 @@ impl Host {
             ip,
             node,
             servers: Mutex::default(),
-            udp_sockets_made: AtomicU32::new(0),
             sockets: Mutex::default(),
             namespace: Arc::new(namespace.context("cannot make a network namespace")?),
             cgroup: sandbox.new_cgroup(&node.map_or("others".to_owned(), crate::node::name))?,

@@ -38,6 +38,7 @@ pub(crate) struct Sandbox {
     pub stack: Stack,
     /// Runs every host's servers.
     pub runtime: Runtime,
+    pub udp_sockets_made: AtomicU32,
     janitor: Child,
 }
 
@@ -78,6 +79,7 @@ impl Sandbox {
             cni,
             stack,
             runtime,
+            udp_sockets_made: AtomicU32::new(0),
             janitor,
         })
     }

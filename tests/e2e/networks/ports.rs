@@ -10,6 +10,8 @@ matrix!(tc_and_xdp:
     a_retried_syn_goes_to_the_same_backend,
     a_reused_port_picks_again,
     source_nat_avoids_the_nodes_own_connections,
+    a_pod_and_its_node_share_a_source_port,
+    a_service_and_its_backend_are_asked_from_one_port,
 );
 
 fn from_port(client: &Host, request: Request, port: u16) -> Request {
@@ -29,8 +31,27 @@ fn one_source_port_to_two_services_with_one_backend(lab: &Lab) -> Result<()> {
             Held::check_all(&mut held).with_context(|| format!("served by {backend}"))?;
         }
     }
+    Ok(())
+}
 
-    // The same clash arises between a Service and its backend's own address, in either order.
+fn a_pod_and_its_node_share_a_source_port(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let service = lab.create(Service::node_port().backends(&[there]))?;
+    for channel in lab.channels() {
+        // The CNI's masquerade gives the pod's flow the node's address.
+        let both = [
+            (&node.pods[0], service.on_node(node, channel)),
+            (&node.host, service.on_cluster_ip(channel)),
+        ];
+        Held::check_all(&mut Held::open_all(
+            &both.map(|(client, request)| (client, from_port(client, request, 20_000))),
+        )?)?;
+    }
+    Ok(())
+}
+
+fn a_service_and_its_backend_are_asked_from_one_port(lab: &Lab) -> Result<()> {
+    let mut port = 20_000;
     let (client, backend) = (&lab.nodes[0].pods[0], &lab.nodes[1].pods[0]);
     let service = lab.create(Service::cluster_ip().backends(&[backend]))?;
     for channel in lab.channels() {
