@@ -76,7 +76,7 @@ fn without_xdp_both_tc_hooks_count(lab: &Lab) -> Result<()> {
 fn forwarded_traffic_never_enters_the_stack(lab: &Lab) -> Result<()> {
     let [here, there, _] = &lab.nodes;
     let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
-    here.nft(r#"table inet wall { chain all { type filter hook prerouting priority raw; iifname "eth0" meta l4proto { tcp, udp } drop; }; }"#)?;
+    here.nft(r#"table inet wall { chain arriving { type filter hook prerouting priority raw; iifname "eth0" meta l4proto { tcp, udp } drop; }; }"#)?;
     lab.channels().try_for_each(|channel| {
         lab.outside
             .reaches(service.on_node(here, channel), &[&there.pods[0]])
