@@ -49,11 +49,10 @@ impl TraceFilter {
         outcome: Counter,
     ) -> bool {
         let address = A::from_words(self.address);
-        let mut listed = self.services[0] == 0;
-        for traced in &self.services {
-            listed |= (*traced == service) & (service != 0);
-        }
-        listed
+        // Hidden from the compiler, which would compare all at once: a path for every outcome of
+        // each is more than Linux 6.1's verifier can follow.
+        let is_service = |traced: &ServiceId| core::hint::black_box(*traced) == service;
+        (self.services[0] == 0 || (service != 0 && self.services.iter().any(is_service)))
             && (address.is(&A::UNSPECIFIED)
                 || address.is(&tuple.source)
                 || address.is(&tuple.destination))

@@ -3,6 +3,9 @@
 //! The verifier follows every path through an ordinary function again for each way of reaching it,
 //! and would run out of steps. A global one it checks once, for any arguments. Such a function
 //! cannot be generic, so this file names one for each stage, hook and family.
+//!
+//! Linux 6.1 takes no map key from behind the arguments of a global function, so a stage copies such
+//! a key first, as `&{ leg.flow }` does.
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use proxy_common::{Leg, V4, V6};

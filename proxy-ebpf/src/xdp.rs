@@ -71,7 +71,8 @@ pub fn send<A: Ip>(packet: &Packet<Frame, A>, leg: &Leg<A>) -> u32 {
     }
 }
 
-#[inline(always)]
+/// Its own frame, so that a route and a rewrite are never on the stack together.
+#[inline(never)]
 fn next_hop<A: Ip>(packet: &Packet<Frame, A>, leg: &Leg<A>) -> Option<Hop> {
     let (frame, len) = (packet.context, packet.ip.len());
     let hop = if leg.role == Role::FromClient {

@@ -55,12 +55,12 @@ fn has_lost_backend<A: Ip>(leg: &Leg<A>) -> bool {
 #[inline(always)]
 pub fn follow<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>) -> bool {
     let now = kernel::now();
-    let Some(flow) = A::flows().find(&leg.flow) else {
+    let Some(flow) = A::flows().find(&{ leg.flow }) else {
         let _ = A::legs().remove(packet.tuple);
         return false;
     };
     if leg.role == Role::FromClient && (has_lost_backend(leg) || is_superseded(packet, flow)) {
-        table::end(&packet.tuple, flow);
+        table::end(&{ packet.tuple }, flow);
         return false;
     }
     (flow.last_seen, leg.reported) = (now, now);
@@ -138,7 +138,7 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
 /// The backend has accepted a new connection on the tuple of one whose end we missed.
 #[inline(always)]
 fn reopen<A: Ip>(key: &Tuple<A>, flow: &mut Flow<A>) {
-    if let Some(requests) = A::legs().find(key) {
+    if let Some(requests) = A::legs().find(&{ *key }) {
         requests.has_sequence = false;
     }
     kernel::clear_bits(&mut flow.state.bits, State::ENDING);

@@ -8,7 +8,7 @@ use proxy_common::*;
 use crate::flow::{self, Admission};
 use crate::kernel::{self, LOOPBACK, OWN_NAMESPACE, Socket};
 use crate::maps::{self, DEVICES, FRONTEND_PORTS, Lookup, SERVICES, SETTINGS};
-use crate::packet::{Context, Ip, Kind, Packet, Signal};
+use crate::packet::{Context, Headers, Ip, Kind, Packet, Signal};
 use crate::report;
 use crate::route::{Reach, Route};
 use crate::select::Pick;
@@ -64,7 +64,7 @@ fn look_up_frontend<A: Ip>(
     if let Some(frontend) = A::frontends().find(&key) {
         return (frontend.kind != FrontendKind::NodePort).then_some(frontend);
     }
-    if !A::addresses().find(address)?.serves_node_ports {
+    if !A::addresses().find(&key.address)?.serves_node_ports {
         return None;
     }
     key.address = A::UNSPECIFIED;
@@ -91,9 +91,15 @@ pub fn open_new<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
         return Opening::NotOurs;
     }
     // SAFETY: each step below writes the fields that the later ones read.
-    let (Some(draft), Some(settings)) = (unsafe { maps::scratch::<Draft<A>>() }, SETTINGS.find(&0))
-    else {
+    let room = unsafe { maps::scratch::<(Headers<A>, Draft<A>)>() };
+    let (Some((headers, draft)), Some(settings)) = (room, SETTINGS.find(&0)) else {
         return Opening::NotOurs;
+    };
+    // Its tuple becomes a map's key: see `stages`.
+    *headers = *packet.headers;
+    let packet = &Packet {
+        context: packet.context,
+        headers,
     };
     if !draft.begin(packet) {
         return Opening::NotOurs;

@@ -32,6 +32,7 @@ impl<C, A> Deref for Packet<'_, C, A> {
 }
 
 /// What we have read of a packet.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Headers<A> {
     /// For an ICMP error, that of a reply to the packet it quotes: the error travels the same way.

@@ -76,7 +76,9 @@ fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
 pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail: u32) -> i32 {
     let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
-        let len = core::hint::black_box(ip.len() as usize).clamp(1, QUOTE_LEN) as u32;
+        // Written so that Linux 6.1's verifier sees that it is not zero.
+        let last = core::hint::black_box((ip.len() as usize).wrapping_sub(1));
+        let len = (last.min(QUOTE_LEN - 1) + 1) as u32;
         // SAFETY: it is cleared at once, and a flow is never being opened while a packet is answered.
         let quote = unsafe { maps::scratch::<[u64; QUOTE_LEN / 8]>() }?;
         for word in &mut *quote {

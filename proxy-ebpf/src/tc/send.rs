@@ -100,7 +100,9 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool
     if leg.role == Role::FromClient {
         (way.exit, way.hop.device) = match route.look_up(context) {
             Reach::Ready | Reach::NoNeighbour => (Exit::Routed, route.device),
-            Reach::Nowhere if A::addresses().holds(&leg.to.destination) => (Exit::Inject, LOOPBACK),
+            Reach::Nowhere if A::addresses().holds(&{ leg.to.destination }) => {
+                (Exit::Inject, LOOPBACK)
+            }
             Reach::Nowhere => {
                 way.obstacle = Counter::NoRoute;
                 return false;

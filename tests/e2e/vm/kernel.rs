@@ -26,7 +26,7 @@ fn every_program_loads_and_serves() -> Result<()> {
     let lab = lab()
         .flag("--xdp=native")
         .flag("--loopback-fallback")
-        .flag("--v=5");
+        .flag("--socket-lb=host");
     lab.run(|lab| {
         serves(lab)?;
         ensure!(
