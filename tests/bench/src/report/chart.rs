@@ -24,6 +24,8 @@ pub struct Chart<'a> {
     section: Section,
     /// At least two, and each has a median above zero.
     points: Vec<&'a Series>,
+    /// Named under the key, or a line that stops short would say nothing.
+    failures: Vec<&'a Series>,
 }
 
 impl Sheet {
@@ -31,10 +33,15 @@ impl Sheet {
         let chart = |what: &String| {
             let has_figure = |series: &&Series| series.median().is_some_and(|median| median > 0.0);
             let series = self.series.iter().filter(|series| series.what == *what);
-            let points: Vec<_> = series.filter(has_figure).collect();
+            let points: Vec<_> = series.clone().filter(has_figure).collect();
+            let failures = series.filter(|series| series.failure.is_some()).collect();
             let sizes = distinct(points.iter().map(|point| point.services));
             let section = self.section;
-            (sizes.len() > 1).then_some(Chart { section, points })
+            (sizes.len() > 1).then_some(Chart {
+                section,
+                points,
+                failures,
+            })
         };
         let rows = distinct(self.series.iter().map(|series| &series.what));
         rows.into_iter().filter_map(chart).collect()
@@ -67,7 +74,7 @@ impl Chart<'_> {
 
         let mut svg = String::new();
         {
-            let page = SVGBackend::with_string(&mut svg, (760, 340)).into_drawing_area();
+            let page = SVGBackend::with_string(&mut svg, (780, 340)).into_drawing_area();
             page.fill(&WHITE)?;
             let (plot, key) = page.split_horizontally(570);
             let mut chart = ChartBuilder::on(&plot)
@@ -101,6 +108,17 @@ impl Chart<'_> {
                 key.draw(&PathElement::new([(0, height + 5), (18, height + 5)], pen))?;
                 key.draw(&Text::new(who.as_str(), (24, height), (FONT, 15)))?;
             }
+            for (line, series) in (0..).zip(&self.failures) {
+                let timed_out = series
+                    .failure
+                    .as_ref()
+                    .is_some_and(|failure| failure.timed_out);
+                let fate = if timed_out { "timed out" } else { "failed" };
+                let note = format!("{fate} at {}", figure(series.services.into()));
+                let height = 200 + 36 * line;
+                key.draw(&Text::new(series.who.as_str(), (0, height), (FONT, 14)))?;
+                key.draw(&Text::new(note, (0, height + 15), (FONT, 14)))?;
+            }
             page.present()?;
         }
         Ok(svg)
@@ -111,8 +129,15 @@ fn at(point: &Series, share: f64) -> f64 {
     point.percentile(share).unwrap_or_default()
 }
 
+/// Only 1, 2 and 5 of each decade have room for a label.
 fn tick(value: f64) -> String {
     match figure(value) {
+        text if !text
+            .trim_start_matches(['0', '.'])
+            .starts_with(['1', '2', '5']) =>
+        {
+            String::new()
+        }
         text if text.contains('.') => text.trim_end_matches('0').trim_end_matches('.').to_owned(),
         text => text,
     }

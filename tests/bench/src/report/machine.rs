@@ -25,9 +25,9 @@ impl Run {
         let version = first_line(Command::new(&agent).arg("--version"))
             .with_context(|| format!("cannot run the agent {}", agent.display()))?;
         let mut git = Command::new("git");
-        git.current_dir(workspace())
+        git.current_dir(agent.parent().unwrap_or(workspace()))
             .args(["describe", "--always", "--dirty"]);
-        let checkout = first_line(&mut git).map(|commit| format!("checkout {commit}"));
+        let checkout = first_line(&mut git).map(|commit| format!("in checkout {commit}"));
         let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
         let tools = ["kube-proxy", "nft", "iptables"]
             .map(|tool| first_line(Command::new(tool).arg("--version")));

@@ -6,8 +6,8 @@ mod markdown;
 mod series;
 mod target;
 
-use std::fs;
 use std::path::Path;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -67,10 +67,7 @@ impl Report {
     /// Writes `results.md`, `results.json` and the charts.
     pub fn save(&self, directory: &Path) -> Result<()> {
         self.save_data(directory)?;
-        Ok(fs::write(
-            directory.join("results.md"),
-            self.markdown(Some(".")),
-        )?)
+        write(&directory.join("results.md"), self.markdown(Some(".")))
     }
 
     /// Replaces these sections on the page, and keeps the others with the runs that they came from.
@@ -104,11 +101,14 @@ impl Report {
     }
 
     fn save_data(&self, directory: &Path) -> Result<()> {
-        fs::create_dir_all(directory)
-            .with_context(|| format!("cannot make {}", directory.display()))?;
-        fs::write(directory.join(JSON), serde_json::to_string(self)? + "\n")?;
+        if !directory.exists() {
+            fs::create_dir_all(directory)
+                .with_context(|| format!("cannot make {}", directory.display()))?;
+            give_to_user(directory)?;
+        }
+        write(&directory.join(JSON), serde_json::to_string(self)? + "\n")?;
         for chart in self.sheets.iter().flat_map(Sheet::charts) {
-            fs::write(directory.join(chart.file_name()), chart.svg()?)?;
+            write(&directory.join(chart.file_name()), chart.svg()?)?;
         }
         Ok(())
     }
@@ -136,6 +136,20 @@ impl Sheet {
         });
         &mut self.series[place]
     }
+}
+
+fn write(path: &Path, content: String) -> Result<()> {
+    fs::write(path, content).with_context(|| format!("cannot write {}", path.display()))?;
+    give_to_user(path)
+}
+
+/// Under sudo, results would otherwise belong to root in the user's checkout.
+fn give_to_user(path: &Path) -> Result<()> {
+    let id = |name| env::var(name).ok()?.parse().ok();
+    if rustix::process::geteuid().is_root() {
+        std::os::unix::fs::chown(path, id("SUDO_UID"), id("SUDO_GID"))?;
+    }
+    Ok(())
 }
 
 /// Each value once, in the order of its first appearance.
