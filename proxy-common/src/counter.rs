@@ -22,6 +22,7 @@ stored_enum! {
         Malformed,
         IcmpRedirect,
         RewriteFailed,
+        PortClosed,
     }
 }
 
@@ -38,7 +39,7 @@ impl Counter {
     ];
 
     /// Packets dropped or refused, with the reason's label.
-    pub const DROPS: [(Self, &str); 12] = [
+    pub const DROPS: [(Self, &str); 13] = [
         (Self::NoEndpoints, "no_endpoints"),
         (Self::NotAnEntryNode, "not_an_entry_node"),
         (Self::NoLocalEndpoints, "no_local_endpoints"),
@@ -51,5 +52,6 @@ impl Counter {
         (Self::Malformed, "malformed"),
         (Self::IcmpRedirect, "icmp_redirect"),
         (Self::RewriteFailed, "rewrite_failed"),
+        (Self::PortClosed, "port_closed"),
     ];
 }

@@ -81,22 +81,36 @@ stored! {
         pub source: [u8; 6],
     }
 
+    /// What every packet needs comes first, to share a cache line.
     pub struct Leg<A> {
         /// What the packet becomes.
         pub to: Tuple<A>,
-        /// The key of its flow.
-        pub flow: Tuple<A>,
-        pub client: Hop,
+        /// For a reply, the way to the client. For a request in XDP, the route last found.
+        pub next_hop: Hop,
         pub service: ServiceId,
-        /// When the flow was last told of a packet here; zero to tell it of the next one.
+        /// When the flow was last told of a packet here, in jiffies; zero to tell it of the next.
         pub reported: u32,
-        /// The latest TCP sequence number, against which a reset or a FIN is checked.
+        /// The highest TCP sequence number, against which a reset or a FIN is checked.
         pub sequence: u32,
+        /// When XDP found that a packet of `fits` bytes can go by `next_hop`, in jiffies.
+        pub routed: u32,
+        pub fits: u16,
         pub role: Role,
         pub path: Path,
         pub has_sequence: bool,
         /// Requests go back into the bridge that they came from.
         pub same_bridge: bool,
+        pub _pad: [u8; 2],
+        /// The key of its flow.
+        pub flow: Tuple<A>,
+    }
+
+    /// How long a leg goes without looking further, in jiffies.
+    pub struct Pace {
+        /// Between reports to its flow: [`Timeouts::report_interval`].
+        pub report: u32,
+        /// Between route lookups in XDP.
+        pub route: u32,
     }
 
     /// The kernel's timer, which it knows by this name. It reads as zeros from outside.
@@ -337,6 +351,17 @@ impl Timeouts {
         udp: 30,
         udp_stream: 120,
     };
+
+    /// How many seconds a busy flow's `last_seen` may lag: little beside the shortest timeout.
+    #[inline(always)]
+    pub fn report_interval(&self) -> u32 {
+        let shortest = self
+            .established
+            .min(self.close_wait)
+            .min(self.udp)
+            .min(self.udp_stream);
+        (shortest / 8).clamp(1, 3)
+    }
 
     #[inline(always)]
     pub fn seconds(&self, protocol: Protocol, phase: Phase) -> u32 {

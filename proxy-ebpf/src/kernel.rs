@@ -5,9 +5,9 @@ use core::intrinsics::{self, AtomicOrdering::SeqCst};
 use core::ops::ControlFlow;
 use core::ptr;
 
-use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN};
-use aya_ebpf::helpers;
-use proxy_common::{Address, Protocol, Tuple, ticks};
+use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_CLOSE, BPF_TCP_LISTEN};
+use aya_ebpf::{Global, helpers};
+use proxy_common::{Address, Pace, Protocol, Tuple, ticks};
 
 pub const LOOPBACK: u32 = 1;
 
@@ -16,6 +16,19 @@ pub fn now() -> u32 {
     // SAFETY: the helper has no precondition.
     ticks(unsafe { helpers::bpf_ktime_get_coarse_ns() })
 }
+
+/// A clock that costs no call, as the verifier turns it into a load. See [`Pace`].
+#[inline(always)]
+pub fn jiffies() -> u32 {
+    // SAFETY: the helper has no precondition.
+    unsafe { helpers::bpf_jiffies64() as u32 }
+}
+
+#[unsafe(no_mangle)]
+pub static PACE: Global<Pace> = Global::new(Pace {
+    report: 0,
+    route: 0,
+});
 
 #[inline(always)]
 pub fn random() -> u32 {
@@ -40,6 +53,14 @@ pub fn set_bits(word: &mut u32, bits: u32) -> u32 {
 pub fn clear_bits(word: &mut u32, bits: u32) -> u32 {
     // SAFETY: a reference is valid and aligned.
     unsafe { intrinsics::atomic_and::<u32, u32, { SeqCst }>(word, !bits) }
+}
+
+/// Hides a value from the compiler, which would drop a bounds check that the verifier needs.
+#[inline(always)]
+pub fn opaque(mut value: usize) -> usize {
+    // SAFETY: there is no instruction.
+    unsafe { core::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack)) };
+    value
 }
 
 /// A loop whose body the verifier does not have to follow `times` times.
@@ -68,7 +89,7 @@ pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Socket {
     None,
-    /// A TCP listener, or any UDP socket.
+    /// A TCP listener, or a UDP socket that is not connected.
     Listening,
     Connected,
 }
@@ -76,34 +97,50 @@ pub enum Socket {
 pub const OWN_NAMESPACE: u64 = BPF_F_CURRENT_NETNS as u64;
 
 /// The socket that would receive a packet with this tuple in a network namespace.
-#[inline(never)]
+#[inline(always)]
 pub fn find_socket<A: Address>(context: *mut c_void, tuple: &Tuple<A>, namespace: u64) -> Socket {
+    match tuple.protocol {
+        Protocol::Tcp => look_up_socket::<A, true>(context, tuple, namespace),
+        Protocol::Udp => look_up_socket::<A, false>(context, tuple, namespace),
+        Protocol::Sctp => Socket::None,
+    }
+}
+
+/// A function for each protocol, since the verifier lets no instruction read both kinds of socket.
+#[inline(never)]
+fn look_up_socket<A: Address, const TCP: bool>(
+    context: *mut c_void,
+    tuple: &Tuple<A>,
+    namespace: u64,
+) -> Socket {
     #[repr(C)]
     struct Query<A>([A; 2], [u16; 2]);
 
     let ports = [tuple.source_port.to_be(), tuple.destination_port.to_be()];
-    let mut query = Query([tuple.source, tuple.destination], ports);
+    let mut query = Query(*tuple.addresses(), ports);
     let (query, size) = (
         ptr::from_mut(&mut query).cast(),
         size_of::<Query<A>>() as u32,
     );
+    let look_up = if TCP {
+        helpers::bpf_skc_lookup_tcp
+    } else {
+        helpers::bpf_sk_lookup_udp
+    };
     // SAFETY: `Query` has the layout of `bpf_sock_tuple` for its family, and a socket that is found
     // is read only before its release.
-    unsafe {
-        let socket = match tuple.protocol {
-            Protocol::Tcp => helpers::bpf_sk_lookup_tcp(context, query, size, namespace, 0),
-            Protocol::Udp => helpers::bpf_sk_lookup_udp(context, query, size, namespace, 0),
-            Protocol::Sctp => return Socket::None,
-        };
+    let state = unsafe {
+        let socket = look_up(context, query, size, namespace, 0);
         if socket.is_null() {
             return Socket::None;
         }
         let state = (*socket).state;
         helpers::bpf_sk_release(socket.cast());
-        if tuple.protocol == Protocol::Udp || state == BPF_TCP_LISTEN {
-            Socket::Listening
-        } else {
-            Socket::Connected
-        }
+        state
+    };
+    if state == BPF_TCP_LISTEN || state == BPF_TCP_CLOSE {
+        Socket::Listening
+    } else {
+        Socket::Connected
     }
 }

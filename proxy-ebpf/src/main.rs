@@ -6,7 +6,7 @@
     internal_features,
     reason = "the BPF target has atomics only as intrinsics"
 )]
-#![feature(core_intrinsics)]
+#![feature(asm_experimental_arch, core_intrinsics)]
 
 mod flow;
 mod kernel;

@@ -15,15 +15,21 @@ use crate::packet::{Context, Frame, Headers, Ip, Packet, Skb};
 use crate::{flow, open, tc, xdp};
 
 pub trait Stages<C: Context>: Ip {
-    /// Fails for a packet that is none of our business.
+    /// Fails for a packet that is none of this hook's business.
     fn read(context: C, headers: &mut Headers<Self>) -> bool;
 
     fn follow(packet: &Packet<C, Self>, leg: &mut Leg<Self>) -> bool;
 
     fn open(packet: &Packet<C, Self>) -> Opening;
 
-    /// Returns the hook's verdict.
-    fn send(packet: &Packet<C, Self>, leg: &Leg<Self>) -> i32;
+    /// In place, with as few calls as can be.
+    fn rewrite(packet: &Packet<C, Self>, leg: &Leg<Self>) -> bool;
+}
+
+/// For the packets that TC cannot rewrite in place and hand on. XDP leaves those to TC.
+pub trait TcStages: Stages<Skb> {
+    /// Returns the verdict.
+    fn send(packet: &Packet<Skb, Self>, leg: &Leg<Self>) -> i32;
 }
 
 /// The verifier takes each pointer argument of a global function for one that may be null.
@@ -38,7 +44,7 @@ macro_rules! borrow {
 }
 
 macro_rules! stages {
-    ($name:literal: $hook:ident, $context:ident($raw:ident), $family:ident) => {
+    ($name:literal, $hook:ident, $context:ident($raw:ident), $family:ident) => {
         impl Stages<$context> for $family {
             #[inline(always)]
             fn read(context: $context, headers: &mut Headers<Self>) -> bool {
@@ -73,12 +79,29 @@ macro_rules! stages {
             }
 
             #[inline(always)]
-            fn send(packet: &Packet<$context, Self>, leg: &Leg<Self>) -> i32 {
+            fn rewrite(packet: &Packet<$context, Self>, leg: &Leg<Self>) -> bool {
+                #[unsafe(export_name = concat!($name, "_rewrite"))]
+                #[inline(never)]
+                extern "C" fn rewrite(raw: *mut $raw, headers: *const Headers<$family>, leg: *const Leg<$family>) -> bool {
+                    let headers = borrow!(headers.as_ref() else false);
+                    $hook::rewrite($context(raw), headers, borrow!(leg.as_ref() else false)).is_some()
+                }
+                rewrite(packet.context.0, packet.headers, leg)
+            }
+        }
+    };
+}
+
+macro_rules! tc_stages {
+    ($name:literal, $family:ident) => {
+        impl TcStages for $family {
+            #[inline(always)]
+            fn send(packet: &Packet<Skb, Self>, leg: &Leg<Self>) -> i32 {
                 #[unsafe(export_name = concat!($name, "_send"))]
                 #[inline(never)]
-                extern "C" fn send(raw: *mut $raw, headers: *const Headers<$family>, leg: *const Leg<$family>) -> i32 {
-                    let packet = Packet { context: $context(raw), headers: borrow!(headers.as_ref() else 0) };
-                    $hook::send(&packet, borrow!(leg.as_ref() else 0)) as i32
+                extern "C" fn send(raw: *mut __sk_buff, headers: *const Headers<$family>, leg: *const Leg<$family>) -> i32 {
+                    let packet = Packet { context: Skb(raw), headers: borrow!(headers.as_ref() else 0) };
+                    tc::send(&packet, borrow!(leg.as_ref() else 0))
                 }
                 send(packet.context.0, packet.headers, leg)
             }
@@ -86,7 +109,9 @@ macro_rules! stages {
     };
 }
 
-stages!("tc_v4": tc, Skb(__sk_buff), V4);
-stages!("tc_v6": tc, Skb(__sk_buff), V6);
-stages!("xdp_v4": xdp, Frame(xdp_md), V4);
-stages!("xdp_v6": xdp, Frame(xdp_md), V6);
+stages!("tc_v4", tc, Skb(__sk_buff), V4);
+stages!("tc_v6", tc, Skb(__sk_buff), V6);
+stages!("xdp_v4", xdp, Frame(xdp_md), V4);
+stages!("xdp_v6", xdp, Frame(xdp_md), V6);
+tc_stages!("tc_v4", V4);
+tc_stages!("tc_v6", V6);

@@ -3,14 +3,14 @@
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS, XDP_TX};
 use aya_ebpf::helpers;
-use proxy_common::{Counter, Hop, Leg, Path, Role, Side, V4, V6};
+use proxy_common::{Counter, Hop, Leg, Path, Protocol, Role, Side, V4, V6};
 
 use crate::maps::{DEVICES, Lookup};
 use crate::open::{Opening, open};
-use crate::packet::{Context, ETHERNET_LEN, Fragment, Frame, Headers, Ip, Packet};
+use crate::packet::{Bytes, Context, ETHERNET_LEN, Frame, Headers, Ip, Packet};
 use crate::route::{Reach, Route, device_mtu};
 use crate::stages::Stages;
-use crate::{flow, report};
+use crate::{flow, kernel, report};
 
 #[inline(always)]
 pub fn run(frame: Frame) -> u32 {
@@ -36,53 +36,68 @@ fn serve<A: Stages<Frame>>(frame: Frame) -> u32 {
         leg = flow::find(&packet);
     }
     match leg {
-        Some(leg) if leg.path == Path::Express => A::send(&packet, leg) as u32,
+        Some(leg) if leg.path == Path::Express => forward(&packet, leg),
         _ => XDP_PASS,
     }
 }
 
 #[inline(always)]
-pub fn read<A: Ip>(frame: Frame, headers: &mut Headers<A>) -> bool {
-    headers.read(frame).is_some() && headers.ip.fragment == Fragment::Whole
-}
-
-#[inline(always)]
-pub fn send<A: Ip>(packet: &Packet<Frame, A>, leg: &Leg<A>) -> u32 {
-    if packet.ip.hop_limit <= 1 || packet.checksum_looks_unfinished() {
+fn forward<A: Stages<Frame>>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> u32 {
+    let frame = packet.context;
+    let needs_tc = packet.ip.hop_limit <= 1
+        || packet.tuple.protocol == Protocol::Sctp
+        || packet.checksum_looks_unfinished();
+    let is_routed = packet.ip.len() <= leg.fits.into()
+        && kernel::jiffies().wrapping_sub(leg.routed) < kernel::PACE.load().route;
+    if needs_tc || !(is_routed || route(packet, leg)) {
         return XDP_PASS;
     }
-    let Some(hop) = next_hop(packet, leg) else {
-        return XDP_PASS;
-    };
-    if packet
-        .rewrite(&leg.to, 1)
-        .and_then(|()| packet.context.set_macs(&hop.macs))
-        .is_none()
-    {
+    if !A::rewrite(packet, leg) {
         report::count(Counter::RewriteFailed);
         return XDP_DROP;
     }
     report::count(Counter::Xdp);
-    if hop.device == packet.context.device() {
+    if leg.next_hop.device == frame.device() {
         XDP_TX
     } else {
         // SAFETY: the helper only records where the packet is to go.
-        unsafe { helpers::bpf_redirect(hop.device, 0) as u32 }
+        unsafe { helpers::bpf_redirect(leg.next_hop.device, 0) as u32 }
     }
 }
 
-/// Its own frame, so that a route and a rewrite are never on the stack together.
+#[inline(always)]
+pub fn read<A: Ip>(frame: Frame, headers: &mut Headers<A>) -> bool {
+    headers.read(frame).is_some()
+}
+
+#[inline(always)]
+pub fn rewrite<A: Ip>(frame: Frame, headers: &Headers<A>, leg: &Leg<A>) -> Option<()> {
+    headers.write_tuple(frame, &leg.to, 1)?;
+    frame.write(0, &leg.next_hop.macs)
+}
+
+/// Finds whether XDP can send this packet, and notes the way in its leg for those that follow.
 #[inline(never)]
-fn next_hop<A: Ip>(packet: &Packet<Frame, A>, leg: &Leg<A>) -> Option<Hop> {
+fn route<A: Ip>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> bool {
     let (frame, len) = (packet.context, packet.ip.len());
-    let hop = if leg.role == Role::FromClient {
+    leg.fits = 0;
+    if leg.role == Role::FromClient {
         let mut route = Route::of(&leg.to, frame.device(), len);
-        (route.look_up(frame) == Reach::Ready).then(|| Hop {
+        if route.look_up(frame) != Reach::Ready {
+            return false;
+        }
+        leg.next_hop = Hop {
             device: route.device,
             macs: route.macs(),
-        })?
-    } else {
-        (len <= device_mtu(frame, leg.client.device)?).then_some(leg.client)?
-    };
-    (hop.device == frame.device() || DEVICES.find(&hop.device)?.has_xdp).then_some(hop)
+        };
+    } else if device_mtu(frame, leg.next_hop.device).is_none_or(|mtu| len > mtu) {
+        return false;
+    }
+    let device = leg.next_hop.device;
+    let can_send =
+        device == frame.device() || DEVICES.find(&device).is_some_and(|device| device.has_xdp);
+    if can_send {
+        (leg.fits, leg.routed) = (len as u16, kernel::jiffies());
+    }
+    can_send
 }

@@ -38,8 +38,8 @@ mod process;
 mod sandbox;
 mod server;
 mod service;
-mod spare;
 mod sockets;
+mod spare;
 mod store;
 mod wait;
 

@@ -9,7 +9,8 @@ use aya::programs::{self, ProgramError};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use aya_obj::EbpfSectionKind;
-use proxy_common::{SocketHooks, Stored};
+use nix::time::ClockId;
+use proxy_common::{Pace, SocketHooks, Stored, Timeouts};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::{debug, warn};
@@ -83,11 +84,13 @@ impl Object {
             0
         };
         let routes_give_source = u8::from(kernel_is_at_least(6, 7));
+        let pace = pace(&options.timeouts)?;
         let mut loader = EbpfLoader::new();
         // Nothing is relocated against the kernel's types, which take many megabytes.
         loader.btf(None);
         loader.override_global(aya_log::LEVEL, &log_level, true);
         loader.override_global("ROUTES_GIVE_SOURCE", &routes_give_source, true);
+        loader.override_global("PACE", pace.as_bytes(), true);
         loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
         loader.override_global("OLD_FLOW_SIZE_V4", &migration.old_flow_sizes[0], true);
         loader.override_global("OLD_FLOW_SIZE_V6", &migration.old_flow_sizes[1], true);
@@ -216,6 +219,16 @@ impl Object {
             warn!("the datapath's debug messages have stopped: {error}");
         })
     }
+}
+
+fn pace(timeouts: &Timeouts) -> Result<Pace> {
+    // The coarse clock moves once a jiffy.
+    let jiffy = ClockId::CLOCK_MONOTONIC_COARSE.res()?.tv_nsec().max(1);
+    let second = (1_000_000_000 / jiffy) as u32;
+    Ok(Pace {
+        report: timeouts.report_interval() * second,
+        route: second,
+    })
 }
 
 fn verify(program: &mut programs::Program) -> Result<(OwnedFd, u32)> {

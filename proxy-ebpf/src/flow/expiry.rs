@@ -6,11 +6,10 @@ use core::ptr;
 use aya_ebpf::helpers;
 use proxy_common::{Adoption, Family, Flow, State, TICK_SHIFT, Tuple, V4, V6, seconds_to_ticks};
 
-use super::track::REPORT_INTERVAL;
 use super::{inherit, table};
 use crate::kernel;
 use crate::maps::{Lookup, Maps, SERVICES, SETTINGS};
-use crate::packet::{Context, Skb};
+use crate::packet::{Bytes, Skb};
 
 /// `flow` must be in `flows_v*`.
 #[inline(never)]
@@ -52,13 +51,13 @@ extern "C" fn on_timer<A: Maps>(_map: *mut c_void, key: &Tuple<A>, flow: &mut Fl
 #[inline(never)]
 fn deadline<A: Maps>(flow: &Flow<A>) -> u32 {
     let seconds = SETTINGS.find(&0).map_or(0, |settings| {
-        settings
+        let idle = settings
             .timeouts
-            .seconds(flow.inside.protocol, flow.state.phase())
+            .seconds(flow.inside.protocol, flow.state.phase());
+        // The legs may have seen packets that they have not reported.
+        idle.saturating_add(settings.timeouts.report_interval())
     });
-    flow.last_seen
-        .saturating_add(seconds_to_ticks(seconds))
-        .saturating_add(REPORT_INTERVAL)
+    flow.last_seen.saturating_add(seconds_to_ticks(seconds))
 }
 
 #[inline(always)]

@@ -62,7 +62,8 @@ pub fn add_leg<A: Maps>(
 ) -> Admission {
     room.to = flow.leg_target(key, role);
     room.flow = *key;
-    room.client = flow.client;
+    room.next_hop = flow.client;
+    (room.routed, room.fits, room._pad) = (0, 0, [0; 2]);
     (room.service, room.role, room.path, room.same_bridge) =
         (flow.service, role, flow.path, flow.same_bridge);
     (room.reported, room.sequence, room.has_sequence) = (0, 0, false);

@@ -1,5 +1,5 @@
-//! Following a flow's state. Most packets touch only their leg, and report to the flow about once
-//! a second.
+//! Following a flow's state. Most packets touch only their leg, and report to the flow every few
+//! seconds.
 
 use proxy_common::{BackendKey, Flow, Leg, Path, Protocol, Role, State, Tuple};
 
@@ -10,8 +10,6 @@ use crate::open::find_frontend;
 use crate::packet::{Context, Ip, Kind, Packet, Signal};
 use crate::stages::Stages;
 
-/// In ticks.
-pub const REPORT_INTERVAL: u32 = 8;
 /// How far from the highest sequence number a reset or a FIN is believed. A blind guess rarely is.
 const SEQUENCE_WINDOW: u32 = 1 << 22;
 /// How far one packet may move that number on: more than a burst of losses leaves out.
@@ -31,7 +29,9 @@ pub fn find<C: Context, A: Stages<C>>(packet: &Packet<C, A>) -> Option<&'static 
         if !leg.has_sequence || packet.sequence.wrapping_sub(leg.sequence) <= SEQUENCE_STEP {
             (leg.sequence, leg.has_sequence) = (packet.sequence, true);
         }
-        if kernel::now().wrapping_sub(leg.reported) < REPORT_INTERVAL && !has_lost_backend(leg) {
+        let has_reported = leg.reported != 0
+            && kernel::jiffies().wrapping_sub(leg.reported) < kernel::PACE.load().report;
+        if has_reported && !has_lost_backend(leg) {
             return Some(leg);
         }
     }
@@ -54,7 +54,6 @@ fn has_lost_backend<A: Ip>(leg: &Leg<A>) -> bool {
 /// Tells a leg's flow of a packet. Fails if the flow is over.
 #[inline(always)]
 pub fn follow<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>) -> bool {
-    let now = kernel::now();
     let Some(flow) = A::flows().find(&{ leg.flow }) else {
         let _ = A::legs().remove(packet.tuple);
         return false;
@@ -63,7 +62,7 @@ pub fn follow<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>) -> boo
         table::end(&{ packet.tuple }, flow);
         return false;
     }
-    (flow.last_seen, leg.reported) = (now, now);
+    (flow.last_seen, leg.reported) = (kernel::now(), kernel::jiffies());
     report(packet, leg, flow)
 }
 
@@ -89,7 +88,7 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
     if request {
         flow.client = packet.way_back();
     } else {
-        leg.client = flow.client;
+        leg.next_hop = flow.client;
     }
     let distance = packet
         .sequence

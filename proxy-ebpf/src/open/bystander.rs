@@ -26,7 +26,7 @@ pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
     } else {
         leg.role == Role::ToClient
             && leg.path == Path::Stack
-            && leg.client.device == packet.context.device()
+            && leg.next_hop.device == packet.context.device()
     };
     collides && !end_if_over(&leg.flow)
 }

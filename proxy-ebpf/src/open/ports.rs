@@ -4,9 +4,7 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 use core::ops::RangeInclusive;
 
-use proxy_common::{
-    Counter, NO_NAMESPACE, Path, Protocol, Role, Settings, Side, Tuple, seconds_to_ticks,
-};
+use proxy_common::{Counter, NO_NAMESPACE, Path, Role, Settings, Side, Tuple, seconds_to_ticks};
 
 use super::Draft;
 use crate::flow::{self, Admission};
@@ -144,7 +142,6 @@ impl<A: Ip> Draft<A> {
             let namespace = self.device.peer_namespace;
             return A::legs().holds(&reply.reply(Side::Egress))
                 || (namespace != NO_NAMESPACE
-                    && reply.protocol == Protocol::Tcp
                     && self.flow.path == Path::Stack
                     && kernel::find_socket(context, reply, namespace.into()) == Socket::Connected);
         }

@@ -3,7 +3,7 @@
 use proxy_common::checksum::Sum;
 use proxy_common::{Address, Tuple, V4, V6};
 
-use super::context::{Context, Plain};
+use super::context::{Bytes, Plain};
 use crate::maps::Maps;
 
 /// What an IP header says besides its addresses. Offsets count from the start of the frame.
@@ -70,7 +70,7 @@ pub trait Ip: Maps + Plain {
     fn is_icmp_error(icmp_type: u8) -> bool;
 
     /// Where the packet quoted by the redirect at `icmp` starts.
-    fn redirect_quote<C: Context>(context: C, icmp: u32) -> Option<u32>;
+    fn redirect_quote<C: Bytes>(context: C, icmp: u32) -> Option<u32>;
 
     /// Whether a packet from this address can be answered.
     fn is_unicast(&self) -> bool;
@@ -78,7 +78,7 @@ pub trait Ip: Maps + Plain {
     fn is_loopback(&self) -> bool;
 
     /// Reads the header at `header.start`, and its addresses into `tuple`.
-    fn read_header<C: Context>(
+    fn read_header<C: Bytes>(
         context: C,
         header: &mut IpHeader,
         tuple: &mut Tuple<Self>,
@@ -86,7 +86,7 @@ pub trait Ip: Maps + Plain {
 
     /// Accounts for a change of addresses and lowers the hop limit by `hops`. Returns how that
     /// changed the header's other bytes.
-    fn patch_header<C: Context>(
+    fn patch_header<C: Bytes>(
         context: C,
         header: &IpHeader,
         addresses: Sum,
@@ -94,7 +94,7 @@ pub trait Ip: Maps + Plain {
     ) -> Option<Sum>;
 
     /// Writes a new header with no options.
-    fn write_header<C: Context>(
+    fn write_header<C: Bytes>(
         context: C,
         start: u32,
         addresses: &[Self; 2],
@@ -123,7 +123,7 @@ impl Ip for V4 {
     }
 
     #[inline(always)]
-    fn redirect_quote<C: Context>(_: C, icmp: u32) -> Option<u32> {
+    fn redirect_quote<C: Bytes>(_: C, icmp: u32) -> Option<u32> {
         Some(icmp + 8)
     }
 
@@ -138,7 +138,7 @@ impl Ip for V4 {
     }
 
     #[inline(always)]
-    fn read_header<C: Context>(
+    fn read_header<C: Bytes>(
         context: C,
         header: &mut IpHeader,
         tuple: &mut Tuple<Self>,
@@ -163,7 +163,7 @@ impl Ip for V4 {
     }
 
     #[inline(always)]
-    fn patch_header<C: Context>(
+    fn patch_header<C: Bytes>(
         context: C,
         header: &IpHeader,
         addresses: Sum,
@@ -178,7 +178,7 @@ impl Ip for V4 {
     }
 
     #[inline(always)]
-    fn write_header<C: Context>(
+    fn write_header<C: Bytes>(
         context: C,
         start: u32,
         addresses: &[Self; 2],
@@ -224,7 +224,7 @@ impl Ip for V6 {
     }
 
     #[inline(always)]
-    fn redirect_quote<C: Context>(context: C, icmp: u32) -> Option<u32> {
+    fn redirect_quote<C: Bytes>(context: C, icmp: u32) -> Option<u32> {
         const TARGET_LINK_ADDRESS: u8 = 2;
         let options = icmp + 40;
         let [option, units] = context.read::<[u8; 2]>(options)?;
@@ -247,7 +247,7 @@ impl Ip for V6 {
     }
 
     #[inline(always)]
-    fn read_header<C: Context>(
+    fn read_header<C: Bytes>(
         context: C,
         header: &mut IpHeader,
         tuple: &mut Tuple<Self>,
@@ -262,11 +262,12 @@ impl Ip for V6 {
         (header.protocol, header.hop_limit) = (protocol, hop_limit);
         tuple.source = Self::from_words([a, b, c, d]);
         tuple.destination = Self::from_words([e, f, g, h]);
-        (!is_extension(protocol) || skip_extensions(context, header)).then_some(())
+        (!is_extension(protocol) || (!C::IS_DIRECT && skip_extensions(context, header)))
+            .then_some(())
     }
 
     #[inline(always)]
-    fn patch_header<C: Context>(context: C, header: &IpHeader, _: Sum, hops: u8) -> Option<Sum> {
+    fn patch_header<C: Bytes>(context: C, header: &IpHeader, _: Sum, hops: u8) -> Option<Sum> {
         if hops != 0 {
             context.write(header.start + 7, &header.hop_limit.wrapping_sub(hops))?;
         }
@@ -275,7 +276,7 @@ impl Ip for V6 {
     }
 
     #[inline(always)]
-    fn write_header<C: Context>(
+    fn write_header<C: Bytes>(
         context: C,
         start: u32,
         addresses: &[Self; 2],
@@ -297,7 +298,7 @@ fn is_extension(protocol: u8) -> bool {
 }
 
 #[inline(never)]
-fn skip_extensions<C: Context>(context: C, header: &mut IpHeader) -> bool {
+fn skip_extensions<C: Bytes>(context: C, header: &mut IpHeader) -> bool {
     for _ in 0..MAX_EXTENSIONS {
         let Some([first, id]) = context.read::<[u32; 2]>(header.transport) else {
             return false;

@@ -1,16 +1,21 @@
 //! Reading and rewriting packets, in either family and either hook.
 
 mod context;
+mod frame;
 mod ip;
 mod parse;
 mod rewrite;
+mod skb;
+mod window;
 
 use core::ops::Deref;
 
-pub use context::{Change, Context, Frame, Mark, Skb};
+pub use context::{Bytes, Change, Context};
+pub use frame::Frame;
 pub use ip::{Fragment, Ip, IpHeader};
 use proxy_common::{Hop, Macs, Side, Tuple};
 pub use rewrite::ports;
+pub use skb::{InPlace, Mark, Skb};
 
 use crate::kernel::LOOPBACK;
 
@@ -47,7 +52,9 @@ pub struct Headers<A> {
     pub checksum: u16,
     pub kind: Kind,
     pub signal: Signal,
-    _pad: u32,
+    /// TC could reach the headers directly.
+    pub in_place: bool,
+    _pad: [u8; 3],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -104,7 +111,9 @@ impl<C: Context, A: Ip> Packet<'_, C, A> {
             },
         }
     }
+}
 
+impl<A: Ip> Packet<'_, Skb, A> {
     /// The size of the largest IP packet that this one becomes on a wire.
     #[inline(always)]
     pub fn wire_len(&self) -> u32 {

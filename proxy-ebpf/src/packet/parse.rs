@@ -2,7 +2,7 @@
 
 use proxy_common::{Protocol, Side, Tuple};
 
-use super::{Context, Fragment, Headers, Ip, IpHeader, Kind, Signal};
+use super::{Bytes, Fragment, Headers, Ip, IpHeader, Kind, Signal};
 
 const ICMP_HEADER_LEN: u32 = 8;
 
@@ -22,32 +22,27 @@ impl<A: Ip> Headers<A> {
             checksum: 0,
             kind: Kind::Transport,
             signal: Signal::None,
-            _pad: 0,
+            in_place: false,
+            _pad: [0; 3],
         }
     }
 
     #[inline(always)]
-    pub fn read<C: Context>(&mut self, context: C) -> Option<()> {
+    pub fn read<C: Bytes>(&mut self, context: C) -> Option<()> {
         A::read_header(context, &mut self.ip, &mut self.tuple)?;
-        let len = context.len();
-        // Segmentation offload makes packets too long for the length field.
-        if len - self.ip.start > u32::from(u16::MAX) && context.segment_size() != 0 {
-            self.ip.end = len;
-        }
-        if self.ip.end > len || self.ip.transport > self.ip.end {
+        self.ip.end = context.oversize(self.ip.start).unwrap_or(self.ip.end);
+        if !context.reaches(self.ip.end) || self.ip.transport > self.ip.end {
             return None;
         }
-        if self.ip.fragment == Fragment::Later {
+        if C::IS_DIRECT {
+            if self.ip.fragment != Fragment::Whole {
+                return None;
+            }
+        } else if self.ip.fragment == Fragment::Later {
             self.kind = Kind::LaterFragment;
             return Some(());
-        }
-        if self.ip.protocol == A::ICMP {
-            // XDP leaves ICMP to TC.
-            return if C::IS_XDP {
-                None
-            } else {
-                self.read_icmp(context)
-            };
+        } else if self.ip.protocol == A::ICMP {
+            return self.read_icmp(context);
         }
         self.tuple.protocol = Protocol::from_number(self.ip.protocol)?;
         let ports = match self.tuple.protocol {
@@ -60,7 +55,7 @@ impl<A: Ip> Headers<A> {
     }
 
     #[inline(always)]
-    fn read_tcp<C: Context>(&mut self, context: C) -> Option<u32> {
+    fn read_tcp<C: Bytes>(&mut self, context: C) -> Option<u32> {
         const FIN: u8 = 1;
         const SYN: u8 = 2;
         const RST: u8 = 4;
@@ -85,7 +80,7 @@ impl<A: Ip> Headers<A> {
     }
 
     #[inline(always)]
-    fn read_udp<C: Context>(&mut self, context: C) -> Option<u32> {
+    fn read_udp<C: Bytes>(&mut self, context: C) -> Option<u32> {
         let [ports, rest] = context.read::<[u32; 2]>(self.ip.transport)?;
         let [_, _, checksum @ ..] = rest.to_ne_bytes();
         self.transport_len = 8;
@@ -95,7 +90,7 @@ impl<A: Ip> Headers<A> {
 
     /// The chunks that open and close an association come first in their packets.
     #[inline(always)]
-    fn read_sctp<C: Context>(&mut self, context: C) -> Option<u32> {
+    fn read_sctp<C: Bytes>(&mut self, context: C) -> Option<u32> {
         const INIT: u8 = 1;
         const ABORT: u8 = 6;
         const SHUTDOWN_COMPLETE: u8 = 14;
@@ -115,7 +110,7 @@ impl<A: Ip> Headers<A> {
     }
 
     #[inline(always)]
-    fn read_icmp<C: Context>(&mut self, context: C) -> Option<()> {
+    fn read_icmp<C: Bytes>(&mut self, context: C) -> Option<()> {
         let icmp_type = context.read::<u8>(self.ip.transport)?;
         if self.ip.fragment != Fragment::Whole {
             return None;
@@ -135,7 +130,7 @@ impl<A: Ip> Headers<A> {
 
     /// Takes the tuple from the packet that an ICMP message quotes, which its receiver must have sent.
     #[inline(always)]
-    fn read_quote<C: Context>(&mut self, context: C) -> Option<()> {
+    fn read_quote<C: Bytes>(&mut self, context: C) -> Option<()> {
         let mut quoted = self.tuple;
         A::read_header(context, &mut self.quote, &mut quoted)?;
         let has_ports =

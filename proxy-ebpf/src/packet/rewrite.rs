@@ -3,22 +3,56 @@
 use core::ops::ControlFlow;
 
 use proxy_common::checksum::{CRC_ONE_BYTE, Sum, crc_multiply};
-use proxy_common::{Address, Protocol, Tuple};
+use proxy_common::{Address, Family, Protocol, Tuple};
 
 use super::context::Change;
-use super::{Context, Fragment, Headers, Ip, Kind, Packet};
+use super::{Bytes, Fragment, Headers, Ip, Kind, Packet, Skb};
 use crate::{kernel, maps};
 
-impl<C: Context, A: Ip> Packet<'_, C, A> {
+impl<A: Ip> Packet<'_, Skb, A> {
     /// `hops` is 1 where we forward the packet in the stack's place, and otherwise 0.
     #[inline(always)]
     pub fn rewrite(&self, to: &Tuple<A>, hops: u8) -> Option<()> {
-        let done = if !C::IS_XDP && self.kind == Kind::IcmpError {
+        let done = if self.kind == Kind::IcmpError {
             rewrite_error(self, to, hops)
         } else {
             rewrite(self, to, hops)
         };
         done.then_some(())
+    }
+}
+
+impl<A: Ip> Headers<A> {
+    /// Rewrites all but SCTP's CRC.
+    #[inline(always)]
+    pub fn write_tuple<B: Bytes>(&self, bytes: B, to: &Tuple<A>, hops: u8) -> Option<()> {
+        let Self { tuple, ip, .. } = self;
+        let change = Change {
+            pseudo_header: address_change(tuple, to),
+            ports: Sum::default().replacing(ports(tuple), ports(to)),
+            has_ip_checksum: A::FAMILY == Family::V4,
+        };
+        bytes.write(ip.start + A::ADDRESSES, to.addresses())?;
+        A::patch_header(bytes, ip, change.pseudo_header, hops)?;
+        if !B::IS_DIRECT && self.kind == Kind::LaterFragment {
+            return Some(());
+        }
+        bytes.write(ip.transport, &ports(to))?;
+        match checksum_offset(tuple.protocol) {
+            Some(offset) if self.has_checksum() => bytes.patch_checksum(
+                ip.transport + offset,
+                self.checksum,
+                &change,
+                tuple.protocol,
+            ),
+            _ => Some(()),
+        }
+    }
+
+    /// SCTP has a CRC instead, and UDP may have nothing.
+    #[inline(always)]
+    pub fn has_checksum(&self) -> bool {
+        self.tuple.protocol == Protocol::Tcp || self.checksum != 0
     }
 
     /// Whether the checksum holds only the pseudo-header's sum, as a virtual device leaves it for
@@ -38,39 +72,17 @@ impl<C: Context, A: Ip> Packet<'_, C, A> {
 }
 
 #[inline(never)]
-fn rewrite<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, hops: u8) -> bool {
-    let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
-    let write = || {
-        let (old_ports, new_ports) = (ports(tuple), ports(to));
-        let change = Change {
-            pseudo_header: address_change(tuple, to),
-            ports: Sum::default().replacing(old_ports, new_ports),
-        };
-        context.write(ip.start + A::ADDRESSES, to.addresses())?;
-        A::patch_header(context, ip, change.pseudo_header, hops)?;
-        if packet.kind == Kind::LaterFragment {
-            return Some(());
-        }
-        context.write(ip.transport, &new_ports)?;
-        match checksum_offset(tuple.protocol) {
-            Some(_) if tuple.protocol == Protocol::Udp && packet.checksum == 0 => Some(()),
-            Some(offset) => context.patch_checksum(
-                ip.transport + offset,
-                packet.checksum,
-                &change,
-                tuple.protocol,
-            ),
-            None => {
-                (old_ports == new_ports || patch_crc(packet, old_ports ^ new_ports)).then_some(())
-            }
-        }
-    };
-    write().is_some()
+fn rewrite<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>, hops: u8) -> bool {
+    let delta = ports(&packet.tuple) ^ ports(to);
+    let has_stale_crc =
+        packet.tuple.protocol == Protocol::Sctp && packet.kind == Kind::Transport && delta != 0;
+    packet.write_tuple(packet.context, to, hops).is_some()
+        && (!has_stale_crc || patch_crc(packet, delta))
 }
 
 /// Translates the quoted packet, and the error's own addresses with it.
 #[inline(never)]
-fn rewrite_error<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, hops: u8) -> bool {
+fn rewrite_error<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>, hops: u8) -> bool {
     let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
         let mut body = Sum::default();
@@ -103,7 +115,7 @@ fn rewrite_error<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, hops: 
 
 /// The quoted packet went the other way. Sets `body` to the change in the error's body.
 #[inline(never)]
-fn rewrite_quote<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, body: &mut Sum) -> bool {
+fn rewrite_quote<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>, body: &mut Sum) -> bool {
     let (
         context,
         Headers {
@@ -136,7 +148,7 @@ fn rewrite_quote<C: Context, A: Ip>(packet: &Packet<C, A>, to: &Tuple<A>, body: 
 
 /// Adds the change to `sum`.
 #[inline(never)]
-fn replace_address<C: Context, A: Ip>(context: C, offset: u32, new: &A, sum: &mut Sum) -> bool {
+fn replace_address<A: Ip>(context: Skb, offset: u32, new: &A, sum: &mut Sum) -> bool {
     let Some(old) = context.read(offset) else {
         return false;
     };
@@ -146,7 +158,7 @@ fn replace_address<C: Context, A: Ip>(context: C, offset: u32, new: &A, sum: &mu
 
 /// Updates SCTP's CRC, which covers no address, after its ports changed by `delta`.
 #[inline(never)]
-fn patch_crc<C: Context, A: Ip>(packet: &Packet<C, A>, delta: u32) -> bool {
+fn patch_crc<A: Ip>(packet: &Packet<Skb, A>, delta: u32) -> bool {
     struct Power {
         product: u32,
         factor: u32,

@@ -10,7 +10,7 @@ use super::DROP;
 use super::send::{Exit, leave};
 use crate::kernel::LOOPBACK;
 use crate::maps;
-use crate::packet::{Change, Context, Headers, Ip, Kind, Packet, Skb, ports};
+use crate::packet::{Bytes, Change, Headers, Ip, Kind, Packet, Signal, Skb, ports};
 
 /// How much of a packet an error quotes: enough for any header that names a connection.
 const QUOTE_LEN: usize = 256;
@@ -31,18 +31,18 @@ pub fn refuse<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
 
 #[inline(never)]
 fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    const RST: u32 = 0x5004_0000;
     const RST_ACK: u32 = 0x5014_0000;
     let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
         let data_len = ip.end - ip.transport - packet.transport_len;
         let acknowledged = packet.sequence.wrapping_add(1).wrapping_add(data_len);
-        let header = [
-            ports(tuple).rotate_left(16),
-            0,
-            acknowledged.to_be(),
-            RST_ACK.to_be(),
-            0,
-        ];
+        let ports = ports(tuple).rotate_left(16);
+        let header = if packet.signal == Signal::Open {
+            [ports, 0, acknowledged.to_be(), RST_ACK.to_be(), 0]
+        } else {
+            [ports, context.read(ip.transport + 8)?, 0, RST.to_be(), 0]
+        };
         context.resize(ip.transport + TCP_HEADER_LEN)?;
         A::write_header(
             context,
@@ -64,6 +64,7 @@ fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
             &Change {
                 pseudo_header,
                 ports: Sum::of(&header),
+                has_ip_checksum: false,
             },
             Protocol::Tcp,
         )

@@ -13,7 +13,7 @@ use proxy_common::{
 
 use crate::kernel;
 use crate::maps::{HELD_FRAGMENTS, Lookup, RING_POSITIONS};
-use crate::packet::{Context, Fragment, Headers, Ip, Mark, Packet, Skb};
+use crate::packet::{Fragment, Headers, Ip, Mark, Packet, Skb};
 
 /// Short, because a busy sender soon uses an id again.
 const LIFETIME: u32 = seconds_to_ticks(5);

@@ -10,8 +10,8 @@ use proxy_common::{Counter, Leg, Side, Tuple, V4, V6};
 
 use crate::maps::{Lookup, PIPELINE};
 use crate::open::{Opening, open};
-use crate::packet::{Fragment, Headers, Ip, Kind, Mark, Packet, Skb};
-use crate::stages::Stages;
+use crate::packet::{Fragment, Headers, InPlace, Ip, Kind, Mark, Packet, Skb};
+use crate::stages::TcStages;
 use crate::{flow, report};
 
 /// Hands the packet to the device's next program, and then to the stack.
@@ -63,7 +63,7 @@ pub fn run(skb: Skb) -> i32 {
 }
 
 #[inline(always)]
-fn serve<A: Stages<Skb>>(skb: Skb, side: Side, link_len: u32) -> i32 {
+fn serve<A: TcStages>(skb: Skb, side: Side, link_len: u32) -> i32 {
     let mut headers = Headers::<A>::unread(side, link_len);
     if !A::read(skb, &mut headers) {
         return NEXT;
@@ -75,21 +75,41 @@ fn serve<A: Stages<Skb>>(skb: Skb, side: Side, link_len: u32) -> i32 {
     if packet.kind == Kind::IcmpRedirect {
         return filter_redirect(&packet.tuple);
     }
-    if let Some(leg) = flow::find(&packet) {
-        return A::send(&packet, leg);
-    }
-    match open(&packet) {
-        Opening::Opened => flow::find(&packet).map_or(DROP, |leg| A::send(&packet, leg)),
-        Opening::NotOurs => NEXT,
-        Opening::Refuse => answer::refuse(&packet),
-        Opening::Drop => DROP,
+    let leg = match flow::find(&packet) {
+        Some(leg) => leg,
+        None => match open(&packet) {
+            Opening::Opened => match flow::find(&packet) {
+                Some(leg) => leg,
+                None => return DROP,
+            },
+            Opening::NotOurs => return NEXT,
+            Opening::Refuse => return answer::refuse(&packet),
+            Opening::Drop => return DROP,
+        },
+    };
+    if send::is_simple(&packet, leg) {
+        send::in_place(&packet, leg)
+    } else {
+        A::send(&packet, leg)
     }
 }
 
 #[inline(always)]
 pub fn read<A: Ip>(skb: Skb, headers: &mut Headers<A>) -> bool {
+    headers.in_place = headers.read(InPlace(skb)).is_some();
+    headers.in_place
+        || (read_slowly(skb, headers)
+            && (headers.ip.fragment == Fragment::Whole || fragment::identify(skb, headers)))
+}
+
+#[inline(never)]
+fn read_slowly<A: Ip>(skb: Skb, headers: &mut Headers<A>) -> bool {
     headers.read(skb).is_some()
-        && (headers.ip.fragment == Fragment::Whole || fragment::identify(skb, headers))
+}
+
+#[inline(always)]
+pub fn rewrite<A: Ip>(skb: Skb, headers: &Headers<A>, leg: &Leg<A>) -> Option<()> {
+    headers.write_tuple(InPlace(skb), &leg.to, 0)
 }
 
 #[inline(always)]

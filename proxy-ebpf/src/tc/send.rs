@@ -4,14 +4,15 @@ use core::ptr;
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
 use aya_ebpf::helpers;
-use proxy_common::{Counter, Hop, Leg, Macs, Path, Role, Side};
+use proxy_common::{Counter, Hop, Leg, Macs, Path, Protocol, Role, Side};
 
 use super::{DROP, NEXT, answer};
-use crate::kernel::LOOPBACK;
+use crate::kernel::{self, LOOPBACK, OWN_NAMESPACE, Socket};
 use crate::maps::Lookup;
-use crate::packet::{Context, Ip, Mark, Packet, Skb};
+use crate::packet::{Context, Ip, Kind, Mark, Packet, Signal, Skb};
 use crate::report;
 use crate::route::{Reach, Route, device_mtu};
+use crate::stages::Stages;
 
 /// Where a packet goes once it is rewritten.
 #[derive(Clone, Copy)]
@@ -34,22 +35,68 @@ struct Way {
     mtu: u32,
 }
 
+/// Whether a packet only needs its tuple rewritten, to go on along its way.
+#[inline(always)]
+pub fn is_simple<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
+    packet.in_place
+        && stays_in_stack(packet, leg)
+        && !is_bridged_reply(leg)
+        && packet.has_checksum()
+}
+
+#[inline(always)]
+pub fn in_place<A: Stages<Skb>>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
+    if !A::rewrite(packet, leg) {
+        report::count(Counter::RewriteFailed);
+        return DROP;
+    }
+    count(packet);
+    go_on(packet)
+}
+
+#[inline(always)]
+fn stays_in_stack<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
+    leg.path == Path::Stack
+        && (leg.role != Role::ToClient || leg.next_hop.device == packet.context.device())
+}
+
+#[inline(always)]
+fn is_bridged_reply<A>(leg: &Leg<A>) -> bool {
+    leg.same_bridge && leg.role == Role::FromBackend
+}
+
+#[inline(always)]
+fn count<A: Ip>(packet: &Packet<Skb, A>) {
+    report::count(if packet.tuple.side == Side::Ingress {
+        Counter::TcIngress
+    } else {
+        Counter::TcEgress
+    });
+}
+
+#[inline(always)]
+fn go_on<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    if packet.tuple.side == Side::Egress {
+        packet.context.set_mark(Mark::SENT);
+    }
+    NEXT
+}
+
 #[inline(always)]
 pub fn translate<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
     let mut way = Way {
         exit: Exit::Onward,
-        hop: leg.client,
+        hop: leg.next_hop,
         obstacle: Counter::RewriteFailed,
         mtu: 0,
     };
-    let stays_in_stack = leg.path == Path::Stack
-        && (leg.role != Role::ToClient || leg.client.device == packet.context.device());
-    if (stays_in_stack || find_way(packet, leg, &mut way)) && rewrite(packet, leg) {
+    if (stays_in_stack(packet, leg) || find_way(packet, leg, &mut way)) && rewrite(packet, leg) {
         return leave(packet, way.exit, &way.hop);
     }
     report::dropped(&packet.tuple, leg.service, way.obstacle);
     match way.obstacle {
         Counter::TooBig => answer::error(packet, A::TOO_BIG, way.mtu),
+        Counter::PortClosed => answer::refuse(packet),
         Counter::HopLimit => answer::error(packet, A::TIME_EXCEEDED, 0),
         _ => DROP,
     }
@@ -57,9 +104,9 @@ pub fn translate<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
 
 #[inline(always)]
 fn rewrite<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
-    if leg.same_bridge && leg.role == Role::FromBackend {
+    if is_bridged_reply(leg) {
         // Bridged straight to the client, the reply would miss netfilter, which saw the request.
-        let gateway = leg.client.macs.source;
+        let gateway = leg.next_hop.macs.source;
         return !packet.has_ethernet()
             || packet
                 .context
@@ -69,11 +116,7 @@ fn rewrite<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
                 })
                 .is_some();
     }
-    report::count(if packet.tuple.side == Side::Ingress {
-        Counter::TcIngress
-    } else {
-        Counter::TcEgress
-    });
+    count(packet);
     packet
         .rewrite(&leg.to, (leg.path == Path::Express).into())
         .is_some()
@@ -101,6 +144,10 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool
         (way.exit, way.hop.device) = match route.look_up(context) {
             Reach::Ready | Reach::NoNeighbour => (Exit::Routed, route.device),
             Reach::Nowhere if A::addresses().holds(&{ leg.to.destination }) => {
+                if finds_no_socket(packet, leg) {
+                    way.obstacle = Counter::PortClosed;
+                    return false;
+                }
                 (Exit::Inject, LOOPBACK)
             }
             Reach::Nowhere => {
@@ -119,8 +166,8 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool
         return true;
     }
     // A reply leaves by the device that its request came in on, if that still leads to the client.
-    route.device = leg.client.device;
-    let Some(mtu) = device_mtu(context, leg.client.device) else {
+    route.device = leg.next_hop.device;
+    let Some(mtu) = device_mtu(context, leg.next_hop.device) else {
         way.obstacle = Counter::NoRoute;
         return leg.path == Path::Stack;
     };
@@ -128,7 +175,7 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool
         (way.obstacle, way.mtu) = (Counter::TooBig, mtu);
         return leg.path == Path::Stack;
     }
-    if leg.client.has_macs() {
+    if leg.next_hop.has_macs() {
         way.exit = Exit::Direct;
     } else if route.look_up_through_device(context).has_device() {
         way.exit = Exit::Routed;
@@ -136,17 +183,21 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool
     true
 }
 
+/// The stack would owe such a packet a reset, but sends none for one that we have routed to it.
+#[inline(always)]
+fn finds_no_socket<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
+    leg.to.protocol == Protocol::Tcp
+        && packet.kind == Kind::Transport
+        && packet.signal != Signal::Reset
+        && kernel::find_socket(packet.context.raw(), &leg.to, OWN_NAMESPACE) == Socket::None
+}
+
 #[inline(never)]
 pub fn leave<A: Ip>(packet: &Packet<Skb, A>, exit: Exit, hop: &Hop) -> i32 {
     let skb = packet.context;
-    let arriving = packet.tuple.side == Side::Ingress;
     match exit {
         Exit::Inject if !packet.is_routed() && hop.device == skb.device() => return NEXT,
-        Exit::Onward if arriving => return NEXT,
-        Exit::Onward => {
-            skb.set_mark(Mark::SENT);
-            return NEXT;
-        }
+        Exit::Onward => return go_on(packet),
         Exit::Inject => skb.set_mark(Mark::INJECTED),
         Exit::Routed | Exit::Direct => skb.set_mark(Mark::SENT),
     }

@@ -1,0 +1,307 @@
+//! A packet as TC holds it.
+
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+
+use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM};
+use aya_ebpf::programs::TcContext;
+use aya_ebpf::{EbpfContext, helpers};
+use proxy_common::checksum::Sum;
+use proxy_common::{Macs, Protocol, Stored};
+
+use super::context::{Bytes, Change, Context, Plain, field};
+use super::window::Window;
+
+#[inline(always)]
+fn succeeded(result: i64) -> Option<()> {
+    (result == 0).then_some(())
+}
+
+const PACKET_HOST: u32 = 0;
+
+#[derive(Clone, Copy)]
+pub struct Skb(pub *mut __sk_buff);
+
+/// What one of our programs tells the next that sees the same packet. It travels in `tc_index`,
+/// which unlike the firewall mark has no other user on a node.
+pub struct Mark;
+
+impl Mark {
+    pub const NONE: u32 = 0;
+    /// Translated, and on its way out: no further egress hook may take it for new.
+    pub const SENT: u32 = 0xeaf1;
+    /// Translated, and handed to the stack through an ingress hook.
+    pub const INJECTED: u32 = 0xeaf2;
+    /// Translated, and on its first of two turns through loopback.
+    pub const LOOPING: u32 = 0xeaf3;
+    /// A clone that is to become the held fragment whose index is in the low byte.
+    pub const REPLAY: u32 = 0xeb00;
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn new(context: &TcContext) -> Self {
+        Self(context.as_ptr().cast())
+    }
+
+    #[inline(always)]
+    pub fn ether_type(self) -> u16 {
+        u16::from_be(field!(self, protocol) as u16)
+    }
+
+    /// A tag with VLAN 0 carries only a priority.
+    #[inline(always)]
+    pub fn is_in_vlan(self) -> bool {
+        field!(self, vlan_present) != 0 && field!(self, vlan_tci) & 0xfff != 0
+    }
+
+    #[inline(always)]
+    pub fn mark(self) -> u32 {
+        field!(self, tc_index)
+    }
+
+    #[inline(always)]
+    pub fn set_mark(self, mark: u32) {
+        // SAFETY: the context is valid while the program runs, and TC may write this field.
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(mark) }
+    }
+
+    /// A word that lasts across a tail call.
+    #[inline(always)]
+    pub fn argument(self) -> u32 {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw const (*self.0).cb[4]).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set_argument(self, word: u32) {
+        // SAFETY: the context is valid while the program runs, and TC may write this field.
+        unsafe { (&raw mut (*self.0).cb[4]).write_volatile(word) }
+    }
+
+    /// A bridge's port takes a frame to the bridge for another host's, and loopback leaves it so.
+    #[inline(always)]
+    pub fn set_for_host(self) {
+        // SAFETY: the helper only sets a field.
+        unsafe { helpers::bpf_skb_change_type(self.0, PACKET_HOST) };
+    }
+
+    /// Cuts the packet, or fills it up with zeros.
+    #[inline(always)]
+    pub fn resize(self, len: u32) -> Option<()> {
+        // SAFETY: no pointer into the packet is held.
+        succeeded(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })
+    }
+
+    /// Makes room before the IP header, which then starts that much earlier.
+    #[inline(always)]
+    pub fn grow_network_header(self, len: u32) -> Option<()> {
+        const AFTER_LINK_HEADER: u32 = 1;
+        // SAFETY: no pointer into the packet is held.
+        succeeded(unsafe { helpers::bpf_skb_adjust_room(self.0, len as i32, AFTER_LINK_HEADER, 0) })
+    }
+
+    /// Gives a packet from a device with no link header the one that a redirect expects.
+    #[inline(always)]
+    pub fn add_ethernet(self) -> Option<()> {
+        let ether_type = self.ether_type().to_be();
+        // SAFETY: no pointer into the packet is held.
+        succeeded(unsafe { helpers::bpf_skb_change_head(self.0, super::ETHERNET_LEN, 0) })?;
+        self.store(size_of::<Macs>() as u32, ether_type.as_bytes(), 0)
+    }
+
+    /// Sends a copy through a hook of the same device.
+    #[inline(always)]
+    pub fn clone_to(self, flags: u64) -> Option<()> {
+        // SAFETY: no pointer into the packet is held.
+        let result = unsafe { helpers::bpf_clone_redirect(self.0, self.device(), flags) };
+        (result >= 0).then_some(())
+    }
+
+    /// The payload of each segment, if the packet is to be cut into several; otherwise zero.
+    #[inline(always)]
+    pub fn segment_size(self) -> u32 {
+        field!(self, gso_size)
+    }
+
+    /// # Safety
+    ///
+    /// `to` must be valid for `len` bytes.
+    #[inline(always)]
+    pub unsafe fn copy_out(self, offset: u32, to: *mut u8, len: u32) -> Option<()> {
+        // SAFETY: the caller answers for `to`, and the helper checks the packet's bounds.
+        succeeded(unsafe { helpers::bpf_skb_load_bytes(self.raw(), offset, to.cast(), len) })
+    }
+
+    /// Keeps the sum that a network card may have taken of the whole packet in step.
+    #[inline(always)]
+    pub fn write_bytes(self, offset: u32, bytes: &[u8]) -> Option<()> {
+        self.store(offset, bytes, BPF_F_RECOMPUTE_CSUM)
+    }
+
+    #[inline(always)]
+    pub fn set_macs(self, macs: &Macs) -> Option<()> {
+        self.store(0, macs.as_bytes(), 0)
+    }
+
+    #[inline(always)]
+    fn add_to_checksum(
+        self,
+        offset: u32,
+        change: Sum,
+        protocol: Protocol,
+        flags: u32,
+    ) -> Option<()> {
+        let flags = flags
+            | if protocol == Protocol::Udp {
+                BPF_F_MARK_MANGLED_0
+            } else {
+                0
+            };
+        // SAFETY: the helper checks the offset, and no pointer into the packet is held.
+        succeeded(unsafe {
+            helpers::bpf_l4_csum_replace(self.0, offset, 0, change.to_u32().into(), flags.into())
+        })
+    }
+
+    #[inline(always)]
+    fn take_from_packet_sum(self, change: Sum) {
+        // SAFETY: the helper only adds to a field, and only if the packet has such a sum.
+        unsafe { helpers::bpf_csum_update(self.0, !change.to_u32()) };
+    }
+
+    #[inline(always)]
+    fn store(self, offset: u32, bytes: &[u8], flags: u32) -> Option<()> {
+        let (from, len) = (bytes.as_ptr().cast(), bytes.len() as u32);
+        // SAFETY: the pointer and the length are a slice's.
+        succeeded(unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from, len, flags.into()) })
+    }
+}
+
+impl Bytes for Skb {
+    const IS_DIRECT: bool = false;
+
+    #[inline(always)]
+    fn reaches(self, end: u32) -> bool {
+        end <= field!(self, len)
+    }
+
+    #[inline(always)]
+    fn oversize(self, ip_start: u32) -> Option<u32> {
+        let len = field!(self, len);
+        (len - ip_start > u32::from(u16::MAX) && self.segment_size() != 0).then_some(len)
+    }
+
+    #[inline(always)]
+    fn read<T: Plain>(self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: the copy fills all of `value`, and any bytes make a `Plain` type.
+        unsafe {
+            self.copy_out(offset, value.as_mut_ptr().cast(), size_of::<T>() as u32)?;
+            Some(value.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    fn write<T: Stored>(self, offset: u32, value: &T) -> Option<()> {
+        self.write_bytes(offset, value.as_bytes())
+    }
+
+    /// Only the kernel knows whether the field is final or left for a network card to finish.
+    #[inline(always)]
+    fn patch_checksum(
+        self,
+        offset: u32,
+        _old: u16,
+        change: &Change,
+        protocol: Protocol,
+    ) -> Option<()> {
+        self.add_to_checksum(offset, change.pseudo_header, protocol, BPF_F_PSEUDO_HDR)?;
+        self.add_to_checksum(offset, change.ports, protocol, 0)?;
+        // That leaves the whole packet's sum alone, but `write_bytes` did not.
+        self.take_from_packet_sum(change.ports);
+        Some(())
+    }
+}
+
+impl Context for Skb {
+    const IS_XDP: bool = false;
+
+    #[inline(always)]
+    fn raw(self) -> *mut c_void {
+        self.0.cast()
+    }
+
+    #[inline(always)]
+    fn device(self) -> u32 {
+        field!(self, ifindex)
+    }
+
+    #[inline(always)]
+    fn is_for_host(self) -> bool {
+        field!(self, pkt_type) == PACKET_HOST
+    }
+}
+
+/// The quick way to an [`Skb`]'s headers. A rewrite through it must end in a checksum.
+#[derive(Clone, Copy)]
+pub struct InPlace(pub Skb);
+
+impl InPlace {
+    #[inline(always)]
+    fn window(self) -> Window {
+        Window(
+            field!(self.0, data) as usize,
+            field!(self.0, data_end) as usize,
+        )
+    }
+}
+
+impl Bytes for InPlace {
+    const IS_DIRECT: bool = true;
+
+    #[inline(always)]
+    fn reaches(self, end: u32) -> bool {
+        self.0.reaches(end)
+    }
+
+    #[inline(always)]
+    fn oversize(self, ip_start: u32) -> Option<u32> {
+        self.0.oversize(ip_start)
+    }
+
+    #[inline(always)]
+    fn read<T: Plain>(self, offset: u32) -> Option<T> {
+        self.window().read(offset)
+    }
+
+    #[inline(always)]
+    fn write<T: Stored>(self, offset: u32, value: &T) -> Option<()> {
+        self.window().write(offset, value)
+    }
+
+    /// Writes what an unfinished checksum needs. The kernel then corrects a final one, and leaves
+    /// an unfinished one alone: one call, where [`Skb`] makes two.
+    #[inline(always)]
+    fn patch_checksum(
+        self,
+        offset: u32,
+        old: u16,
+        change: &Change,
+        protocol: Protocol,
+    ) -> Option<()> {
+        let pseudo_header = change.pseudo_header;
+        self.write(offset, &pseudo_header.plus(old.into()).to_u16())?;
+        self.0.add_to_checksum(
+            offset,
+            pseudo_header.and(pseudo_header).and(change.ports),
+            protocol,
+            0,
+        )?;
+        // In IPv4 two checksums make up for the addresses, which is one too many.
+        if change.has_ip_checksum {
+            self.0.take_from_packet_sum(pseudo_header);
+        }
+        Some(())
+    }
+}

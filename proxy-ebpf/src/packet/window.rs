@@ -1,0 +1,42 @@
+//! A packet's first bytes, read and written in place.
+//!
+//! One call to a helper costs about as much as a whole rewrite, so the common packets avoid them.
+
+use proxy_common::Stored;
+
+use super::context::Plain;
+use crate::kernel;
+
+/// Further in, the verifier would lose track of an offset.
+const REACH: u32 = 0xff;
+
+/// The addresses of a packet's first byte, and of the one past the last that lies in one piece.
+#[derive(Clone, Copy)]
+pub struct Window(pub usize, pub usize);
+
+impl Window {
+    #[inline(always)]
+    pub fn len(self) -> u32 {
+        (self.1 - self.0) as u32
+    }
+
+    #[inline(always)]
+    pub fn read<T: Plain>(self, offset: u32) -> Option<T> {
+        // SAFETY: `at` checked the bounds, and any bytes make a `Plain` type.
+        self.at::<T>(offset).map(|from| unsafe { from.read() })
+    }
+
+    #[inline(always)]
+    pub fn write<T: Stored>(self, offset: u32, value: &T) -> Option<()> {
+        // SAFETY: `at` checked the bounds, and the kernel unshares a packet for a program that writes.
+        self.at::<T>(offset).map(|to| unsafe { to.write(*value) })
+    }
+
+    /// The pointer may be unaligned. BPF allows that in packets on x86-64 and arm64, whereas
+    /// `read_unaligned` would be compiled to a load for each byte.
+    #[inline(always)]
+    fn at<T>(self, offset: u32) -> Option<*mut T> {
+        let address = self.0 + (kernel::opaque(offset as usize) & REACH as usize);
+        (offset <= REACH && address + size_of::<T>() <= self.1).then_some(address as *mut T)
+    }
+}
