@@ -55,14 +55,6 @@ pub fn clear_bits(word: &mut u32, bits: u32) -> u32 {
     unsafe { intrinsics::atomic_and::<u32, u32, { SeqCst }>(word, !bits) }
 }
 
-/// Hides a value from the compiler, which would drop a bounds check that the verifier needs.
-#[inline(always)]
-pub fn opaque(mut value: usize) -> usize {
-    // SAFETY: there is no instruction.
-    unsafe { core::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack)) };
-    value
-}
-
 /// A loop whose body the verifier does not have to follow `times` times.
 ///
 /// What one round leaves for the next must be in a map. Older verifiers check only the first round,

@@ -141,7 +141,7 @@ pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 pub static MAGLEV: Table<SlotKey, MaglevChunk> = Table::new();
 
 #[btf_map(name = "cursors")]
-pub static CURSORS: Table<CursorKey, u64, 262144> = Table::new();
+pub static CURSORS: Table<CursorKey, u64, 131072> = Table::new();
 
 /// Declared here, though no program reads it, so that it has BTF like the rest.
 #[btf_map(name = "names")]

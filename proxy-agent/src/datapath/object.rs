@@ -18,7 +18,7 @@ use tracing::{debug, warn};
 use super::migrate::{self, Migration, Shape};
 use super::pins::{ADOPT_PROGRAM, Pins};
 use super::preflight::kernel_is_at_least;
-use super::sys::RawMap;
+use super::sys::{self, RawMap};
 use super::{Limits, Options, XdpMode};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
@@ -85,9 +85,7 @@ impl Object {
         };
         let routes_give_source = u8::from(kernel_is_at_least(6, 7));
         let pace = pace(&options.timeouts)?;
-        let mut loader = EbpfLoader::new();
-        // Nothing is relocated against the kernel's types, which take many megabytes.
-        loader.btf(None);
+        let mut loader = loader();
         loader.override_global(aya_log::LEVEL, &log_level, true);
         loader.override_global("ROUTES_GIVE_SOURCE", &routes_give_source, true);
         loader.override_global("PACE", pace.as_bytes(), true);
@@ -221,6 +219,19 @@ impl Object {
     }
 }
 
+/// aya's loader reads the kernel's BTF as it is made, if it can. We relocate nothing against that,
+/// and parsing it would double the agent's peak memory, so it is made where it cannot.
+fn loader<'a>() -> EbpfLoader<'a> {
+    let make = || {
+        // Where this is not allowed, only memory is lost.
+        let _ = sys::forbid_reads_on_this_thread();
+        EbpfLoader::new()
+    };
+    let mut loader = std::thread::scope(|scope| scope.spawn(make).join()).unwrap_or_default();
+    loader.btf(None);
+    loader
+}
+
 fn pace(timeouts: &Timeouts) -> Result<Pace> {
     // The coarse clock moves once a jiffy.
     let jiffy = ClockId::CLOCK_MONOTONIC_COARSE.res()?.tv_nsec().max(1);
@@ -298,8 +309,10 @@ fn shapes(limits: &Limits) -> Result<Vec<(String, Shape)>> {
 fn size(map: &str, limits: &Limits) -> Option<u32> {
     Some(match migrate::stem(map) {
         "frontends" | "services" | "names" | "source_ranges" => limits.services.saturating_mul(2),
-        "slots" | "members" => limits.endpoints,
-        "maglev" => (limits.endpoints / 4).max(1024),
+        "slots" => limits.endpoints,
+        // Only ports that are UDP or have affinity have members, and one serves all their sets.
+        "members" => (limits.endpoints / 2).max(limits.endpoints.min(65_536)),
+        "maglev" => (limits.endpoints / 8).max(1024),
         "flows" => limits.flows,
         "legs" => limits.flows.saturating_mul(4),
         _ => return None,

@@ -102,12 +102,7 @@ impl<A: Ip> Draft<A> {
         {
             return Continue(());
         }
-        if inside {
-            self.flow.inside.source_port = port;
-        } else {
-            self.flow.outside.source_port = port;
-        }
-        self.search.reply = self.flow.leg_key(&packet.tuple, self.search.role);
+        self.set_port(&packet.tuple, port);
         if self.is_used_by_others(packet, own_port, attempt) {
             return Continue(());
         }
@@ -121,6 +116,17 @@ impl<A: Ip> Draft<A> {
         } else {
             Break(())
         }
+    }
+
+    /// Its own frame keeps a tuple off the deepest stack.
+    #[inline(never)]
+    fn set_port(&mut self, key: &Tuple<A>, port: u16) {
+        if self.search.role == Role::ToClient {
+            self.flow.inside.source_port = port;
+        } else {
+            self.flow.outside.source_port = port;
+        }
+        self.search.reply = self.flow.leg_key(key, self.search.role);
     }
 
     /// Whether something other than a flow's reply leg stands in the way of this tuple.

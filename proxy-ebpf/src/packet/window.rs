@@ -2,10 +2,11 @@
 //!
 //! One call to a helper costs about as much as a whole rewrite, so the common packets avoid them.
 
+use core::arch::asm;
+
 use proxy_common::Stored;
 
 use super::context::Plain;
-use crate::kernel;
 
 /// Further in, the verifier would lose track of an offset.
 const REACH: u32 = 0xff;
@@ -36,7 +37,10 @@ impl Window {
     /// `read_unaligned` would be compiled to a load for each byte.
     #[inline(always)]
     fn at<T>(self, offset: u32) -> Option<*mut T> {
-        let address = self.0 + (kernel::opaque(offset as usize) & REACH as usize);
+        let mut bounded = offset as usize;
+        // SAFETY: one instruction on one register. The compiler would drop a mask that it could see.
+        unsafe { asm!("{} &= {}", inout(reg) bounded, const REACH, options(pure, nomem, nostack)) };
+        let address = self.0 + bounded;
         (offset <= REACH && address + size_of::<T>() <= self.1).then_some(address as *mut T)
     }
 }
