@@ -67,14 +67,13 @@ fn a_table_full_of_connections_refuses_new_ones(lab: &Lab) -> Result<()> {
     let service = lab.create(Service::node_port().backends(&[&lab.nodes[1].pods[0]]))?;
     let (client, request) = tcp_paths(lab, &service)[0];
     let mut held = Held::open_many(client, request, 90).context("filling the table")?;
-    while let Ok(connection) = Held::open(client, request.impatient()) {
-        held.push(connection);
-        ensure!(held.len() <= 100, "the table holds more than --max-flows");
-    }
-    ensure!(
-        node.metric("ebpf_proxy_drops_total{reason=\"flow_table_full\"")? > 0.0,
-        "the refusal is not counted"
-    );
+    eventually(|| {
+        held.extend(Held::open(client, request.impatient()));
+        let refusals = node.metric("ebpf_proxy_drops_total{reason=\"flow_table_full\"")?;
+        ensure!(refusals > 0.0, "no refusal is counted");
+        Ok(())
+    })?;
+    ensure!(held.len() <= 100, "the table holds more than --max-flows");
     node.await_log(&["--max-flows"])?;
     for held in &mut held {
         held.connection

@@ -116,9 +116,7 @@ impl Held {
 
     /// Closes a TCP connection with a reset.
     pub fn reset(self) -> Result<()> {
-        Ok(self
-            .connection
-            .socket
-            .set_linger(Some(std::time::Duration::ZERO))?)
+        // Unlike `close`, this acts at once even while another test's fork holds a copy of the socket.
+        Ok(rustix::net::connect_unspec(&self.connection.socket)?)
     }
 }
