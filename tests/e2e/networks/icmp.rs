@@ -47,6 +47,10 @@ fn a_narrow_hop_near_the_backend_is_discovered(lab: &Lab) -> Result<()> {
     } else {
         "pods"
     };
+    // br_netfilter joins IPv6 fragments and forwards them whole, which fails with any proxy.
+    for node in [here, there] {
+        node.sh("sysctl -qew net.bridge.bridge-nf-call-ip6tables=0")?;
+    }
     for node in [there, here] {
         let backend = &node.pods[1];
         node.sh_per_family(|family| {
