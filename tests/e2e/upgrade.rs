@@ -11,7 +11,7 @@ matrix!(once: an_unknown_layout_is_refused_and_traffic_goes_on);
 fn change_layout(node: &Node, name: &str, change: isize) -> Result<()> {
     let pin = node.pin_path.join(name);
     let bpftool = |words: &str| -> Result<Value> {
-        Ok(serde_json::from_str(&node.sh(&format!(
+        Ok(serde_json::from_str(&node.sh(format!(
             "bpftool -j map {words} pinned {}",
             pin.display()
         ))?)?)
@@ -38,7 +38,7 @@ fn change_layout(node: &Node, name: &str, change: isize) -> Result<()> {
             value.join(" ")
         );
     }
-    node.sh(&format!("bpftool batch file - <<END\n{script}END"))
+    node.sh(format!("bpftool batch file - <<END\n{script}END"))
         .map(drop)
 }
 

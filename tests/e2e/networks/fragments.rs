@@ -11,6 +11,19 @@ fn large_datagrams_get_through(lab: &Lab) -> Result<()> {
     for backend in every_kind_of_backend(lab) {
         let service = lab.create(Service::node_port().backends(&[backend]))?;
         for (client, request) in udp_paths(lab, &service) {
+            // A limit that docs/differences.md states: these may fail, but never in silence.
+            let node = &lab.nodes[0];
+            if client.name == node.name
+                && request.to.ip() == node.ip[Family::V6]
+                && backend.name != node.name
+            {
+                let outcome = client.ask(request.size(9000));
+                ensure!(
+                    matches!(outcome, Ok(_) | Err(Failure::TooBig)),
+                    "served by {backend}: {outcome:?}"
+                );
+                continue;
+            }
             // The first may only teach the sender the path's MTU.
             eventually(|| client.answer(request.size(9000).impatient()))
                 .with_context(|| format!("served by {backend}"))?;
