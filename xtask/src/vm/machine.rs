@@ -50,7 +50,7 @@ pub fn run_in(kernel: &Kernel, busybox: &Path, command: &Command) -> Result<()> 
     let scratch = tempfile::tempdir()?;
     let initramfs = initramfs(scratch.path(), kernel, busybox, command)?;
     let mut qemu = Command::new("timeout")
-        .args(["--foreground", TIME_LIMIT, "nice", "qemu-system-x86_64"])
+        .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
         // Emulated even where KVM is offered, which inside another guest may not work.
         .args(["-accel", "tcg", "-cpu", "Nehalem"])
         .args([
