@@ -81,8 +81,9 @@ fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
             })
         };
     }
+    let flow = &*flow;
     // Another CPU may be doing the same, so what is there already is no failure.
-    let is_first = A::flows().insert(key, &*flow, BPF_NOEXIST.into()).is_ok();
+    let is_first = A::flows().insert(key, flow, BPF_NOEXIST.into()).is_ok();
     for role in [
         Role::ToClient,
         Role::FromBackend,
