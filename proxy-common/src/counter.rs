@@ -19,7 +19,6 @@ stored_enum! {
         NoRoute,
         TooBig,
         HopLimit,
-        Malformed,
         IcmpRedirect,
         RewriteFailed,
         PortClosed,
@@ -39,7 +38,7 @@ impl Counter {
     ];
 
     /// Packets dropped or refused, with the reason's label.
-    pub const DROPS: [(Self, &str); 13] = [
+    pub const DROPS: [(Self, &str); 12] = [
         (Self::NoEndpoints, "no_endpoints"),
         (Self::NotAnEntryNode, "not_an_entry_node"),
         (Self::NoLocalEndpoints, "no_local_endpoints"),
@@ -49,7 +48,6 @@ impl Counter {
         (Self::NoRoute, "no_route"),
         (Self::TooBig, "too_big"),
         (Self::HopLimit, "hop_limit"),
-        (Self::Malformed, "malformed"),
         (Self::IcmpRedirect, "icmp_redirect"),
         (Self::RewriteFailed, "rewrite_failed"),
         (Self::PortClosed, "port_closed"),

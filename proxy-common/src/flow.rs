@@ -24,6 +24,9 @@ pub const TICK_SHIFT: u32 = 27;
 /// Room in the rings `newest_v*`.
 pub const NEWEST_FLOWS: u32 = 16384;
 
+/// Room in `leg_counts`.
+pub const LEG_BUCKETS: u32 = 1 << 17;
+
 stored_enum! {
     pub enum Side {
         Ingress,
@@ -100,7 +103,8 @@ stored! {
         pub has_sequence: bool,
         /// Requests go back into the bridge that they came from.
         pub same_bridge: bool,
-        pub _pad: [u8; 2],
+        /// When a UDP request last found that its backend still serves, in jiffies.
+        pub checked: u16,
         /// The key of its flow.
         pub flow: Tuple<A>,
     }
@@ -202,6 +206,17 @@ impl<A: Address> Tuple<A> {
     pub fn addresses(&self) -> &[A; 2] {
         // SAFETY: the type is `repr(C)`, and starts with these two fields.
         unsafe { &*core::ptr::from_ref(self).cast() }
+    }
+
+    /// Its place in `leg_counts`. The counts are pinned, so this is part of the format.
+    #[inline(always)]
+    pub fn bucket(&self) -> u32 {
+        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+        let last = |address: &A| u32::from_be(address.word(A::WORDS - 1));
+        let addresses = last(&self.source) ^ last(&self.destination).rotate_left(16);
+        let ports = u32::from(self.source_port) << 16 | u32::from(self.destination_port);
+        let folded = u64::from(addresses) << 32 | u64::from(ports.wrapping_add(self.side as u32));
+        (folded.wrapping_mul(GOLDEN_RATIO) >> (u64::BITS - LEG_BUCKETS.ilog2())) as u32
     }
 
     /// Whether addresses and ports are the same.

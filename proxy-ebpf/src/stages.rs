@@ -1,4 +1,4 @@
-//! The stages of a packet's way, each as a global BPF function.
+//! The stages that only some packets need, each as a global BPF function.
 //!
 //! The verifier follows every path through an ordinary function again for each way of reaching it,
 //! and would run out of steps. A global one it checks once, for any arguments. Such a function
@@ -12,22 +12,19 @@ use proxy_common::{Leg, V4, V6};
 
 use crate::open::Opening;
 use crate::packet::{Context, Frame, Headers, Ip, Packet, Skb};
-use crate::{flow, open, tc, xdp};
+use crate::{flow, open, tc};
 
 pub trait Stages<C: Context>: Ip {
-    /// Fails for a packet that is none of this hook's business.
-    fn read(context: C, headers: &mut Headers<Self>) -> bool;
-
     fn follow(packet: &Packet<C, Self>, leg: &mut Leg<Self>) -> bool;
 
     fn open(packet: &Packet<C, Self>) -> Opening;
-
-    /// In place, with as few calls as can be.
-    fn rewrite(packet: &Packet<C, Self>, leg: &Leg<Self>) -> bool;
 }
 
-/// For the packets that TC cannot rewrite in place and hand on. XDP leaves those to TC.
+/// For the packets that TC cannot read or rewrite in place. XDP leaves those to TC.
 pub trait TcStages: Stages<Skb> {
+    /// Fails for a packet that is none of our business.
+    fn read(skb: Skb, headers: &mut Headers<Self>) -> bool;
+
     /// Returns the verdict.
     fn send(packet: &Packet<Skb, Self>, leg: &Leg<Self>) -> i32;
 }
@@ -44,18 +41,8 @@ macro_rules! borrow {
 }
 
 macro_rules! stages {
-    ($name:literal, $hook:ident, $context:ident($raw:ident), $family:ident) => {
+    ($name:literal, $context:ident($raw:ident), $family:ident) => {
         impl Stages<$context> for $family {
-            #[inline(always)]
-            fn read(context: $context, headers: &mut Headers<Self>) -> bool {
-                #[unsafe(export_name = concat!($name, "_read"))]
-                #[inline(never)]
-                extern "C" fn read(raw: *mut $raw, headers: *mut Headers<$family>) -> bool {
-                    $hook::read($context(raw), borrow!(headers.as_mut() else false))
-                }
-                read(context.0, headers)
-            }
-
             #[inline(always)]
             fn follow(packet: &Packet<$context, Self>, leg: &mut Leg<Self>) -> bool {
                 #[unsafe(export_name = concat!($name, "_follow"))]
@@ -77,17 +64,6 @@ macro_rules! stages {
                 }
                 open(packet.context.0, packet.headers)
             }
-
-            #[inline(always)]
-            fn rewrite(packet: &Packet<$context, Self>, leg: &Leg<Self>) -> bool {
-                #[unsafe(export_name = concat!($name, "_rewrite"))]
-                #[inline(never)]
-                extern "C" fn rewrite(raw: *mut $raw, headers: *const Headers<$family>, leg: *const Leg<$family>) -> bool {
-                    let headers = borrow!(headers.as_ref() else false);
-                    $hook::rewrite($context(raw), headers, borrow!(leg.as_ref() else false)).is_some()
-                }
-                rewrite(packet.context.0, packet.headers, leg)
-            }
         }
     };
 }
@@ -95,6 +71,16 @@ macro_rules! stages {
 macro_rules! tc_stages {
     ($name:literal, $family:ident) => {
         impl TcStages for $family {
+            #[inline(always)]
+            fn read(skb: Skb, headers: &mut Headers<Self>) -> bool {
+                #[unsafe(export_name = concat!($name, "_read"))]
+                #[inline(never)]
+                extern "C" fn read(raw: *mut __sk_buff, headers: *mut Headers<$family>) -> bool {
+                    tc::read(Skb(raw), borrow!(headers.as_mut() else false))
+                }
+                read(skb.0, headers)
+            }
+
             #[inline(always)]
             fn send(packet: &Packet<Skb, Self>, leg: &Leg<Self>) -> i32 {
                 #[unsafe(export_name = concat!($name, "_send"))]
@@ -109,9 +95,9 @@ macro_rules! tc_stages {
     };
 }
 
-stages!("tc_v4", tc, Skb(__sk_buff), V4);
-stages!("tc_v6", tc, Skb(__sk_buff), V6);
-stages!("xdp_v4", xdp, Frame(xdp_md), V4);
-stages!("xdp_v6", xdp, Frame(xdp_md), V6);
+stages!("tc_v4", Skb(__sk_buff), V4);
+stages!("tc_v6", Skb(__sk_buff), V6);
+stages!("xdp_v4", Frame(xdp_md), V4);
+stages!("xdp_v6", Frame(xdp_md), V6);
 tc_stages!("tc_v4", V4);
 tc_stages!("tc_v6", V6);

@@ -24,7 +24,7 @@ pub fn run(frame: Frame) -> u32 {
 #[inline(always)]
 fn serve<A: Stages<Frame>>(frame: Frame) -> u32 {
     let mut headers = Headers::<A>::unread(Side::Ingress, ETHERNET_LEN);
-    if !A::read(frame, &mut headers) {
+    if headers.read(frame).is_none() {
         return XDP_PASS;
     }
     let packet = Packet {
@@ -42,7 +42,7 @@ fn serve<A: Stages<Frame>>(frame: Frame) -> u32 {
 }
 
 #[inline(always)]
-fn forward<A: Stages<Frame>>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> u32 {
+fn forward<A: Ip>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> u32 {
     let frame = packet.context;
     let needs_tc = packet.ip.hop_limit <= 1
         || packet.tuple.protocol == Protocol::Sctp
@@ -52,7 +52,7 @@ fn forward<A: Stages<Frame>>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> u32
     if needs_tc || !(is_routed || route(packet, leg)) {
         return XDP_PASS;
     }
-    if !A::rewrite(packet, leg) {
+    if !packet.write_in_place(frame, &leg.to, 1) || frame.write(0, &leg.next_hop.macs).is_none() {
         report::count(Counter::RewriteFailed);
         return XDP_DROP;
     }
@@ -63,17 +63,6 @@ fn forward<A: Stages<Frame>>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> u32
         // SAFETY: the helper only records where the packet is to go.
         unsafe { helpers::bpf_redirect(leg.next_hop.device, 0) as u32 }
     }
-}
-
-#[inline(always)]
-pub fn read<A: Ip>(frame: Frame, headers: &mut Headers<A>) -> bool {
-    headers.read(frame).is_some()
-}
-
-#[inline(always)]
-pub fn rewrite<A: Ip>(frame: Frame, headers: &Headers<A>, leg: &Leg<A>) -> Option<()> {
-    headers.write_tuple(frame, &leg.to, 1)?;
-    frame.write(0, &leg.next_hop.macs)
 }
 
 /// Finds whether XDP can send this packet, and notes the way in its leg for those that follow.

@@ -12,6 +12,7 @@ matrix!(everywhere: stopping_and_starting_loses_nothing);
 matrix!(each_cni: a_pod_made_while_the_agent_is_down_is_served);
 matrix!(tc_and_xdp: a_kill_during_the_start_loses_nothing, flows_survive_a_resize, endpoint_churn_loses_nothing);
 matrix!(once:
+    a_resize_leaves_each_leg_counted_once,
     changes_made_meanwhile_are_applied,
     a_start_during_an_api_outage_loses_nothing(cluster()),
     nothing_is_removed_before_every_first_list_is_complete(cluster()),
@@ -99,6 +100,24 @@ fn flows_survive_a_resize(lab: &Lab) -> Result<()> {
             ],
         )?;
         restart(lab, Signal::TERM, &["--max-flows=100000"])
+    })
+}
+
+/// A count that stayed behind would cost other traffic its early exit.
+fn a_resize_leaves_each_leg_counted_once(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let _held = Held::open_all(&paths(lab, &busy_service(lab)?))?;
+    restart(lab, Signal::TERM, &["--max-flows=400000"])?;
+    let query = |map: &str, filter: &str| -> Result<u64> {
+        let pin = node.pin_path.join(map);
+        let script = format!("bpftool map dump pinned {} | jq '{filter}'", pin.display());
+        Ok(node.sh(script)?.trim().parse()?)
+    };
+    eventually(|| {
+        let legs = query("legs_v4", "length")? + query("legs_v6", "length")?;
+        let counted = query("leg_counts", "map(.value) | add")?;
+        ensure!(legs > 0 && counted == legs, "{counted} for {legs} legs");
+        Ok(())
     })
 }
 

@@ -1,7 +1,10 @@
 //! A flow's life: what keeps it, what ends it, and what only pretends to.
 
 use std::net::SocketAddr;
+use std::thread::sleep;
+use std::time::Duration;
 
+use proxy_agent::datapath::Table;
 use proxy_common::{Counter, Family, Protocol, Scheduler};
 
 use crate::network::*;
@@ -9,6 +12,9 @@ use crate::packet::*;
 use crate::rig::{Connection, Rig, eventually, everywhere};
 use crate::service::*;
 use crate::translation::ways;
+
+/// A UDP flow looks at its backend once a jiffy, which is at most 10 ms.
+const LONGEST_JIFFY: Duration = Duration::from_millis(20);
 
 /// Each new pick is another backend, so a test can tell a new flow from an old one.
 fn alternating() -> Service {
@@ -153,8 +159,10 @@ fn udp_stays_while_its_backend_serves_and_then_moves() {
             rig.serve(&Service::of([old, new]));
             assert!((0..20).all(|_| backend() == old.ip(family)));
             rig.serve(&Service::of([new]));
+            sleep(LONGEST_JIFFY);
             assert_eq!(backend(), new.ip(family));
             rig.delete(0);
+            sleep(LONGEST_JIFFY);
             assert_eq!(rig.forward(&datagram), datagram);
         }
         assert_eq!(rig.flows(family), 0);
@@ -199,6 +207,11 @@ fn idle_flows_expire_with_no_agent_while_a_busy_one_stays() {
                 == "[]"
         });
     }
+    let counts = Table::<u32, u64>::open(&rig.network.pin_path, "leg_counts").unwrap();
+    eventually("no leg is counted", || {
+        let counts = counts.entries().unwrap();
+        counts.iter().all(|&(_, count)| count == 0)
+    });
 }
 
 #[test]

@@ -10,7 +10,7 @@ use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{Family, Flow, Leg, Role, State, Tuple};
 
-use super::{expiry, table};
+use super::{expiry, filter, table};
 use crate::kernel;
 use crate::maps::{self, Lookup, Maps};
 
@@ -84,20 +84,27 @@ fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
     let flow = &*flow;
     // Another CPU may be doing the same, so what is there already is no failure.
     let is_first = A::flows().insert(key, flow, BPF_NOEXIST.into()).is_ok();
-    for role in [
-        Role::ToClient,
-        Role::FromBackend,
-        Role::ToBackend,
-        Role::FromClient,
-    ] {
+    for role in Role::ALL.into_iter().rev() {
         if flow.has_leg(role) {
             table::add_leg(key, flow, role, room);
         }
     }
     // Now the old timer will do nothing, and the flow will not move again once it has ended.
-    kernel::set_bits(&mut old.state.bits, State::ENDED);
+    if kernel::set_bits(&mut old.state.bits, State::ENDED) & State::ENDED == 0 {
+        for role in Role::ALL {
+            count_off_old_leg(key, flow, role);
+        }
+    }
     is_first
         && A::flows()
             .find(key)
             .is_some_and(|moved| expiry::start(moved))
+}
+
+/// The leg itself stays, since a packet on another CPU may be about to look for it.
+#[inline(never)]
+fn count_off_old_leg<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) {
+    if flow.has_leg(role) {
+        filter::count(&flow.leg_key(key, role), -1);
+    }
 }

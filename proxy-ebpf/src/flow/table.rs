@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{Counter, Flow, Leg, NEWEST_FLOWS, Role, Settings, State, Tuple};
 
-use super::expiry;
+use super::{expiry, filter};
 use crate::maps::{self, FLOW_COUNTS, Lookup, Maps, RING_POSITIONS};
 use crate::{kernel, report};
 
@@ -63,16 +63,16 @@ pub fn add_leg<A: Maps>(
     room.to = flow.leg_target(key, role);
     room.flow = *key;
     room.next_hop = flow.client;
-    (room.routed, room.fits, room._pad) = (0, 0, [0; 2]);
+    (room.routed, room.fits, room.checked) = (0, 0, 0);
     (room.service, room.role, room.path, room.same_bridge) =
         (flow.service, role, flow.path, flow.same_bridge);
     (room.reported, room.sequence, room.has_sequence) = (0, 0, false);
-    Admission::of(A::legs().insert(flow.leg_key(key, role), room, BPF_NOEXIST.into()))
+    Admission::of(filter::insert(&flow.leg_key(key, role), room))
 }
 
 #[inline(never)]
 pub fn remove_leg<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) -> bool {
-    flow.has_leg(role) && A::legs().remove(flow.leg_key(key, role)).is_ok()
+    flow.has_leg(role) && filter::remove(&flow.leg_key(key, role))
 }
 
 /// Adds the flow itself, and starts its timer.

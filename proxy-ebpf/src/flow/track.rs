@@ -3,7 +3,7 @@
 
 use proxy_common::{BackendKey, Flow, Leg, Path, Protocol, Role, State, Tuple};
 
-use super::{expiry, inherit, table};
+use super::{expiry, filter, inherit, table};
 use crate::kernel;
 use crate::maps::{Lookup, SERVICES};
 use crate::open::find_frontend;
@@ -29,16 +29,18 @@ pub fn find<C: Context, A: Stages<C>>(packet: &Packet<C, A>) -> Option<&'static 
         if !leg.has_sequence || packet.sequence.wrapping_sub(leg.sequence) <= SEQUENCE_STEP {
             (leg.sequence, leg.has_sequence) = (packet.sequence, true);
         }
-        let has_reported = leg.reported != 0
-            && kernel::jiffies().wrapping_sub(leg.reported) < kernel::PACE.load().report;
-        if has_reported && !has_lost_backend(leg) {
+        let now = kernel::jiffies();
+        let has_reported =
+            leg.reported != 0 && now.wrapping_sub(leg.reported) < kernel::PACE.load().report;
+        if has_reported && (leg.checked == now as u16 || !has_lost_backend(leg)) {
+            leg.checked = now as u16;
             return Some(leg);
         }
     }
     A::follow(packet, leg).then_some(leg)
 }
 
-/// UDP has no end of its own, so each request checks that its backend still serves.
+/// UDP has no end of its own, so requests check that their backend still serves, once a jiffy.
 #[inline(always)]
 fn has_lost_backend<A: Ip>(leg: &Leg<A>) -> bool {
     leg.to.protocol == Protocol::Udp
@@ -55,7 +57,7 @@ fn has_lost_backend<A: Ip>(leg: &Leg<A>) -> bool {
 #[inline(always)]
 pub fn follow<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>) -> bool {
     let Some(flow) = A::flows().find(&{ leg.flow }) else {
-        let _ = A::legs().remove(packet.tuple);
+        filter::remove(&{ packet.tuple });
         return false;
     };
     if leg.role == Role::FromClient && (has_lost_backend(leg) || is_superseded(packet, flow)) {

@@ -10,10 +10,7 @@ use crate::{flow, kernel};
 /// replies would then be translated too, so it gets a flow of its own, with another port.
 #[inline(never)]
 pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
-    let routed = packet.is_routed();
-    let reply = packet
-        .tuple
-        .reply(if routed { Side::Ingress } else { Side::Egress });
+    let (routed, reply) = (packet.is_routed(), reply_key(packet));
     let Some(leg) = A::legs().find(&reply) else {
         if routed {
             expect(&reply);
@@ -29,6 +26,17 @@ pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
             && leg.next_hop.device == packet.context.device()
     };
     collides && !end_if_over(&leg.flow)
+}
+
+/// What a reply to this packet would be looked up by, on this device.
+#[inline(always)]
+pub fn reply_key<C: Context, A: Ip>(packet: &Packet<C, A>) -> Tuple<A> {
+    let side = if packet.is_routed() {
+        Side::Ingress
+    } else {
+        Side::Egress
+    };
+    packet.tuple.reply(side)
 }
 
 #[inline(always)]

@@ -47,11 +47,18 @@ pub fn find_frontend<A: Ip>(tuple: &Tuple<A>) -> Option<Frontend> {
 
 #[inline(always)]
 fn frontend_at<A: Ip>(address: &A, port: u16, protocol: Protocol) -> Option<&'static Frontend> {
-    if *FRONTEND_PORTS.find(&port.into())? == 0 {
-        None
-    } else {
+    if is_frontend_port(port) {
         look_up_frontend(address, port, protocol)
+    } else {
+        None
     }
+}
+
+#[inline(always)]
+fn is_frontend_port(port: u16) -> bool {
+    FRONTEND_PORTS
+        .find(&port.into())
+        .is_some_and(|&mut mark| mark != 0)
 }
 
 #[inline(never)]
@@ -69,6 +76,18 @@ fn look_up_frontend<A: Ip>(
     }
     key.address = A::UNSPECIFIED;
     A::frontends().find(&key).map(|frontend| &*frontend)
+}
+
+/// False if [`open`] would certainly do nothing for this whole packet. It makes no call.
+#[inline(always)]
+pub fn may_matter<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    let tuple = &packet.tuple;
+    if tuple.protocol != Protocol::Udp {
+        return packet.signal == Signal::Open;
+    }
+    is_frontend_port(tuple.destination_port)
+        || flow::may_have_leg(&bystander::reply_key(packet))
+        || (packet.is_routed() && is_frontend_port(tuple.source_port))
 }
 
 #[inline(always)]
@@ -96,7 +115,7 @@ pub fn open_new<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
         return Opening::NotOurs;
     };
     // Its tuple becomes a map's key: see `stages`.
-    *headers = *packet.headers;
+    copy_headers(packet, headers);
     let packet = &Packet {
         context: packet.context,
         headers,
@@ -122,6 +141,12 @@ pub fn open_new<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
         }
     }
     opening
+}
+
+/// Its own frame keeps the copy's spills off the deepest stack.
+#[inline(never)]
+fn copy_headers<A: Ip>(from: &Headers<A>, to: &mut Headers<A>) {
+    *to = *from;
 }
 
 impl<A: Ip> Draft<A> {
@@ -180,15 +205,7 @@ impl<A: Ip> Draft<A> {
         };
         (self.flow.service, self.pick.id, self.pick.service) =
             (frontend.service, frontend.service, *service);
-        if frontend.restricted
-            && !maps::covers(
-                A::source_ranges(),
-                SourceRangeKey {
-                    service: frontend.service,
-                    address: tuple.source,
-                },
-            )
-        {
+        if frontend.restricted && !is_in_source_ranges(frontend.service, &tuple.source) {
             self.failure = Counter::SourceNotAllowed;
             return Opening::Drop;
         }
@@ -324,6 +341,11 @@ impl<A: Ip> Draft<A> {
                 && flow::add_leg(key, stored, Role::FromClient, &mut self.leg) != Admission::Full
         })
     }
+}
+
+#[inline(never)]
+fn is_in_source_ranges<A: Ip>(service: ServiceId, &address: &A) -> bool {
+    maps::covers(A::source_ranges(), SourceRangeKey { service, address })
 }
 
 /// A ClusterIP that is bound on this node, as by NodeLocal DNSCache, is left to its listener.

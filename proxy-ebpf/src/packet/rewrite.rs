@@ -23,9 +23,23 @@ impl<A: Ip> Packet<'_, Skb, A> {
 }
 
 impl<A: Ip> Headers<A> {
+    /// [`Self::write_tuple`] for the common packets. Inlined, IPv6's sums would take stack that
+    /// opening a flow needs.
+    #[inline(always)]
+    pub fn write_in_place<B: Bytes>(&self, bytes: B, to: &Tuple<A>, hops: u8) -> bool {
+        #[inline(never)]
+        fn apart<A: Ip, B: Bytes>(headers: &Headers<A>, bytes: B, to: &Tuple<A>, hops: u8) -> bool {
+            headers.write_tuple(bytes, to, hops).is_some()
+        }
+        match A::FAMILY {
+            Family::V4 => self.write_tuple(bytes, to, hops).is_some(),
+            Family::V6 => apart(self, bytes, to, hops),
+        }
+    }
+
     /// Rewrites all but SCTP's CRC.
     #[inline(always)]
-    pub fn write_tuple<B: Bytes>(&self, bytes: B, to: &Tuple<A>, hops: u8) -> Option<()> {
+    fn write_tuple<B: Bytes>(&self, bytes: B, to: &Tuple<A>, hops: u8) -> Option<()> {
         let Self { tuple, ip, .. } = self;
         let change = Change {
             pseudo_header: address_change(tuple, to),

@@ -9,7 +9,7 @@ use aya_ebpf::programs::TcContext;
 use proxy_common::{Counter, Leg, Side, Tuple, V4, V6};
 
 use crate::maps::{Lookup, PIPELINE};
-use crate::open::{Opening, open};
+use crate::open::{self, Opening, open};
 use crate::packet::{Fragment, Headers, InPlace, Ip, Kind, Mark, Packet, Skb};
 use crate::stages::TcStages;
 use crate::{flow, report};
@@ -18,7 +18,7 @@ use crate::{flow, report};
 const NEXT: i32 = TC_ACT_UNSPEC;
 const DROP: i32 = TC_ACT_SHOT;
 
-/// Passes on to `tc_serve` what only the attachment knows.
+/// Calls `tc_serve` if the packet may be for it, with what only the attachment knows.
 #[inline(always)]
 pub fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
     let skb = Skb::new(context);
@@ -33,10 +33,33 @@ pub fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
         (Mark::SENT | Mark::INJECTED, _) => skb.set_mark(Mark::NONE),
         _ => {}
     }
+    let may_be_ours = match skb.ether_type() {
+        V4::ETHER_TYPE => may_be_ours::<V4>(skb, side, link_len),
+        V6::ETHER_TYPE => may_be_ours::<V6>(skb, side, link_len),
+        _ => false,
+    };
+    if !may_be_ours {
+        return NEXT;
+    }
     skb.set_argument(link_len << 8 | side as u32);
     // SAFETY: the call does not return if it succeeds, and nothing is left to clean up.
     unsafe { PIPELINE.tail_call(context, 0) };
     NEXT
+}
+
+/// The early exit. It is here because `tc_serve` writes to packets, so the kernel unshares each
+/// one before that program starts.
+#[inline(always)]
+fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
+    let mut headers = Headers::<A>::unread(side, link_len);
+    if headers.read(InPlace(skb)).is_none() {
+        return true;
+    }
+    let packet = Packet {
+        context: skb,
+        headers: &headers,
+    };
+    flow::may_have_leg(&packet.tuple) || open::may_matter(&packet)
 }
 
 #[inline(always)]
@@ -65,7 +88,8 @@ pub fn run(skb: Skb) -> i32 {
 #[inline(always)]
 fn serve<A: TcStages>(skb: Skb, side: Side, link_len: u32) -> i32 {
     let mut headers = Headers::<A>::unread(side, link_len);
-    if !A::read(skb, &mut headers) {
+    headers.in_place = headers.read(InPlace(skb)).is_some();
+    if !headers.in_place && !A::read(skb, &mut headers) {
         return NEXT;
     }
     let packet = Packet {
@@ -96,20 +120,8 @@ fn serve<A: TcStages>(skb: Skb, side: Side, link_len: u32) -> i32 {
 
 #[inline(always)]
 pub fn read<A: Ip>(skb: Skb, headers: &mut Headers<A>) -> bool {
-    headers.in_place = headers.read(InPlace(skb)).is_some();
-    headers.in_place
-        || (read_slowly(skb, headers)
-            && (headers.ip.fragment == Fragment::Whole || fragment::identify(skb, headers)))
-}
-
-#[inline(never)]
-fn read_slowly<A: Ip>(skb: Skb, headers: &mut Headers<A>) -> bool {
     headers.read(skb).is_some()
-}
-
-#[inline(always)]
-pub fn rewrite<A: Ip>(skb: Skb, headers: &Headers<A>, leg: &Leg<A>) -> Option<()> {
-    headers.write_tuple(InPlace(skb), &leg.to, 0)
+        && (headers.ip.fragment == Fragment::Whole || fragment::identify(skb, headers))
 }
 
 #[inline(always)]

@@ -9,10 +9,9 @@ use proxy_common::{Counter, Hop, Leg, Macs, Path, Protocol, Role, Side};
 use super::{DROP, NEXT, answer};
 use crate::kernel::{self, LOOPBACK, OWN_NAMESPACE, Socket};
 use crate::maps::Lookup;
-use crate::packet::{Context, Ip, Kind, Mark, Packet, Signal, Skb};
+use crate::packet::{Context, InPlace, Ip, Kind, Mark, Packet, Signal, Skb};
 use crate::report;
 use crate::route::{Reach, Route, device_mtu};
-use crate::stages::Stages;
 
 /// Where a packet goes once it is rewritten.
 #[derive(Clone, Copy)]
@@ -45,8 +44,8 @@ pub fn is_simple<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
 }
 
 #[inline(always)]
-pub fn in_place<A: Stages<Skb>>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
-    if !A::rewrite(packet, leg) {
+pub fn in_place<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
+    if !packet.write_in_place(InPlace(packet.context), &leg.to, 0) {
         report::count(Counter::RewriteFailed);
         return DROP;
     }
