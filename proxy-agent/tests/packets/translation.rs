@@ -257,6 +257,25 @@ fn sctp_keeps_a_valid_crc_at_every_length() {
 }
 
 #[test]
+fn an_sctp_crc_that_is_left_for_the_device_stays_zero() {
+    everywhere(|rig, family| {
+        rig.serve(&Service::of([REMOTE_POD]));
+        let without_crc = |packet: &Packet| {
+            let mut bytes = packet.bytes();
+            let crc = if family == Family::V4 { 28 } else { 48 };
+            bytes[crc..crc + 4].fill(0);
+            bytes
+        };
+        for (client, frontend) in ways(family, 40000) {
+            let first = Packet::first(Protocol::Sctp, client, frontend);
+            let arrived = rig.forward(&first);
+            let crossed = rig.carry(&without_crc(&first)).unwrap();
+            assert_eq!(crossed.bytes, without_crc(&arrived));
+        }
+    });
+}
+
+#[test]
 fn ethernet_padding_is_no_part_of_the_packet() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([REMOTE_POD]));

@@ -17,6 +17,7 @@ impl<A: Ip> Packet<'_, Skb, A> {
             rewrite_error(self, to, hops)
         } else {
             rewrite(self, to, hops)
+                && (self.tuple.protocol != Protocol::Sctp || patch_crc(self, to))
         };
         done.then_some(())
     }
@@ -87,11 +88,7 @@ impl<A: Ip> Headers<A> {
 
 #[inline(never)]
 fn rewrite<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>, hops: u8) -> bool {
-    let delta = ports(&packet.tuple) ^ ports(to);
-    let has_stale_crc =
-        packet.tuple.protocol == Protocol::Sctp && packet.kind == Kind::Transport && delta != 0;
     packet.write_tuple(packet.context, to, hops).is_some()
-        && (!has_stale_crc || patch_crc(packet, delta))
 }
 
 /// Translates the quoted packet, and the error's own addresses with it.
@@ -170,19 +167,28 @@ fn replace_address<A: Ip>(context: Skb, offset: u32, new: &A, sum: &mut Sum) -> 
     context.write(offset, new).is_some()
 }
 
-/// Updates SCTP's CRC, which covers no address, after its ports changed by `delta`.
+/// Updates SCTP's CRC, which covers no address, for the ports of `to`.
 #[inline(never)]
-fn patch_crc<A: Ip>(packet: &Packet<Skb, A>, delta: u32) -> bool {
+fn patch_crc<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
     struct Power {
         product: u32,
         factor: u32,
     }
 
     let (context, Headers { ip, .. }) = (packet.context, packet.headers);
+    let delta = ports(&packet.tuple) ^ ports(to);
+    if delta == 0 || packet.kind != Kind::Transport {
+        return true;
+    }
     let write = || {
         // A fragment does not tell how much follows.
         if ip.fragment != Fragment::Whole {
             return None;
+        }
+        // Zero stands for a CRC that the device is to compute, and must stay zero for that.
+        let crc: u32 = context.read(ip.transport + 8)?;
+        if crc == 0 {
+            return Some(());
         }
         // SAFETY: it is filled at once, and a flow is never being opened while a packet is rewritten.
         let power = unsafe { maps::scratch::<Power>() }?;
@@ -198,10 +204,7 @@ fn patch_crc<A: Ip>(packet: &Packet<Skb, A>, delta: u32) -> bool {
             power.factor = multiply(power.factor, power.factor);
             ControlFlow::Continue(())
         });
-        context.write(
-            ip.transport + 8,
-            &(context.read::<u32>(ip.transport + 8)? ^ power.product.to_le()),
-        )
+        context.write(ip.transport + 8, &(crc ^ power.product.to_le()))
     };
     write().is_some()
 }
