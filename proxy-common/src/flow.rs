@@ -24,8 +24,8 @@ pub const TICK_SHIFT: u32 = 27;
 /// Room in the rings `newest_v*`.
 pub const NEWEST_FLOWS: u32 = 16384;
 
-/// Room in `leg_counts`.
-pub const LEG_BUCKETS: u32 = 1 << 17;
+/// The counts in `leg_counts`, two to a value. More would not stay in a processor's cache.
+pub const LEG_BUCKETS: u32 = 1 << 16;
 
 stored_enum! {
     pub enum Side {

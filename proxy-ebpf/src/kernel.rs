@@ -44,6 +44,12 @@ pub fn add(counter: &mut u64, amount: i64) -> u64 {
 }
 
 #[inline(always)]
+pub fn add_to_word(word: &mut u32, amount: i32) {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { intrinsics::atomic_xadd::<u32, u32, { SeqCst }>(word, amount as u32) };
+}
+
+#[inline(always)]
 pub fn set_bits(word: &mut u32, bits: u32) -> u32 {
     // SAFETY: a reference is valid and aligned.
     unsafe { intrinsics::atomic_or::<u32, u32, { SeqCst }>(word, bits) }

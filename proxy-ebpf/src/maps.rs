@@ -139,7 +139,7 @@ pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 
 /// Spares most traffic the lookup in `legs_v*`. By [`Tuple::bucket`].
 #[btf_map(name = "leg_counts")]
-pub static LEG_COUNTS: Array<u64, { LEG_BUCKETS as usize }> = Array::new();
+pub static LEG_COUNTS: Array<[u32; 2], { LEG_BUCKETS as usize / 2 }> = Array::new();
 
 #[btf_map(name = "maglev")]
 pub static MAGLEV: Table<SlotKey, MaglevChunk> = Table::new();

@@ -12,9 +12,13 @@ use crate::maps::{LEG_COUNTS, Lookup, Maps};
 
 #[inline(always)]
 pub fn may_have_leg<A: Maps>(key: &Tuple<A>) -> bool {
-    LEG_COUNTS
-        .find(&key.bucket())
-        .is_none_or(|count| *count != 0)
+    count_of(key).is_none_or(|count| *count != 0)
+}
+
+/// For a key that is unlikely to have a leg.
+#[inline(always)]
+pub fn find_rare_leg<A: Maps>(key: &Tuple<A>) -> Option<&'static mut Leg<A>> {
+    may_have_leg(key).then(|| A::legs().find(key))?
 }
 
 #[inline(always)]
@@ -31,11 +35,18 @@ pub fn remove<A: Maps>(key: &Tuple<A>) -> bool {
 }
 
 #[inline(always)]
-pub fn count<A: Maps>(key: &Tuple<A>, change: i64) {
+pub fn count<A: Maps>(key: &Tuple<A>, change: i32) {
     // A count is at zero while it has a leg only if someone has replaced the map.
-    if let Some(count) = LEG_COUNTS.find(&key.bucket())
+    if let Some(count) = count_of(key)
         && (change > 0 || *count != 0)
     {
-        kernel::add(count, change);
+        kernel::add_to_word(count, change);
     }
+}
+
+#[inline(always)]
+fn count_of<A: Maps>(key: &Tuple<A>) -> Option<&'static mut u32> {
+    let bucket = key.bucket();
+    let [even, odd] = LEG_COUNTS.find(&(bucket / 2))?;
+    Some(if bucket & 1 == 0 { even } else { odd })
 }

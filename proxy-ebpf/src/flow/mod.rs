@@ -7,7 +7,7 @@ mod table;
 mod track;
 
 pub use expiry::adopt;
-pub use filter::may_have_leg;
+pub use filter::{find_rare_leg, may_have_leg};
 pub use inherit::is_reserved;
 pub use table::{Admission, add_leg, admit, end, insert, remove_leg};
 pub use track::{find, follow};

@@ -11,7 +11,7 @@ use crate::{flow, kernel};
 #[inline(never)]
 pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
     let (routed, reply) = (packet.is_routed(), reply_key(packet));
-    let Some(leg) = A::legs().find(&reply) else {
+    let Some(leg) = flow::find_rare_leg(&reply) else {
         if routed {
             expect(&reply);
         }
@@ -28,9 +28,16 @@ pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
     collides && !end_if_over(&leg.flow)
 }
 
+/// False if [`collides`] would certainly neither find nor remember anything. It makes no call.
+#[inline(always)]
+pub fn may_collide<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    let reply = reply_key(packet);
+    flow::may_have_leg(&reply) || (packet.is_routed() && has_risky_port(&reply))
+}
+
 /// What a reply to this packet would be looked up by, on this device.
 #[inline(always)]
-pub fn reply_key<C: Context, A: Ip>(packet: &Packet<C, A>) -> Tuple<A> {
+fn reply_key<C: Context, A: Ip>(packet: &Packet<C, A>) -> Tuple<A> {
     let side = if packet.is_routed() {
         Side::Ingress
     } else {
@@ -52,24 +59,31 @@ fn end_if_over<A: Ip>(key: &Tuple<A>) -> bool {
 /// source NAT may choose. A CNI's masquerade sends from both.
 #[inline(always)]
 fn expect<A: Ip>(reply: &Tuple<A>) {
-    let Some(settings) = SETTINGS.find(&0) else {
-        return;
-    };
-    let at_risk = match reply.protocol {
-        Protocol::Udp => {
-            super::frontend_at(&reply.destination, reply.destination_port, Protocol::Udp).is_some()
-        }
-        _ => {
-            !super::ports::is_ephemeral(reply.destination_port, settings)
-                && A::addresses().holds(&reply.destination)
-        }
-    };
+    let at_risk = has_risky_port(reply)
+        && match reply.protocol {
+            Protocol::Udp => {
+                super::frontend_at(&reply.destination, reply.destination_port, Protocol::Udp)
+                    .is_some()
+            }
+            _ => A::addresses().holds(&reply.destination),
+        };
     if at_risk {
         let now = kernel::now();
         match A::expected().find(reply) {
             Some(asked) => *asked = now,
             None => drop(A::expected().insert(reply, now, 0)),
         }
+    }
+}
+
+#[inline(always)]
+fn has_risky_port<A>(reply: &Tuple<A>) -> bool {
+    let port = reply.destination_port;
+    match reply.protocol {
+        Protocol::Udp => super::is_frontend_port(port),
+        _ => SETTINGS
+            .find(&0)
+            .is_some_and(|settings| !super::ports::is_ephemeral(port, settings)),
     }
 }
 

@@ -81,25 +81,24 @@ fn look_up_frontend<A: Ip>(
 /// False if [`open`] would certainly do nothing for this whole packet. It makes no call.
 #[inline(always)]
 pub fn may_matter<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
-    let tuple = &packet.tuple;
-    if tuple.protocol != Protocol::Udp {
-        return packet.signal == Signal::Open;
-    }
-    is_frontend_port(tuple.destination_port)
-        || flow::may_have_leg(&bystander::reply_key(packet))
-        || (packet.is_routed() && is_frontend_port(tuple.source_port))
+    may_open(packet)
+        && (is_frontend_port(packet.tuple.destination_port) || bystander::may_collide(packet))
 }
 
 #[inline(always)]
 pub fn open<C: Context, A: Stages<C>>(packet: &Packet<C, A>) -> Opening {
-    // A reply to a connection that went out from here may arrive on a NodePort's number.
-    let may_open = packet.kind == Kind::Transport
-        && (packet.signal == Signal::Open || packet.tuple.protocol == Protocol::Udp);
-    if may_open {
+    if may_open(packet) {
         A::open(packet)
     } else {
         Opening::NotOurs
     }
+}
+
+/// Only the first packet may: a reply to the node's own connection can arrive on a NodePort's number.
+#[inline(always)]
+fn may_open<A>(headers: &Headers<A>) -> bool {
+    headers.kind == Kind::Transport
+        && (headers.signal == Signal::Open || headers.tuple.protocol == Protocol::Udp)
 }
 
 #[inline(always)]
@@ -289,7 +288,10 @@ impl<A: Ip> Draft<A> {
         }
         // The CNI's masquerade may be using the same port towards this backend, unknown to us.
         self.keeps_port = flow.path != Path::Rerouted || !A::addresses().holds(client);
-        let source_nat = self.source_nat || client.is(backend) || client.is_loopback();
+        // No reply could reach an address that only this node has, such as those on `kube-ipvs0`.
+        let is_private =
+            client.is_loopback() || (flow.client.device == LOOPBACK && self.keeps_port);
+        let source_nat = self.source_nat || client.is(backend) || is_private;
         if !source_nat && self.device.bridge == 0 {
             return true;
         }

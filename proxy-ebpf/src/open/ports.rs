@@ -146,7 +146,7 @@ impl<A: Ip> Draft<A> {
         if self.search.role == Role::ToClient {
             // The pod may have a connection of its own to the backend, or be a flow's backend itself.
             let namespace = self.device.peer_namespace;
-            return A::legs().holds(&reply.reply(Side::Egress))
+            return flow::find_rare_leg(&reply.reply(Side::Egress)).is_some()
                 || (namespace != NO_NAMESPACE
                     && self.flow.path == Path::Stack
                     && kernel::find_socket(context, reply, namespace.into()) == Socket::Connected);
