@@ -89,6 +89,9 @@ pub fn takes_over(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
     for socket in &mut udp {
         ensure_eq!(socket.ask()?.backend, node3.pods[0].name);
     }
+    drop(udp);
+    // New connections are ours, though old ones still go through what kube-proxy set up.
+    all_reach(&tcp_paths(lab, &service), &[&node3.pods[0]])?;
 
     // What is owed stays owed, and needs no flag.
     restart(lab, Signal::KILL, NO_FLAGS)?;
@@ -160,6 +163,34 @@ fn a_masquerade_chain_that_the_cni_borrows_stays() -> Result<()> {
         // They are no leftovers, and looking for those takes no other program.
         let _agent = node.spawn("agent", node.proxy_command(&Proxy::agent(), NO_FLAGS).env("PATH", "/nonexistent"))?;
         eventually(|| node.metric("process_cpu_seconds_total")).map(drop)
+    })
+}
+
+/// The part of a takeover from IPVS that needs no IPVS. `vm::` has the whole.
+#[test]
+fn an_address_of_ipvs_stays_while_the_node_sends_from_it() -> Result<()> {
+    lab().flag("--socket-lb=off").run(|lab| {
+        let [node, node2, _] = &lab.nodes;
+        let service = lab.create(Service::cluster_ip().backends(&[&node2.pods[0]]))?;
+        node.sysctl("ipv4/tcp_max_tw_buckets", 0)?;
+        node.sh("ip link add kube-ipvs0 type bridge")?;
+        node.sh_per_family(|family| {
+            let (address, flags) = (service.cluster_ip[family], family.pick("", "nodad"));
+            format!("ip address add {address} dev kube-ipvs0 {flags}")
+        })?;
+        let to_service = |family: Family| (&node.host, service.on_cluster_ip(family.tcp()));
+        let paths: Vec<_> = lab.families().map(to_service).collect();
+        without_loss(&paths, || {
+            restart(lab, Signal::TERM, TAKE_OVER)?;
+            node.await_log(&["removed kube-proxy's rules"])?;
+            ensure_mentions(
+                &node.sh("nft list ruleset")?,
+                &["before-ipvs", "after-ipvs", "snat ip to ip saddr"],
+            )
+        })?;
+        node.await_log(&["the takeover is complete"])?;
+        ensure!(node.sh("ip link show kube-ipvs0").is_err());
+        all_reach(&paths, &[&node2.pods[0]])
     })
 }
 

@@ -11,7 +11,7 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::{Agent, http};
 
 use crate::address::CLUSTER_IPS;
-use crate::{Host, Process, Response, eventually};
+use crate::{Host, PATIENCE, Process, Response, eventually_within};
 
 /// No secret: only the lab's hosts can reach the server.
 const TOKEN: &str = "lab-administrator";
@@ -118,7 +118,8 @@ impl ApiServer {
     }
 
     pub(crate) fn await_ready(&self) -> Result<()> {
-        eventually(|| {
+        // Under emulation on a busy machine, the start takes minutes.
+        eventually_within(5 * PATIENCE, || {
             let readiness = self.send("GET", "/readyz", &Value::Null)?;
             ensure!(readiness.status == 200, "{}", readiness.body);
             self.get("/api/v1/namespaces/default/services/kubernetes")

@@ -2,7 +2,7 @@
 //!
 //! IPVS drops a connection whose service or address is gone, so each stays until it is idle.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::{fs, io};
 
@@ -16,62 +16,96 @@ use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 use super::frontends::Frontends;
 use super::netlink::{Generic, Netlink, unless_gone, value_of};
+use super::{bypass, sockets};
 use crate::interfaces;
 
 pub const DEVICE: &str = "kube-ipvs0";
+const SERVICES: &str = "/proc/thread-self/net/ip_vs";
+const CONNECTIONS: &str = "/proc/thread-self/net/ip_vs_conn";
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 struct VirtualService {
     address: SocketAddr,
     protocol: Protocol,
-    /// With those that are closing.
-    connections: u64,
 }
 
 pub fn has_device() -> bool {
     if_nametoindex(DEVICE).is_ok()
 }
 
+/// Leaves the node's own new connections to our programs.
+pub fn bypass(frontends: &Frontends) -> io::Result<()> {
+    if !has_device() {
+        return Ok(());
+    }
+    let services = kube_proxys_services(Some(frontends), &bound_addresses()?).into_iter();
+    bypass::add(&services.map(|service| service.address).collect::<Vec<_>>())
+}
+
 /// Removes what has no connection left, and returns how many connections the rest has.
 pub fn retire(frontends: &Frontends) -> io::Result<u64> {
-    remove(
-        |service| frontends.contains(service.address, service.protocol as u8),
-        |service| service.connections > 0 && service.protocol != Protocol::Udp,
-    )
-}
-
-/// With no maps to tell a NodePort by, this takes every service, as `kube-proxy --cleanup` does.
-pub fn remove_all() -> io::Result<()> {
-    remove(|_| true, |_| false).map(drop)
-}
-
-fn remove(
-    is_node_port: impl Fn(&VirtualService) -> bool,
-    is_busy: impl Fn(&VirtualService) -> bool,
-) -> io::Result<u64> {
     let Ok(device) = if_nametoindex(DEVICE) else {
         return Ok(0);
     };
-    let bound: HashSet<_> = (interfaces::addresses()?.into_iter())
-        .filter_map(|(name, address)| (name == DEVICE).then_some(address))
-        .collect();
-    // Others, such as keepalived, may have services too.
-    let is_kube_proxys =
-        |service: &VirtualService| bound.contains(&service.address.ip()) || is_node_port(service);
-    let listing = fs::read_to_string("/proc/thread-self/net/ip_vs").unwrap_or_default();
-    let (busy, idle): (Vec<_>, Vec<_>) =
-        (parse(&listing).into_iter().filter(is_kube_proxys)).partition(is_busy);
+    let bound = bound_addresses()?;
+    let connections = open_connections(&fs::read_to_string(CONNECTIONS).unwrap_or_default());
+    let (busy, idle): (Vec<_>, Vec<_>) = kube_proxys_services(Some(frontends), &bound)
+        .into_iter()
+        .partition(|service| connections.contains_key(service));
     delete_services(&idle)?;
 
-    let mut route = Netlink::open(NETLINK_ROUTE)?;
-    if busy.is_empty() {
-        let mut link = LinkMessage::default();
-        link.header.index = device;
-        unless_gone(route.request(RouteNetlinkMessage::DelLink(link)).map(drop))?;
-        return Ok(0);
+    // While an address is bound, the node's own sockets for it take it as their source.
+    let mut sources = sockets::source_addresses();
+    sources.retain(|source| bound.contains(source));
+    let open = sources.len() as u64 + busy.iter().map(|service| connections[service]).sum::<u64>();
+    if open == 0 {
+        delete_device(device)?;
+    } else {
+        let served = busy.iter().map(|service| service.address.ip());
+        unbind(device, &bound - &served.chain(sources).collect())?;
     }
-    let needed: HashSet<_> = busy.iter().map(|service| service.address.ip()).collect();
-    for &address in bound.difference(&needed) {
+    Ok(open)
+}
+
+pub fn remove_all() -> io::Result<()> {
+    let Ok(device) = if_nametoindex(DEVICE) else {
+        return Ok(());
+    };
+    delete_services(&kube_proxys_services(None, &HashSet::new()))?;
+    delete_device(device)
+}
+
+fn bound_addresses() -> io::Result<HashSet<IpAddr>> {
+    let addresses = interfaces::addresses()?.into_iter();
+    Ok(addresses
+        .filter_map(|(name, address)| (name == DEVICE).then_some(address))
+        .collect())
+}
+
+/// Others, such as keepalived, may have services too. With no `frontends` to tell a NodePort by,
+/// this takes them all, as `kube-proxy --cleanup` does.
+fn kube_proxys_services(
+    frontends: Option<&Frontends>,
+    bound: &HashSet<IpAddr>,
+) -> Vec<VirtualService> {
+    let mut services = services(&fs::read_to_string(SERVICES).unwrap_or_default());
+    services.retain(|service| {
+        bound.contains(&service.address.ip())
+            || frontends.is_none_or(|ours| ours.contains(service.address, service.protocol as u8))
+    });
+    services
+}
+
+fn delete_device(device: u32) -> io::Result<()> {
+    let mut link = LinkMessage::default();
+    link.header.index = device;
+    let deleted = Netlink::open(NETLINK_ROUTE)?.request(RouteNetlinkMessage::DelLink(link));
+    unless_gone(deleted.map(drop))
+}
+
+fn unbind(device: u32, addresses: HashSet<IpAddr>) -> io::Result<()> {
+    let mut route = Netlink::open(NETLINK_ROUTE)?;
+    for address in addresses {
         let mut message = AddressMessage::default();
         message.header.index = device;
         message.header.family = (family(address) as u8).into();
@@ -83,7 +117,7 @@ fn remove(
                 .map(drop),
         )?;
     }
-    Ok(busy.iter().map(|service| service.connections).sum())
+    Ok(())
 }
 
 fn family(address: IpAddr) -> u16 {
@@ -94,41 +128,45 @@ fn family(address: IpAddr) -> u16 {
     }) as u16
 }
 
-/// Reads `/proc/net/ip_vs`, where each service's line is followed by one for each of its backends.
-fn parse(listing: &str) -> Vec<VirtualService> {
-    let mut services = Vec::new();
-    for line in listing.lines() {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["->", _, _, _, active, closing] => {
-                if let Some(Some(VirtualService { connections, .. })) = services.last_mut() {
-                    *connections += active.parse().unwrap_or(0) + closing.parse().unwrap_or(0);
-                }
-            }
-            [protocol, address, ..] => services.push(parse_service(protocol, address)),
-            _ => {}
-        }
-    }
-    services.into_iter().flatten().collect()
+fn services(listing: &str) -> Vec<VirtualService> {
+    let service = |line: &str| {
+        let mut words = line.split_whitespace();
+        let (protocol, (ip, port)) = (words.next()?, words.next()?.rsplit_once(':')?);
+        parse_service(protocol, ip.trim_matches(['[', ']']), port)
+    };
+    listing.lines().filter_map(service).collect()
 }
 
-fn parse_service(protocol: &str, address: &str) -> Option<VirtualService> {
+/// The TCP and SCTP connections of each service that has any. A client's affinity is listed as one
+/// from port 0.
+fn open_connections(listing: &str) -> HashMap<VirtualService, u64> {
+    let mut counts = HashMap::new();
+    for line in listing.lines() {
+        if let [protocol, _, client_port, ip, port, _, _, state, ..] =
+            line.split_whitespace().collect::<Vec<_>>()[..]
+            && client_port != "0000"
+            && !matches!(state, "UDP" | "TIME_WAIT" | "CLOSE" | "CLOSED")
+            && let Some(service) = parse_service(protocol, ip, port)
+        {
+            *counts.entry(service).or_default() += 1;
+        }
+    }
+    counts
+}
+
+fn parse_service(protocol: &str, ip: &str, port: &str) -> Option<VirtualService> {
     let protocol = match protocol {
         "TCP" => Protocol::Tcp,
         "UDP" => Protocol::Udp,
         "SCTP" => Protocol::Sctp,
         _ => return None,
     };
-    let (ip, port) = address.rsplit_once(':')?;
-    let ip = match ip.strip_prefix('[') {
-        Some(v6) => v6.strip_suffix(']')?.parse().ok()?,
-        None => IpAddr::from(Ipv4Addr::from(u32::from_str_radix(ip, 16).ok()?)),
+    let ip = match u32::from_str_radix(ip, 16) {
+        Ok(v4) => IpAddr::from(Ipv4Addr::from(v4)),
+        Err(_) => ip.parse().ok()?,
     };
     let address = SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?);
-    Some(VirtualService {
-        address,
-        protocol,
-        connections: 0,
-    })
+    Some(VirtualService { address, protocol })
 }
 
 fn delete_services(services: &[VirtualService]) -> io::Result<()> {
@@ -198,8 +236,13 @@ fn generic_family(netlink: &mut Netlink) -> io::Result<u16> {
 mod tests {
     use super::*;
 
+    fn service(address: &str, protocol: Protocol) -> VirtualService {
+        let address = address.parse().unwrap();
+        VirtualService { address, protocol }
+    }
+
     #[test]
-    fn connections_count_towards_their_own_service() {
+    fn only_services_with_an_address_are_listed() {
         let listing = "IP Virtual Server version 1.2.1 (size=4096)
 Prot LocalAddress:Port Scheduler Flags
   -> RemoteAddress:Port Forward Weight ActiveConn InActConn
@@ -210,17 +253,31 @@ FWM  00000001 rr
   -> C0000203:0050      Route   1      9          9
 UDP  [fd00:0096:0000:0000:0000:0000:0000:000a]:0035 rr
 ";
-        let service = |address: &str, protocol, connections| VirtualService {
-            address: address.parse().unwrap(),
-            protocol,
-            connections,
-        };
         assert_eq!(
-            parse(listing),
+            services(listing),
             [
-                service("10.96.0.1:443", Protocol::Tcp, 6),
-                service("[fd00:96::a]:53", Protocol::Udp, 0)
+                service("10.96.0.1:443", Protocol::Tcp),
+                service("[fd00:96::a]:53", Protocol::Udp)
             ]
         );
+    }
+
+    #[test]
+    fn only_connections_that_can_be_cut_count() {
+        let listing =
+            "Pro FromIP   FPrt ToIP     TPrt DestIP   DPrt State       Expires PEName PEData
+TCP 0A200105 9890 0A600001 01BB C0000201 192B ESTABLISHED     899
+TCP 0A200105 9891 0A600001 01BB C0000201 192B CLOSE_WAIT       59
+TCP 0A200105 9892 0A600002 01BB C0000201 192B TIME_WAIT       119
+TCP 0A200105 0000 0A600002 01BB C0000201 192B ASSURED       10799
+UDP 0A200105 9893 0A60000A 0035 C0000201 0035 UDP             299
+TCP fd00:0000:0000:0000:0000:0000:0000:0001 9894 fd00:0096:0000:0000:0000:0000:0000:000a 0050 \
+    fd00:0000:0000:0000:0000:0000:0000:0002 1F40 ESTABLISHED     899
+";
+        let expected = [
+            (service("10.96.0.1:443", Protocol::Tcp), 2),
+            (service("[fd00:96::a]:80", Protocol::Tcp), 1),
+        ];
+        assert_eq!(open_connections(listing), expected.into());
     }
 }

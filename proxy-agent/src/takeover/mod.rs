@@ -1,14 +1,17 @@
 //! Taking a node over from kube-proxy, through netlink and socket options: no other program is run.
 
+mod bypass;
 mod chains;
 mod frontends;
 mod inherited;
 mod ipset;
 mod ipvs;
+mod keeper;
 mod legacy;
 mod netlink;
 mod nftables;
 mod running;
+mod sockets;
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
@@ -41,7 +44,7 @@ impl Takeover {
     pub fn check(config: &Config) -> Result<Self> {
         refuse_if_running(config)?;
         let (leftovers, unfinished) =
-            match leftovers().and_then(|found| Ok((found, nftables::has_keeper()?))) {
+            match leftovers().and_then(|found| Ok((found, keeper::exists()?))) {
                 // The datapath needs the same privilege, and says so better.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => (Vec::new(), false),
                 result => result.context("cannot look for kube-proxy's rules")?,
@@ -95,8 +98,7 @@ pub fn remove_now(config: &Config) -> Result<()> {
 
 /// Removes what an unfinished takeover keeps on the node.
 pub fn abandon() -> Result<()> {
-    nftables::delete_keeper()
-        .with_context(|| format!("cannot delete nftables table inet {}", nftables::KEEPER))
+    keeper::delete().with_context(|| format!("cannot delete nftables table inet {}", keeper::TABLE))
 }
 
 fn rules() -> io::Result<Vec<String>> {
@@ -105,14 +107,14 @@ fn rules() -> io::Result<Vec<String>> {
 
 fn leftovers() -> io::Result<Vec<String>> {
     let mut found = rules()?;
-    if ipvs::has_device() && !nftables::has_keeper()? {
+    if ipvs::has_device() && !keeper::exists()? {
         found.push(format!("IPVS device {}", ipvs::DEVICE));
     }
     Ok(found)
 }
 
 fn take_over(frontends: &Frontends) -> Result<()> {
-    if let Err(error) = nftables::add_keeper() {
+    if let Err(error) = keeper::add() {
         // Legacy tables keep their NAT hooks even when empty.
         let needed = !nftables::leftovers()?.is_empty();
         ensure!(
@@ -121,8 +123,12 @@ fn take_over(frontends: &Frontends) -> Result<()> {
         );
         warn!(%error, "cannot add a NAT chain; kube-proxy's connections rely on the node's other rules");
     }
-    remove_rules()?;
+    // IPVS goes first, since what it serves needs the rules' masquerade.
+    if let Err(error) = ipvs::bypass(frontends) {
+        warn!(%error, "the node's own new connections may fail until IPVS has drained");
+    }
     ipvs::retire(frontends).context("cannot remove kube-proxy's IPVS services")?;
+    remove_rules()?;
     let udp_flows = inherited::flush_udp(frontends)
         .context("cannot flush kube-proxy's UDP flows from conntrack")?;
     info!(udp_flows, "removed kube-proxy's rules and UDP flows");
@@ -169,7 +175,7 @@ fn release(frontends: &Frontends) -> io::Result<u64> {
     ipset::destroy_unused()?;
     let open = ipvs::retire(frontends)? + inherited::open_connections()? as u64;
     if open == 0 {
-        nftables::delete_keeper()?;
+        keeper::delete()?;
     }
     Ok(open)
 }

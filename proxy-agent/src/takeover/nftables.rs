@@ -1,27 +1,24 @@
-//! What lives in nf_tables: kube-proxy's own tables, its chains under iptables-nft, and our keeper.
+//! What kube-proxy keeps in nf_tables: its own tables, and its chains under iptables-nft.
 
 use std::collections::BTreeMap;
 use std::io;
 
-use netlink_packet_netfilter::NetfilterProtoFamily::{self, IPv4, IPv6, Inet, Unspec};
+use netlink_packet_netfilter::NetfilterProtoFamily::{self, IPv4, IPv6, Unspec};
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, Cmp, DataAttribute, ExpressionAttribute, Expressions, Hook,
-    HookNumber, Immediate, InetHookNumber, ListAttribute, NfTablesMessage, Operator, Register,
-    RuleAttribute, RuleMessage, TableAttribute, TableMessage, VerdictAttribute,
+    ChainAttribute, ChainMessage, DataAttribute, ExpressionAttribute, Expressions, Immediate,
+    ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute, TableMessage,
+    VerdictAttribute,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner};
-use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NLM_F_CREATE};
+use rtnetlink::packet_core::NLM_F_ACK;
 
 use super::chains::{self, Removal};
 use super::netlink::{Netlink, netfilter_message, unless_absent, unless_gone};
 
 const KUBE_PROXY_TABLE: &str = "kube-proxy";
-/// Conntrack translates inherited connections only while the node has some NAT chain. This table
-/// holds one, and its presence also records that a takeover is not finished.
-pub const KEEPER: &str = "ebpf-proxy-takeover";
 /// Few enough for a socket's default buffer.
-const MESSAGES_PER_BATCH: usize = 1000;
+pub const MESSAGES_PER_BATCH: usize = 1000;
 
 /// Finds the first `$variant` in a list of netlink attributes.
 macro_rules! attribute {
@@ -63,69 +60,13 @@ pub fn remove_leftovers() -> io::Result<()> {
     Ok(())
 }
 
-pub fn has_keeper() -> io::Result<bool> {
-    has_table(Inet, KEEPER)
-}
-
-pub fn delete_keeper() -> io::Result<()> {
-    delete_table(Inet, KEEPER)
-}
-
-/// Its one rule, `ct direction original`, does nothing but keep connection tracking on.
-pub fn add_keeper() -> io::Result<()> {
-    const CHAIN: &str = "inherited";
-    const CT_REGISTER: u16 = 1;
-    const CT_KEY: u16 = 2;
-    if has_keeper()? {
-        return Ok(());
-    }
-    let chain = vec![
-        ChainAttribute::Table(KEEPER.into()),
-        ChainAttribute::Name(CHAIN.into()),
-        ChainAttribute::Type("nat".into()),
-        ChainAttribute::Hook(vec![
-            Hook::Number(HookNumber::Inet(InetHookNumber::PreRouting)),
-            Hook::Priority(0),
-        ]),
-    ];
-    let load = [
-        (CT_REGISTER, libc::NFT_REG_1),
-        (CT_KEY, libc::NFT_CT_DIRECTION),
-    ];
-    let load = Expressions::Unknown(
-        load.map(|(kind, value)| DefaultNla::new(kind, value.to_be_bytes().into()))
-            .into(),
-    );
-    let compare = Expressions::Cmp(vec![
-        Cmp::SourceRegister(Register::Reg1),
-        Cmp::Op(Operator::Equal),
-        Cmp::Data(DataAttribute::Value(vec![0])),
-    ]);
-    let expressions = [("ct", load), ("cmp", compare)].map(|(name, data)| {
-        ListAttribute::Element(vec![
-            ExpressionAttribute::Name(name.into()),
-            ExpressionAttribute::Data(data),
-        ])
-    });
-    let messages = vec![
-        NfTablesMessage::NewTable(table(KEEPER)),
-        NfTablesMessage::NewChain(ChainMessage { attributes: chain }),
-        NfTablesMessage::NewRule(rule(
-            KEEPER,
-            CHAIN,
-            Some(RuleAttribute::Expressions(expressions.into())),
-        )),
-    ];
-    commit(Inet, messages, NLM_F_CREATE)
-}
-
-fn has_table(family: NetfilterProtoFamily, name: &str) -> io::Result<bool> {
+pub fn has_table(family: NetfilterProtoFamily, name: &str) -> io::Result<bool> {
     let request = netfilter_message(family, NfTablesMessage::GetTable(table(name)));
     let reply = Netlink::netfilter().and_then(|mut netlink| netlink.request(request));
     Ok(unless_absent(reply)?.is_some())
 }
 
-fn delete_table(family: NetfilterProtoFamily, name: &str) -> io::Result<()> {
+pub fn delete_table(family: NetfilterProtoFamily, name: &str) -> io::Result<()> {
     if has_table(family, name)? {
         unless_gone(commit(
             family,
@@ -208,14 +149,14 @@ fn jump_target(rule: &RuleMessage) -> Option<&String> {
     attribute!(verdict, VerdictAttribute::Chain)
 }
 
-fn table(name: &str) -> TableMessage {
+pub fn table(name: &str) -> TableMessage {
     TableMessage {
         attributes: vec![TableAttribute::Name(name.into())],
     }
 }
 
 /// With no `detail`, every rule of the chain.
-fn rule(table: &str, chain: &str, detail: Option<RuleAttribute>) -> RuleMessage {
+pub fn rule(table: &str, chain: &str, detail: Option<RuleAttribute>) -> RuleMessage {
     let place = [
         RuleAttribute::Table(table.into()),
         RuleAttribute::Chain(chain.into()),
@@ -238,7 +179,7 @@ fn dump(
 }
 
 /// Applies all of `messages` or none.
-fn commit(
+pub fn commit(
     family: NetfilterProtoFamily,
     messages: Vec<NfTablesMessage>,
     flags: u16,

@@ -44,7 +44,7 @@ fn programs_outlive_the_agent_and_go_at_cleanup() -> Result<()> {
     only_in_the_guest()?;
     lab().cni(Cni::Vxlan).run(|lab| {
         let [node, node2, _] = &lab.nodes;
-        let service = lab.create(Service::cluster_ip().backends(&[&node2.pods[0]]))?;
+        let service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
         let paths = paths(lab, &service);
         traffic::without_loss(&paths, || restart(lab, Signal::KILL, &[]))?;
         serves(lab)?;
@@ -124,11 +124,15 @@ fn it_takes_over_from_ipvs() -> Result<()> {
     only_in_the_guest()?;
     cluster().proxies(0).run(|lab| {
         let node = &lab.nodes[0];
-        // IPVS counts a closed connection for two minutes more.
-        node.sh("modprobe -a ip_vs ip_vs_rr dummy; ipvsadm --set 0 2 0; ipvsadm -A -t 203.0.113.9:80 -s rr")?;
+        // A closed connection would count for a minute more, in TIME-WAIT.
+        node.sysctl("ipv4/tcp_max_tw_buckets", 0)?;
+        node.sh("modprobe -a ip_vs ip_vs_rr dummy; ipvsadm -A -t 203.0.113.9:80 -s rr")?;
         takeover::takes_over(lab, "ipvs", "nft")?;
         let left = node.sh("ipvsadm -Sn; ipset list -n; ip -br link show type dummy")?;
-        ensure!(left == "-A -t 203.0.113.9:80 -s rr\n", "not only the neighbour's service is left:\n{left}");
+        ensure!(
+            left == "-A -t 203.0.113.9:80 -s rr\n",
+            "not only the neighbour's service is left:\n{left}"
+        );
         Ok(())
     })
 }
