@@ -1,10 +1,17 @@
 //! Builds the eBPF object, which the agent embeds.
 
-use std::env;
-use std::path::PathBuf;
+use std::error::Error;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use object::build::elf::{Builder, SectionData};
 
 #[path = "../xtask/src/ebpf.rs"]
 mod ebpf;
+
+/// Set this to see source lines in the verifier's log.
+const KEEP_LINES: &str = "EBPF_SOURCE_LINES";
 
 fn main() {
     if let Err(message) = build() {
@@ -22,6 +29,7 @@ fn build() -> Result<(), String> {
     ] {
         println!("cargo::rerun-if-changed={source}");
     }
+    println!("cargo::rerun-if-env-changed={KEEP_LINES}");
     let tools = [
         (
             ebpf::has_rust_src(),
@@ -58,9 +66,36 @@ fn build() -> Result<(), String> {
     if !status.success() {
         return Err("the eBPF programs did not build; `cargo xtask build-ebpf` shows why".into());
     }
-    println!(
-        "cargo::rustc-env=EBPF_OBJECT={}",
-        ebpf::object(&target_dir).display()
-    );
+    let embedded = directory("OUT_DIR")?.join("proxy-ebpf");
+    slim(&ebpf::object(&target_dir), &embedded)
+        .map_err(|error| format!("cannot prepare the eBPF object: {error}"))?;
+    println!("cargo::rustc-env=EBPF_OBJECT={}", embedded.display());
     Ok(())
+}
+
+/// Leaves out DWARF, which nothing reads, and the source lines, which aya copies for every
+/// function: they would double the agent's peak memory.
+fn slim(from: &Path, to: &Path) -> Result<(), Box<dyn Error>> {
+    /// In the header of `.BTF.ext`.
+    const LINE_INFO_LEN: Range<usize> = 20..24;
+
+    let bytes = fs::read(from)?;
+    let mut object = Builder::read(&*bytes)?;
+    for section in &mut object.sections {
+        let name = section.name.strip_prefix(b".rel").unwrap_or(&section.name);
+        section.delete = name.starts_with(b".debug_");
+        if let (b".BTF.ext", SectionData::Data(data)) = (name, &mut section.data)
+            && env::var_os(KEEP_LINES).is_none()
+        {
+            let length = data.to_mut().get_mut(LINE_INFO_LEN);
+            length.ok_or("its BTF is cut short")?.fill(0);
+        }
+    }
+    // LLVM keeps the sections' names among the symbols', and the writer wants them apart.
+    let names = object.sections.add();
+    (names.name, names.sh_type) = (".shstrtab".into(), object::elf::SHT_STRTAB);
+    names.data = SectionData::SectionString;
+    let mut slimmed = Vec::new();
+    object.write(&mut slimmed)?;
+    Ok(fs::write(to, slimmed)?)
 }

@@ -7,7 +7,7 @@ pub fn configure() {
     unsafe {
         // What one thread frees, another can use.
         libc::mallopt(libc::M_ARENA_MAX, 1);
-        // A fixed threshold, so that a page of a list goes back to the kernel when it is freed.
+        // A fixed threshold, so that a large buffer goes back to the kernel when it is freed.
         libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
     }
 }

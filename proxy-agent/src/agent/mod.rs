@@ -19,11 +19,11 @@ use tokio::task::{JoinSet, spawn_blocking};
 use self::driver::Driver;
 use self::engine::Engine;
 use crate::config::{Config, Source};
-use crate::datapath::{Datapath, Programmer};
+use crate::datapath::{self, Datapath, Programmer};
 use crate::events::{Outbox, Reporter};
 use crate::health::Health;
 use crate::http;
-use crate::source::{self, Sink, files::Files};
+use crate::source::{self, Sink, api::Freshness, files::Files};
 use crate::takeover::Takeover;
 
 /// How long attaching waits for the Node. After that, what is pinned stands in for it.
@@ -92,7 +92,13 @@ async fn open_source(
         Source::Api { kubeconfig, master } => {
             let client = source::api::client(kubeconfig.as_deref(), master.as_deref()).await?;
             let outbox = Outbox::spawn(client.clone(), &node_name);
-            let watches = async move { Ok(source::api::follow(client, &node_name, sink).await) };
+            let first_list = if datapath::has_links(&config.datapath.pin_path) {
+                Freshness::Latest
+            } else {
+                Freshness::Cached
+            };
+            let watches =
+                async move { Ok(source::api::follow(client, &node_name, first_list, sink).await) };
             (watches.boxed(), Some(outbox))
         }
     })

@@ -35,7 +35,7 @@ use self::object::Object;
 pub use self::object::Program;
 pub use self::options::*;
 use self::pins::Pins;
-pub use self::pins::Pins as Claim;
+pub use self::pins::{Pins as Claim, has_links};
 pub use self::preflight::{Check, Severity, preflight};
 pub use self::programmer::*;
 pub use self::state::{Counters, classify, read_counters, set_draining};

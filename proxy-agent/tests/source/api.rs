@@ -2,24 +2,38 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::mpsc;
 
 use futures::future::{self, FutureExt};
 use hyper::{Request, Response};
 use kube::client::Body;
+use proxy_agent::source::api::Freshness;
 use proxy_agent::source::{self, Update};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Receiver;
 
 use crate::{NODE, next, service};
 
-/// Answers the requests for Services from `script`. Other lists are empty, and watches silent.
 fn follow(script: impl IntoIterator<Item = String>) -> Receiver<Update> {
+    follow_recording(script).0
+}
+
+/// Answers the requests for Services from `script`, and returns their queries too. Other lists are
+/// empty, and watches silent.
+fn follow_recording(
+    script: impl IntoIterator<Item = String>,
+) -> (Receiver<Update>, mpsc::Receiver<String>) {
+    let (record, queries) = mpsc::channel();
     let mut script = VecDeque::from_iter(script);
     let server = tower::service_fn(move |request: Request<Body>| {
-        let is_watch = request.uri().query().unwrap().contains("watch=true");
+        let query = request.uri().query().unwrap();
+        let is_watch = query.contains("watch=true");
         let body = match request.uri().path() {
-            "/api/v1/services" => script.pop_front(),
-            _ => (!is_watch).then(|| page([], "")),
+            "/api/v1/services" => {
+                _ = record.send(query.to_owned());
+                script.pop_front()
+            }
+            _ => (!is_watch).then(|| list([])),
         };
         match body.map(|text| Response::new(Body::from(text.into_bytes()))) {
             Some(response) => future::ok::<_, Infallible>(response).left_future(),
@@ -30,14 +44,22 @@ fn follow(script: impl IntoIterator<Item = String>) -> Receiver<Update> {
     tokio::spawn(source::api::follow(
         kube::Client::new(server, "default"),
         NODE,
+        Freshness::Cached,
         sink,
     ));
-    updates
+    (updates, queries)
 }
 
-fn page(items: impl IntoIterator<Item = Value>, next: &str) -> String {
+fn list(items: impl IntoIterator<Item = Value>) -> String {
     let items = Vec::from_iter(items);
-    json!({"metadata": {"resourceVersion": "1", "continue": next}, "items": items}).to_string()
+    json!({"metadata": {"resourceVersion": "1"}, "items": items}).to_string()
+}
+
+fn status(code: u16) -> String {
+    event(
+        "ERROR",
+        json!({"kind": "Status", "status": "Failure", "code": code}),
+    )
 }
 
 fn event(kind: &str, object: Value) -> String {
@@ -47,7 +69,7 @@ fn event(kind: &str, object: Value) -> String {
 #[tokio::test(start_paused = true)]
 async fn an_undecodable_object_blocks_no_other_and_keeps_its_last_version() {
     let mut updates = follow([
-        page([service("bad", 70_000), service("web", 80)], ""),
+        list([service("bad", 70_000), service("web", 80)]),
         event("MODIFIED", service("web", 70_000)) + &event("MODIFIED", service("bad", 81)),
     ]);
     assert!(next(&mut updates).await.contains("default/bad"));
@@ -65,24 +87,40 @@ async fn an_undecodable_object_blocks_no_other_and_keeps_its_last_version() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lost_watch_lists_again_and_deletes_only_after_the_last_page() {
-    let status = |code| {
-        event(
-            "ERROR",
-            json!({"kind": "Status", "status": "Failure", "code": code}),
-        )
-    };
+async fn a_lost_watch_lists_again_and_deletes_only_after_a_whole_list() {
     for loss in [status(410), status(504), "not JSON\n".to_owned()] {
         let mut updates = follow([
-            page([service("a", 80), service("b", 80), service("c", 80)], ""),
+            list([service("a", 80), service("b", 80), service("c", 80)]),
             loss,
-            page([service("a", 81)], "more"),
-            "a page that fails".to_owned(),
-            page([service("a", 82)], "more"),
-            page([service("c", 82)], ""),
+            list([service("a", 81)]).replace("}]", "}"),
+            list([service("a", 82), service("c", 82)]),
         ]);
         assert_eq!(next(&mut updates).await, "a:80, b:80, c:80");
         assert_eq!(next(&mut updates).await, "listed");
         assert_eq!(next(&mut updates).await, "a:82, c:82, no b");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_goes_on_from_its_last_version_and_a_relist_is_never_from_the_past() {
+    let mut newer = service("a", 81);
+    newer["metadata"]["resourceVersion"] = json!("5");
+    let bookmark =
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"resourceVersion": "9"}});
+    let (mut updates, queries) = follow_recording([
+        list([service("a", 80)]),
+        event("MODIFIED", newer),
+        event("BOOKMARK", bookmark),
+        status(503),
+        status(410),
+        list([service("a", 82)]),
+    ]);
+    while next(&mut updates).await != "a:82" {}
+    let version = |query: String| {
+        let mut pairs = query.split('&');
+        pairs.find_map(|pair| Some(pair.strip_prefix("resourceVersion=")?.to_owned()))
+    };
+    let versions: Vec<_> = queries.try_iter().take(6).map(version).collect();
+    let expected = [Some("0"), Some("1"), Some("5"), Some("9"), Some("9"), None];
+    assert_eq!(versions, expected.map(|version| version.map(String::from)));
 }

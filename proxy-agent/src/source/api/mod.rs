@@ -1,6 +1,7 @@
 //! Objects from the API server.
 
 mod client;
+mod list;
 mod pods;
 mod watch;
 mod watched;
@@ -9,7 +10,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kube::runtime::watcher::Config;
+use kube::api::WatchParams;
 use kube::{Api, Client};
 use tokio::sync::mpsc;
 
@@ -24,15 +25,31 @@ use crate::model::Change;
 /// How long Services wait for the Node and the Pods, which refine them but may never come.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// How new a list must be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Freshness {
+    /// Whatever the server's cache holds, which is the quickest. It may be behind what a node
+    /// serves already, so it suits only a first start.
+    Cached,
+    Latest,
+}
+
 #[derive(Clone)]
 struct Context {
+    first_list: Freshness,
     client: Client,
     node_name: Arc<str>,
     sink: Sink,
 }
 
-pub async fn follow(client: Client, node_name: &str, sink: Sink) -> Infallible {
+pub async fn follow(
+    client: Client,
+    node_name: &str,
+    first_list: Freshness,
+    sink: Sink,
+) -> Infallible {
     let context = Context {
+        first_list,
         client,
         node_name: node_name.into(),
         sink,
@@ -62,17 +79,17 @@ pub async fn follow(client: Client, node_name: &str, sink: Sink) -> Infallible {
 }
 
 impl Context {
-    fn watch<K: Kind>(&self, api: Api<Watched<K>>, config: Config) -> Watch<K> {
-        Watch::new(api, config, self.node_name.clone(), self.sink.clone())
+    fn watch<K: Kind>(&self, api: Api<Watched<K>>, selection: WatchParams) -> Watch<K> {
+        Watch::new(self.clone(), api, selection)
     }
 
-    fn watch_all<K: Kind>(&self, config: Config) -> Watch<K> {
-        self.watch(Api::all(self.client.clone()), config)
+    fn watch_all<K: Kind>(&self, selection: WatchParams) -> Watch<K> {
+        self.watch(Api::all(self.client.clone()), selection)
     }
 
     async fn services(&self, listing: Pending, listing_pods: Pending) -> Infallible {
-        let config = Config::default().labels(&format!("!{PROXY_NAME_LABEL}"));
-        let mut watch = self.watch_all::<wire::Service>(config);
+        let selection = WatchParams::default().labels(&format!("!{PROXY_NAME_LABEL}"));
+        let mut watch = self.watch_all::<wire::Service>(selection);
         let mut pods = PodWatches::new(self.clone());
         let mut pending = Some((listing, listing_pods));
         loop {
@@ -89,8 +106,9 @@ impl Context {
 
     async fn slices(&self, listing: Pending) -> Infallible {
         let (owner, headless) = (wire::Slice::SERVICE_LABEL, wire::Slice::HEADLESS_LABEL);
-        let config = Config::default().labels(&format!("{owner},!{headless},!{PROXY_NAME_LABEL}"));
-        let mut watch = self.watch_all::<wire::Slice>(config);
+        let selection =
+            WatchParams::default().labels(&format!("{owner},!{headless},!{PROXY_NAME_LABEL}"));
+        let mut watch = self.watch_all::<wire::Slice>(selection);
         let mut pending = Some(listing);
         loop {
             let states = next_states(&mut watch).await.into_iter();
@@ -101,8 +119,8 @@ impl Context {
     }
 
     async fn node(&self, listing: Pending) -> Infallible {
-        let config = Config::default().fields(&format!("metadata.name={}", self.node_name));
-        let mut watch = self.watch_all::<wire::Node>(config);
+        let selection = WatchParams::default().fields(&format!("metadata.name={}", self.node_name));
+        let mut watch = self.watch_all::<wire::Node>(selection);
         let mut pending = Some(listing);
         loop {
             let node = match watch.next().await {

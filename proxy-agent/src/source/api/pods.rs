@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kube::Api;
-use kube::runtime::watcher::Config;
+use kube::api::WatchParams;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -73,7 +73,7 @@ impl PodWatches {
         let api = Api::namespaced(self.context.client.clone(), name.namespace());
         let watch = self
             .context
-            .watch(api, Config::default().labels(&pairs.join(",")));
+            .watch(api, WatchParams::default().labels(&pairs.join(",")));
         let task = tokio::spawn(watch_pods(
             self.context.clone(),
             name.clone(),

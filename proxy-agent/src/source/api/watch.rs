@@ -5,24 +5,26 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, anyhow};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use kube::Api;
-use kube::runtime::watcher::{self, Event};
+use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::core::Request;
 
 use super::watched::{Kind, Watched};
+use super::{Context, Freshness, list};
 use crate::events::{Report, Subject};
 use crate::model::{ObjectName, Reason};
+use crate::source::Update;
 use crate::source::wire::Convert;
-use crate::source::{Sink, Update};
 
-/// Each page is in memory three times while it is decoded, and a slice may have 1,000 endpoints.
-const PAGE_SIZE: u32 = 250;
-/// The server ends each watch after this long. One that stays silent for longer is dead, even if
-/// a balancer in between still answers keep-alives.
+/// The server ends each watch after this long.
 const WATCH_SECONDS: u32 = 40;
+/// A watch that stays silent for longer is dead, even if a balancer still answers keep-alives.
+const LONGEST_SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
 /// Twice what the API server allows itself.
-const PAGE_TIMEOUT: Duration = Duration::from_secs(120);
+const LIST_TIMEOUT: Duration = Duration::from_secs(120);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -39,44 +41,45 @@ pub enum Seen<K: Kind> {
     },
 }
 
+enum Progress<K> {
+    Unlisted(Freshness),
+    /// Every change up to this version has been seen.
+    Paused(String),
+    Watching(
+        String,
+        BoxStream<'static, kube::Result<WatchEvent<Watched<K>>>>,
+    ),
+}
+
 pub struct Watch<K: Kind> {
+    context: Context,
     api: Api<Watched<K>>,
-    config: watcher::Config,
-    events: BoxStream<'static, watcher::Result<Event<Watched<K>>>>,
-    node_name: Arc<str>,
-    sink: Sink,
+    selection: WatchParams,
+    progress: Progress<K>,
     known: HashSet<ObjectName>,
     /// The objects whose latest version could not be used.
     rejected: HashSet<ObjectName>,
-    listing: Option<Listing<K>>,
     pause: Duration,
     failed: Option<Instant>,
     /// When the latest event came in.
     pub arrived: Instant,
 }
 
-struct Listing<K: Kind> {
-    states: Vec<State<K>>,
-    names: HashSet<ObjectName>,
+/// An object in the model's form, or why it has none.
+struct Converted<K: Kind> {
+    name: ObjectName,
+    model: Result<Option<Arc<K::Model>>, Box<Report>>,
 }
 
 impl<K: Kind> Watch<K> {
-    pub fn new(
-        api: Api<Watched<K>>,
-        config: watcher::Config,
-        node_name: Arc<str>,
-        sink: Sink,
-    ) -> Self {
-        let config = config.page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
+    pub fn new(context: Context, api: Api<Watched<K>>, selection: WatchParams) -> Self {
         Self {
-            events: watcher::watcher(api.clone(), config.clone()).boxed(),
+            progress: Progress::Unlisted(context.first_list),
+            context,
             api,
-            config,
-            node_name,
-            sink,
+            selection: selection.timeout(WATCH_SECONDS),
             known: HashSet::new(),
             rejected: HashSet::new(),
-            listing: None,
             pause: FIRST_PAUSE,
             failed: None,
             arrived: Instant::now(),
@@ -91,87 +94,106 @@ impl<K: Kind> Watch<K> {
             self.pause = LONGEST_PAUSE.min(self.pause * 2);
         }
         loop {
-            let started = Instant::now();
-            let event = match self.listing {
-                Some(_) => tokio::time::timeout(PAGE_TIMEOUT, self.events.next())
-                    .await
-                    .ok()
-                    .flatten(),
-                None => self.events.next().await,
-            };
-            self.arrived = Instant::now();
-            if self.listing.is_none() && self.arrived - started > LONGEST_PAUSE * 2 {
-                self.pause = FIRST_PAUSE;
-            }
-            let seen = match event {
-                Some(Ok(event)) => self.handle(event).await,
-                Some(Err(error)) => Some(self.fail(Some(error))),
-                None => Some(self.fail(None)),
-            };
-            if let Some(seen) = seen {
-                return seen;
+            match self.step().await {
+                Ok(None) => {}
+                Ok(Some(seen)) => return seen,
+                Err(error) => return self.fail(&error),
             }
         }
     }
 
-    async fn handle(&mut self, event: Event<Watched<K>>) -> Option<Seen<K>> {
-        match event {
-            Event::Init => {
-                self.listing = Some(Listing {
-                    states: Vec::new(),
-                    names: HashSet::new(),
-                });
-                None
+    async fn step(&mut self) -> Result<Option<Seen<K>>> {
+        let (version, events) = match &mut self.progress {
+            &mut Progress::Unlisted(freshness) => return self.list(freshness).await.map(Some),
+            Progress::Paused(version) => {
+                let events = self.api.watch(&self.selection, version);
+                let events = within(LONGEST_SILENCE, events).await??.boxed();
+                self.progress = Progress::Watching(mem::take(version), events);
+                return Ok(None);
             }
-            Event::InitApply(object) => {
-                let name = name_of(&object);
-                let state = self.convert(&name, object).await;
-                let listing = self.listing.as_mut()?;
-                listing.names.insert(name);
-                listing.states.extend(state);
-                None
+            Progress::Watching(version, events) => (version, events),
+        };
+        let started = tokio::time::Instant::now();
+        let event = within(LONGEST_SILENCE, events.next()).await?.transpose()?;
+        self.arrived = Instant::now();
+        let (object, exists) = match event {
+            Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => (object, true),
+            Some(WatchEvent::Deleted(object)) => (object, false),
+            Some(WatchEvent::Error(status)) => return Err(kube::Error::Api(status).into()),
+            Some(WatchEvent::Bookmark(bookmark)) => {
+                (*version, self.pause) = (bookmark.metadata.resource_version, FIRST_PAUSE);
+                return Ok(None);
             }
-            Event::InitDone => {
-                let Listing { mut states, names } = self.listing.take()?;
-                for name in mem::replace(&mut self.known, names) {
-                    if !self.known.contains(&name) {
-                        self.acquit(&name).await;
-                        states.push((name, None));
-                    }
-                }
-                Some(Seen::List(states))
+            None => {
+                self.progress = Progress::Paused(mem::take(version));
+                // A server that ends every watch at once must not be asked in a tight loop.
+                tokio::time::sleep_until(started + FIRST_PAUSE).await;
+                return Ok(None);
             }
-            Event::Apply(object) => {
-                self.pause = FIRST_PAUSE;
-                let name = name_of(&object);
-                self.known.insert(name.clone());
-                self.convert(&name, object).await.map(Seen::One)
-            }
-            Event::Delete(object) => {
-                let name = name_of(&object);
-                self.known.remove(&name);
+        };
+        if let Some(newer) = &object.identity.resource_version {
+            version.clone_from(newer);
+        }
+        self.pause = FIRST_PAUSE;
+        let state = if exists {
+            let converted = Converted::new(object, &self.context.node_name);
+            self.known.insert(converted.name.clone());
+            self.accept(converted).await
+        } else {
+            let name = name_of(&object);
+            self.known.remove(&name);
+            self.acquit(&name).await;
+            Some((name, None))
+        };
+        Ok(state.map(Seen::One))
+    }
+
+    async fn list(&mut self, freshness: Freshness) -> Result<Seen<K>> {
+        let mut parameters = ListParams {
+            label_selector: self.selection.label_selector.clone(),
+            field_selector: self.selection.field_selector.clone(),
+            ..ListParams::default()
+        };
+        if freshness == Freshness::Cached {
+            parameters = parameters.match_any();
+        }
+        let request = Request::new(self.api.resource_url()).list(&parameters)?;
+        let (client, node_name) = (&self.context.client, &self.context.node_name);
+        let mut objects = Vec::new();
+        let read = async {
+            let body = client.request_stream(request).await?;
+            list::read(body, |object| {
+                objects.push(Converted::new(object, node_name))
+            })
+            .await
+        };
+        self.progress = Progress::Paused(within(LIST_TIMEOUT, read).await??);
+        self.arrived = Instant::now();
+
+        let names = objects.iter().map(|object| object.name.clone()).collect();
+        let mut states = Vec::with_capacity(objects.len());
+        for object in objects {
+            states.extend(self.accept(object).await);
+        }
+        for name in mem::replace(&mut self.known, names) {
+            if !self.known.contains(&name) {
                 self.acquit(&name).await;
-                Some(Seen::One((name, None)))
+                states.push((name, None));
             }
         }
+        Ok(Seen::List(states))
     }
 
     /// `None` for an object that cannot be used, whose last good version then stays in force.
-    async fn convert(&mut self, name: &ObjectName, object: Watched<K>) -> Option<State<K>> {
-        let uid = object.identity.uid.clone().unwrap_or_default();
-        match object.convert(&self.node_name) {
+    async fn accept(&mut self, Converted { name, model }: Converted<K>) -> Option<State<K>> {
+        match model {
             Ok(model) => {
-                self.acquit(name).await;
-                Some((name.clone(), model.map(Arc::new)))
+                self.acquit(&name).await;
+                Some((name, model))
             }
-            Err(cause) => {
-                let subject = Subject::Unusable(K::KIND, name.clone());
-                let problem =
-                    Reason::InvalidObject.because(format!("ignoring this version: {cause}"));
-                self.rejected.insert(name.clone());
-                self.sink
-                    .send(Update::Report(Report::new(subject, &uid, vec![problem])))
-                    .await;
+            Err(report) => {
+                self.rejected.insert(name);
+                self.context.sink.send(Update::Report(*report)).await;
                 None
             }
         }
@@ -179,45 +201,52 @@ impl<K: Kind> Watch<K> {
 
     async fn acquit(&mut self, name: &ObjectName) {
         if self.rejected.remove(name) {
-            let subject = Subject::Unusable(K::KIND, name.clone());
-            self.sink
-                .send(Update::Report(Report::new(subject, "", vec![])))
-                .await;
+            let report = Report::new(Subject::Unusable(K::KIND, name.clone()), "", vec![]);
+            self.context.sink.send(Update::Report(report)).await;
         }
     }
 
-    /// `None` stands for a list that took too long.
-    fn fail(&mut self, error: Option<watcher::Error>) -> Seen<K> {
-        use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
-
-        let (code, relist) = match &error {
-            Some(InitialListFailed(kube::Error::Api(status))) => (status.code, false),
-            // The watcher would ask for the same version for ever, also one that a restored
-            // etcd does not have.
-            Some(WatchStartFailed(kube::Error::Api(status)) | WatchError(status)) => {
-                (status.code, !matches!(status.code, 429 | 503))
-            }
-            // An event was lost.
-            Some(WatchFailed(kube::Error::SerdeError(_))) | None => (0, true),
-            Some(_) => (0, false),
+    fn fail(&mut self, error: &anyhow::Error) -> Seen<K> {
+        let (code, has_gap) = match error.downcast_ref() {
+            // Asking for the same version again would never work after etcd was restored.
+            Some(kube::Error::Api(status)) => (status.code, !matches!(status.code, 429 | 503)),
+            Some(kube::Error::SerdeError(_)) => (0, true),
+            _ => (0, false),
         };
-        if relist {
-            self.events = watcher::watcher(self.api.clone(), self.config.clone()).boxed();
-        }
-        let cause = error
-            .as_ref()
-            .map_or("the list timed out".to_owned(), |error| root_cause(error));
-        match code {
-            410 => tracing::info!("the watch of {}s has expired; listing again", K::KIND),
-            _ => tracing::warn!("cannot watch {}s, trying again: {cause}", K::KIND),
+        match &mut self.progress {
+            Progress::Unlisted(_) | Progress::Paused(_) if !has_gap => {}
+            Progress::Watching(version, _) if !has_gap => {
+                self.progress = Progress::Paused(mem::take(version));
+            }
+            _ => self.progress = Progress::Unlisted(Freshness::Latest),
         }
         if code == 410 {
+            tracing::info!("the watch of {}s has expired; listing again", K::KIND);
             // The server is back after an outage, so the pause that has built up is over.
             self.pause = self.pause.min(FIRST_PAUSE * 4);
+        } else {
+            // kube's errors repeat their sources at every level.
+            let cause = error.root_cause();
+            tracing::warn!("cannot watch {}s, trying again: {cause}", K::KIND);
         }
-        (self.listing, self.failed) = (None, Some(Instant::now()));
+        self.failed = Some(Instant::now());
         Seen::Failure {
             forbidden: code == 403,
+        }
+    }
+}
+
+impl<K: Kind> Converted<K> {
+    fn new(mut object: Watched<K>, node_name: &str) -> Self {
+        let (name, uid) = (name_of(&object), object.identity.uid.take());
+        let model = object.convert(node_name).map_err(|cause| {
+            let subject = Subject::Unusable(K::KIND, name.clone());
+            let problem = Reason::InvalidObject.because(format!("ignoring this version: {cause}"));
+            Report::new(subject, &uid.unwrap_or_default(), vec![problem]).into()
+        });
+        Self {
+            model: model.map(|model| model.map(Arc::new)),
+            name,
         }
     }
 }
@@ -230,10 +259,7 @@ fn name_of<K>(object: &Watched<K>) -> ObjectName {
     )
 }
 
-/// kube's errors repeat their sources at every level.
-fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
+async fn within<T>(limit: Duration, answer: impl Future<Output = T>) -> Result<T> {
+    let answer = tokio::time::timeout(limit, answer).await;
+    answer.map_err(|_| anyhow!("the API server has not answered in {limit:?}"))
 }

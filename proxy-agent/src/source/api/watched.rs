@@ -1,4 +1,4 @@
-//! Lets kube's watcher decode straight into our own small structs, one object at a time.
+//! Lets kube decode straight into our own small structs, one object at a time.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -38,7 +38,7 @@ impl Kind for wire::Pod {
 pub struct Watched<K> {
     /// Only what identifies the object and its version.
     pub identity: ObjectMeta,
-    /// Shared only because the watcher wants `Clone`.
+    /// Shared only because kube wants `Clone`.
     object: Result<Arc<K>, String>,
 }
 
