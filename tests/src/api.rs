@@ -119,7 +119,7 @@ impl ApiServer {
 
     pub(crate) fn await_ready(&self) -> Result<()> {
         // Under emulation on a busy machine, the start takes minutes.
-        eventually_within(5 * PATIENCE, || {
+        eventually_within(2 * PATIENCE, || {
             let readiness = self.send("GET", "/readyz", &Value::Null)?;
             ensure!(readiness.status == 200, "{}", readiness.body);
             self.get("/api/v1/namespaces/default/services/kubernetes")

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 /// How long anything that should happen may take. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Retries `attempt` until it succeeds, or returns its last error after [`PATIENCE`].
 pub fn eventually<T>(attempt: impl FnMut() -> Result<T>) -> Result<T> {
