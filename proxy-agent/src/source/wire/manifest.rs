@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
@@ -78,9 +78,12 @@ impl<'de> Visitor<'de> for Reader<'_> {
         }
         let mut early = de::value::MapDeserializer::new(early.into_iter());
         while let Some(key) = early.next_key::<String>().map_err(de::Error::custom)? {
-            parts.read(&key, &mut early).map_err(de::Error::custom)?;
+            parts.read(&key, &mut early).map_err(|cause| {
+                let found = format!("the {key} of {:?} ({cause})", parts.metadata.name());
+                de::Error::invalid_value(Unexpected::Other(&found), &"a valid one")
+            })?;
         }
-        parts.finish().map(Manifest).map_err(de::Error::custom)
+        parts.finish().map(Manifest)
     }
 }
 
@@ -123,19 +126,15 @@ impl Parts {
         Ok(())
     }
 
-    fn finish(self) -> Result<Vec<Item>, String> {
+    /// The YAML reader gives a line to serde's own kinds of error here, but not to a custom one.
+    fn finish<E: de::Error>(self) -> Result<Vec<Item>, E> {
         let kind = self.kind().to_owned();
         let metadata = self.metadata;
         let item = match kind.as_str() {
-            "" => {
-                return Err(format!(
-                    "the object named {:?} has no kind",
-                    metadata.name()
-                ));
-            }
+            "" => return Err(E::missing_field("kind")),
             list if list.ends_with("List") => return Ok(self.items),
             kind if KINDS.contains(&kind) && metadata.name().is_empty() => {
-                return Err(format!("an object of kind {kind} has no metadata.name"));
+                return Err(E::missing_field("metadata.name"));
             }
             "Service" => Item::Service(Box::new(Service {
                 metadata,
@@ -157,10 +156,7 @@ impl Parts {
                 .iter()
                 .any(|ours| ours.eq_ignore_ascii_case(kind.trim())) =>
             {
-                return Err(format!(
-                    "the kind {kind:?} is not spelt as one of {}",
-                    KINDS.join(", ")
-                ));
+                return Err(E::unknown_variant(kind, &KINDS));
             }
             _ => Item::Other(self.kind),
         };
@@ -216,5 +212,27 @@ impl<'de> Visitor<'de> for Items<'_> {
             items.extend(more);
         }
         Ok(items)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::document;
+
+    #[test]
+    fn a_fault_of_a_whole_object_names_one_of_its_lines() {
+        let early_spec = "spec: {ports: [{port: 70000}]}\nmetadata: {name: a}\nkind: Service";
+        for (object, cause, line) in [
+            ("metadata: {name: a}", "kind", "line 3"),
+            ("kind: Service", "metadata.name", "line 3"),
+            ("metadata: {name: a}\nkind: service", "service", "line 4"),
+            (early_spec, "70000", "line 5"),
+        ] {
+            let text = format!("kind: ConfigMap\n---\n{object}\n---\nkind: Secret\n");
+            let fault = document::parse::<Manifest>(text.as_bytes()).err().unwrap();
+            let fault = fault.to_string();
+            assert!(fault.contains(cause) && fault.contains(line), "{fault}");
+        }
     }
 }
