@@ -29,7 +29,9 @@ fn start_kube_proxy(lab: &Lab, mode: &str, backend: &str, service: &Service) -> 
         }
     }
     let node = &lab.nodes[0];
-    let mut command = node.proxy_command(&Proxy::kube_proxy(mode), NO_FLAGS);
+    // Or kube-proxy itself would delete a neighbour's IPVS services.
+    let flags = ["--ipvs-exclude-cidrs=203.0.113.0/24"];
+    let mut command = node.proxy_command(&Proxy::kube_proxy(mode), &flags);
     command.env("PATH", format!("{}:{}", tools.display(), env::var("PATH")?));
     let process = node.spawn("kube-proxy", &mut command)?;
     eventually(|| {
