@@ -3,8 +3,8 @@
 //! IPVS drops a connection whose service or address is gone, so each stays until it is idle.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::{fs, io};
 
 use nix::net::if_::if_nametoindex;
 use proxy_common::Protocol;
@@ -16,12 +16,10 @@ use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 use super::frontends::Frontends;
 use super::netlink::{Generic, Netlink, unless_gone, value_of};
-use super::{bypass, sockets};
+use super::{bypass, proc_net, sockets};
 use crate::interfaces;
 
 pub const DEVICE: &str = "kube-ipvs0";
-const SERVICES: &str = "/proc/thread-self/net/ip_vs";
-const CONNECTIONS: &str = "/proc/thread-self/net/ip_vs_conn";
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct VirtualService {
@@ -38,7 +36,7 @@ pub fn bypass(frontends: &Frontends) -> io::Result<()> {
     if !has_device() {
         return Ok(());
     }
-    let services = kube_proxys_services(Some(frontends), &bound_addresses()?).into_iter();
+    let services = kube_proxys_services(Some(frontends), &bound_addresses()?)?.into_iter();
     bypass::add(&services.map(|service| service.address).collect::<Vec<_>>())
 }
 
@@ -48,14 +46,14 @@ pub fn retire(frontends: &Frontends) -> io::Result<u64> {
         return Ok(0);
     };
     let bound = bound_addresses()?;
-    let connections = open_connections(&fs::read_to_string(CONNECTIONS).unwrap_or_default());
-    let (busy, idle): (Vec<_>, Vec<_>) = kube_proxys_services(Some(frontends), &bound)
+    let connections = open_connections(&proc_net::read("ip_vs_conn")?);
+    let (busy, idle): (Vec<_>, Vec<_>) = kube_proxys_services(Some(frontends), &bound)?
         .into_iter()
         .partition(|service| connections.contains_key(service));
     delete_services(&idle)?;
 
     // While an address is bound, the node's own sockets for it take it as their source.
-    let mut sources = sockets::source_addresses();
+    let mut sources = sockets::source_addresses()?;
     sources.retain(|source| bound.contains(source));
     let open = sources.len() as u64 + busy.iter().map(|service| connections[service]).sum::<u64>();
     if open == 0 {
@@ -71,7 +69,7 @@ pub fn remove_all() -> io::Result<()> {
     let Ok(device) = if_nametoindex(DEVICE) else {
         return Ok(());
     };
-    delete_services(&kube_proxys_services(None, &HashSet::new()))?;
+    delete_services(&kube_proxys_services(None, &HashSet::new())?)?;
     delete_device(device)
 }
 
@@ -87,13 +85,13 @@ fn bound_addresses() -> io::Result<HashSet<IpAddr>> {
 fn kube_proxys_services(
     frontends: Option<&Frontends>,
     bound: &HashSet<IpAddr>,
-) -> Vec<VirtualService> {
-    let mut services = services(&fs::read_to_string(SERVICES).unwrap_or_default());
+) -> io::Result<Vec<VirtualService>> {
+    let mut services = services(&proc_net::read("ip_vs")?);
     services.retain(|service| {
         bound.contains(&service.address.ip())
             || frontends.is_none_or(|ours| ours.contains(service.address, service.protocol as u8))
     });
-    services
+    Ok(services)
 }
 
 fn delete_device(device: u32) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::CStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -12,6 +12,7 @@ use socket2::{Domain, Socket, Type};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::chains::{self, Removal};
+use super::proc_net;
 
 /// Every iptables command holds this while it changes a table.
 const LOCK: &str = "/run/xtables.lock";
@@ -76,7 +77,7 @@ struct Table {
 /// Descriptions of what kube-proxy has left.
 pub fn leftovers() -> io::Result<Vec<String>> {
     let mut found = Vec::new();
-    for (family, name) in tables() {
+    for (family, name) in tables()? {
         if let Some(chain) = Table::read(family, name)?.leftover() {
             found.push(format!(
                 "chain {chain} in {}tables-legacy table {name}",
@@ -91,7 +92,7 @@ pub fn remove_leftovers() -> io::Result<()> {
     // Where the file cannot be made, no iptables command that shares our mounts can run either.
     let lock = File::options().append(true).create(true).open(LOCK).ok();
     lock.as_ref().map(File::lock).transpose()?;
-    for (family, name) in tables() {
+    for (family, name) in tables()? {
         let table = Table::read(family, name)?;
         if table.leftover().is_some() {
             table.replace()?;
@@ -108,17 +109,15 @@ fn prefix(family: Family) -> &'static str {
 }
 
 /// Only those that exist: asking the kernel for another would create it.
-fn tables() -> impl Iterator<Item = (Family, &'static str)> {
-    Family::ALL.into_iter().flat_map(|family| {
-        let names = fs::read_to_string(format!(
-            "/proc/thread-self/net/{}_tables_names",
-            prefix(family)
-        ));
-        let names = names.unwrap_or_default();
-        (chains::TABLES.into_iter())
-            .filter(move |table| names.lines().any(|name| name == *table))
-            .map(move |table| (family, table))
-    })
+fn tables() -> io::Result<Vec<(Family, &'static str)>> {
+    let mut tables = Vec::new();
+    for family in Family::ALL {
+        let names = proc_net::read(&format!("{}_tables_names", prefix(family)))?;
+        let exists = |table: &&str| names.lines().any(|name| name == *table);
+        let existing = chains::TABLES.into_iter().filter(exists);
+        tables.extend(existing.map(|table| (family, table)));
+    }
+    Ok(tables)
 }
 
 impl Table {

@@ -10,11 +10,12 @@ mod keeper;
 mod legacy;
 mod netlink;
 mod nftables;
+mod proc_net;
 mod running;
 mod sockets;
 
 use std::convert::Infallible;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,7 +47,7 @@ impl Takeover {
         let (leftovers, unfinished) =
             match leftovers().and_then(|found| Ok((found, keeper::exists()?))) {
                 // The datapath needs the same privilege, and says so better.
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => (Vec::new(), false),
+                Err(error) if error.raw_os_error() == Some(libc::EPERM) => (Vec::new(), false),
                 result => result.context("cannot look for kube-proxy's rules")?,
             };
         ensure!(

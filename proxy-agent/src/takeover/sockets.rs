@@ -1,17 +1,17 @@
 //! The source addresses that the node's own sockets use.
 
-use std::fs;
+use std::io;
 use std::net::IpAddr;
 
+use super::proc_net;
+
 /// One for each connected TCP or UDP socket, those in TIME-WAIT among them.
-pub fn source_addresses() -> Vec<IpAddr> {
+pub fn source_addresses() -> io::Result<Vec<IpAddr>> {
     let mut addresses = Vec::new();
     for table in ["tcp", "udp", "tcp6", "udp6"] {
-        // A node may have no IPv6.
-        let listing = fs::read_to_string(format!("/proc/thread-self/net/{table}"));
-        addresses.extend(listing.unwrap_or_default().lines().filter_map(source));
+        addresses.extend(proc_net::read(table)?.lines().filter_map(source));
     }
-    addresses
+    Ok(addresses)
 }
 
 /// The kernel prints an address as 32-bit words in its own byte order.
