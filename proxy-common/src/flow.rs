@@ -24,9 +24,6 @@ pub const TICK_SHIFT: u32 = 27;
 /// Room in the rings `newest_v*`.
 pub const NEWEST_FLOWS: u32 = 16384;
 
-/// The counts in `leg_counts`, two to a value. More would not stay in a processor's cache.
-pub const LEG_BUCKETS: u32 = 1 << 16;
-
 stored_enum! {
     pub enum Side {
         Ingress,
@@ -107,6 +104,14 @@ stored! {
         pub checked: u16,
         /// The key of its flow.
         pub flow: Tuple<A>,
+        /// What the packet is when it leaves the node: `to`, unless a second leg gives it source NAT.
+        pub onward: Tuple<A>,
+    }
+
+    /// The source NAT that the request last seen on a CPU is about to need.
+    pub struct Relay<A> {
+        pub from: Tuple<A>,
+        pub to: Tuple<A>,
     }
 
     /// How long a leg goes without looking further, in jiffies.
@@ -206,17 +211,6 @@ impl<A: Address> Tuple<A> {
     pub fn addresses(&self) -> &[A; 2] {
         // SAFETY: the type is `repr(C)`, and starts with these two fields.
         unsafe { &*core::ptr::from_ref(self).cast() }
-    }
-
-    /// Its place in `leg_counts`. The counts are pinned, so this is part of the format.
-    #[inline(always)]
-    pub fn bucket(&self) -> u32 {
-        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-        let last = |address: &A| u32::from_be(address.word(A::WORDS - 1));
-        let addresses = last(&self.source) ^ last(&self.destination).rotate_left(16);
-        let ports = u32::from(self.source_port) << 16 | u32::from(self.destination_port);
-        let folded = u64::from(addresses) << 32 | u64::from(ports.wrapping_add(self.side as u32));
-        (folded.wrapping_mul(GOLDEN_RATIO) >> (u64::BITS - LEG_BUCKETS.ilog2())) as u32
     }
 
     /// Whether addresses and ports are the same.

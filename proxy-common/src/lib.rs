@@ -47,6 +47,7 @@ macro_rules! stored_enum {
 mod address;
 pub mod checksum;
 mod counter;
+mod fingerprint;
 mod flow;
 mod fragment;
 mod node;
@@ -57,6 +58,7 @@ mod trace;
 
 pub use address::*;
 pub use counter::*;
+pub use fingerprint::*;
 pub use flow::*;
 pub use fragment::*;
 pub use node::*;

@@ -44,9 +44,16 @@ pub fn add(counter: &mut u64, amount: i64) -> u64 {
 }
 
 #[inline(always)]
-pub fn add_to_word(word: &mut u32, amount: i32) {
+pub fn add_to_word(word: &mut u32, amount: u32) {
     // SAFETY: a reference is valid and aligned.
-    unsafe { intrinsics::atomic_xadd::<u32, u32, { SeqCst }>(word, amount as u32) };
+    unsafe { intrinsics::atomic_xadd::<u32, u32, { SeqCst }>(word, amount) };
+}
+
+/// Reads a word just once, since another CPU may change it between two looks.
+#[inline(always)]
+pub fn load(word: &u32) -> u32 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { ptr::read_volatile(word) }
 }
 
 #[inline(always)]

@@ -124,6 +124,7 @@ per_family! {
     /// Replies that the node or a pod waits for, and when it last asked.
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, 16384>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, 16384>;
+    relay("relay_v4", "relay_v6"): PerCpuArray<Relay<A>, 1>;
 }
 
 /// Holds `tc_serve`.
@@ -137,7 +138,7 @@ pub static SERVICES: Table<ServiceId, Service> = Table::new();
 #[btf_map(name = "frontend_ports")]
 pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 
-/// Spares most traffic the lookup in `legs_v*`. By [`Tuple::bucket`].
+/// Spares most traffic the lookup in `legs_v*`. By [`Fingerprint::bucket`], two to a value.
 #[btf_map(name = "leg_counts")]
 pub static LEG_COUNTS: Array<[u32; 2], { LEG_BUCKETS as usize / 2 }> = Array::new();
 

@@ -115,7 +115,7 @@ fn a_resize_leaves_each_leg_counted_once(lab: &Lab) -> Result<()> {
     };
     eventually(|| {
         let legs = query("legs_v4", "length")? + query("legs_v6", "length")?;
-        let counted = query("leg_counts", "map(.value[]) | add")?;
+        let counted = query("leg_counts", "map(.value[] % 16777216) | add")?;
         ensure!(legs > 0 && counted == legs, "{counted} for {legs} legs");
         Ok(())
     })

@@ -5,14 +5,15 @@
 //! leg is counted before it is added, and counted off after it is removed.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use proxy_common::{Leg, Tuple};
+use proxy_common::{Fingerprint, Leg, Tuple, legs_in};
 
 use crate::kernel;
 use crate::maps::{LEG_COUNTS, Lookup, Maps};
 
 #[inline(always)]
 pub fn may_have_leg<A: Maps>(key: &Tuple<A>) -> bool {
-    count_of(key).is_none_or(|count| *count != 0)
+    let fingerprint = Fingerprint::of(key);
+    word_of(fingerprint).is_none_or(|word| fingerprint.may_be_in(kernel::load(word)))
 }
 
 /// For a key that is unlikely to have a leg.
@@ -23,30 +24,33 @@ pub fn find_rare_leg<A: Maps>(key: &Tuple<A>) -> Option<&'static mut Leg<A>> {
 
 #[inline(always)]
 pub fn insert<A: Maps>(key: &Tuple<A>, leg: &Leg<A>) -> Result<(), i32> {
-    count(key, 1);
+    let fingerprint = Fingerprint::of(key);
+    if let Some(word) = word_of(fingerprint) {
+        kernel::add_to_word(word, fingerprint.share);
+    }
     A::legs()
         .insert(key, leg, BPF_NOEXIST.into())
-        .inspect_err(|_| count(key, -1))
+        .inspect_err(|_| count_off(key))
 }
 
 #[inline(always)]
 pub fn remove<A: Maps>(key: &Tuple<A>) -> bool {
-    A::legs().remove(key).inspect(|()| count(key, -1)).is_ok()
+    A::legs().remove(key).inspect(|()| count_off(key)).is_ok()
 }
 
 #[inline(always)]
-pub fn count<A: Maps>(key: &Tuple<A>, change: i32) {
+pub fn count_off<A: Maps>(key: &Tuple<A>) {
+    let fingerprint = Fingerprint::of(key);
     // A count is at zero while it has a leg only if someone has replaced the map.
-    if let Some(count) = count_of(key)
-        && (change > 0 || *count != 0)
+    if let Some(word) = word_of(fingerprint)
+        && legs_in(*word) != 0
     {
-        kernel::add_to_word(count, change);
+        kernel::add_to_word(word, fingerprint.share.wrapping_neg());
     }
 }
 
 #[inline(always)]
-fn count_of<A: Maps>(key: &Tuple<A>) -> Option<&'static mut u32> {
-    let bucket = key.bucket();
+fn word_of(Fingerprint { bucket, .. }: Fingerprint) -> Option<&'static mut u32> {
     let [even, odd] = LEG_COUNTS.find(&(bucket / 2))?;
     Some(if bucket & 1 == 0 { even } else { odd })
 }

@@ -105,6 +105,6 @@ fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
 #[inline(never)]
 fn count_off_old_leg<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) {
     if flow.has_leg(role) {
-        filter::count(&flow.leg_key(key, role), -1);
+        filter::count_off(&flow.leg_key(key, role));
     }
 }

@@ -62,6 +62,11 @@ pub fn add_leg<A: Maps>(
 ) -> Admission {
     room.to = flow.leg_target(key, role);
     room.flow = *key;
+    room.onward = if role.is_request() {
+        flow.outside
+    } else {
+        room.to
+    };
     room.next_hop = flow.client;
     (room.routed, room.fits, room.checked) = (0, 0, 0);
     (room.service, room.role, room.path, room.same_bridge) =

@@ -24,6 +24,11 @@ impl<A: Ip> Packet<'_, Skb, A> {
 }
 
 impl<A: Ip> Headers<A> {
+    #[inline(always)]
+    pub fn can_write_in_place(&self) -> bool {
+        self.in_place && self.has_checksum()
+    }
+
     /// [`Self::write_tuple`] for the common packets. Inlined, IPv6's sums would take stack that
     /// opening a flow needs.
     #[inline(always)]
@@ -66,7 +71,7 @@ impl<A: Ip> Headers<A> {
 
     /// SCTP has a CRC instead, and UDP may have nothing.
     #[inline(always)]
-    pub fn has_checksum(&self) -> bool {
+    fn has_checksum(&self) -> bool {
         self.tuple.protocol == Protocol::Tcp || self.checksum != 0
     }
 

@@ -34,6 +34,8 @@ impl Mark {
     pub const INJECTED: u32 = 0xeaf2;
     /// Translated, and on its first of two turns through loopback.
     pub const LOOPING: u32 = 0xeaf3;
+    /// Translated, with a note left for the egress hook: see `tc::relay`.
+    pub const RELAYED: u32 = 0xeaf4;
     /// A clone that is to become the held fragment whose index is in the low byte.
     pub const REPLAY: u32 = 0xeb00;
 }

@@ -2,6 +2,7 @@
 
 mod answer;
 mod fragment;
+mod relay;
 mod send;
 
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
@@ -30,10 +31,13 @@ pub fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
         }
         (Mark::LOOPING, Side::Ingress) => return send::deliver_locally(skb),
         // The mark has come along through a veth, from another node's programs or our own.
-        (Mark::SENT | Mark::INJECTED, _) => skb.set_mark(Mark::NONE),
+        (Mark::SENT | Mark::INJECTED, _) | (Mark::RELAYED, Side::Ingress) => {
+            skb.set_mark(Mark::NONE)
+        }
         _ => {}
     }
     let may_be_ours = match skb.ether_type() {
+        _ if skb.mark() == Mark::RELAYED => true,
         V4::ETHER_TYPE => may_be_ours::<V4>(skb, side, link_len),
         V6::ETHER_TYPE => may_be_ours::<V6>(skb, side, link_len),
         _ => false,
@@ -99,22 +103,31 @@ fn serve<A: TcStages>(skb: Skb, side: Side, link_len: u32) -> i32 {
     if packet.kind == Kind::IcmpRedirect {
         return filter_redirect(&packet.tuple);
     }
-    let leg = match flow::find(&packet) {
-        Some(leg) => leg,
-        None => match open(&packet) {
-            Opening::Opened => match flow::find(&packet) {
-                Some(leg) => leg,
-                None => return DROP,
-            },
-            Opening::NotOurs => return NEXT,
-            Opening::Refuse => return answer::refuse(&packet),
-            Opening::Drop => return DROP,
+    let to = match relay::take(&packet) {
+        Some(to) => to,
+        None => match find_or_open(&packet) {
+            Ok(leg) if send::is_simple(&packet, leg) => {
+                relay::leave(&packet, leg);
+                &leg.to
+            }
+            Ok(leg) => return A::send(&packet, leg),
+            Err(verdict) => return verdict,
         },
     };
-    if send::is_simple(&packet, leg) {
-        send::in_place(&packet, leg)
-    } else {
-        A::send(&packet, leg)
+    send::in_place(&packet, to)
+}
+
+/// The packet's leg, or else its verdict.
+#[inline(always)]
+fn find_or_open<A: TcStages>(packet: &Packet<Skb, A>) -> Result<&'static Leg<A>, i32> {
+    if let Some(leg) = flow::find(packet) {
+        return Ok(leg);
+    }
+    match open(packet) {
+        Opening::Opened => flow::find(packet).map(|leg| &*leg).ok_or(DROP),
+        Opening::NotOurs => Err(NEXT),
+        Opening::Refuse => Err(answer::refuse(packet)),
+        Opening::Drop => Err(DROP),
     }
 }
 

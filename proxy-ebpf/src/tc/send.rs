@@ -4,7 +4,7 @@ use core::ptr;
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
 use aya_ebpf::helpers;
-use proxy_common::{Counter, Hop, Leg, Macs, Path, Protocol, Role, Side};
+use proxy_common::{Counter, Hop, Leg, Macs, Path, Protocol, Role, Side, Tuple};
 
 use super::{DROP, NEXT, answer};
 use crate::kernel::{self, LOOPBACK, OWN_NAMESPACE, Socket};
@@ -37,15 +37,12 @@ struct Way {
 /// Whether a packet only needs its tuple rewritten, to go on along its way.
 #[inline(always)]
 pub fn is_simple<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
-    packet.in_place
-        && stays_in_stack(packet, leg)
-        && !is_bridged_reply(leg)
-        && packet.has_checksum()
+    packet.can_write_in_place() && stays_in_stack(packet, leg) && !is_bridged_reply(leg)
 }
 
 #[inline(always)]
-pub fn in_place<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> i32 {
-    if !packet.write_in_place(InPlace(packet.context), &leg.to, 0) {
+pub fn in_place<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> i32 {
+    if !packet.write_in_place(InPlace(packet.context), to, 0) {
         report::count(Counter::RewriteFailed);
         return DROP;
     }

@@ -1,5 +1,6 @@
-//! Reverse-path filters, policy routing, and devices with no Ethernet header.
+//! Reverse-path filters, policy routing, slow next hops, and devices with no Ethernet header.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -14,6 +15,7 @@ use crate::support::*;
 
 matrix!(everywhere: strict_reverse_path_filter);
 matrix!(tc_and_xdp: replies_leave_by_the_card_that_requests_came_in_on, pods_behind_a_tunnel, a_client_behind_a_tunnel);
+matrix!(once: requests_that_wait_for_a_next_hop_keep_their_own_source_nat);
 
 fn strict_reverse_path_filter(lab: &Lab) -> Result<()> {
     for node in &lab.nodes {
@@ -152,6 +154,39 @@ fn relay(mut from: &File, mut to: &File, done: &AtomicBool) -> io::Result<()> {
             let length = from.read(&mut packet)?;
             to.write_all(&packet[..length])?;
         }
+    }
+    Ok(())
+}
+
+/// They all pass ingress before the first passes egress, so none but the last finds its own note.
+fn requests_that_wait_for_a_next_hop_keep_their_own_source_nat(lab: &Lab) -> Result<()> {
+    const CLIENTS: usize = 8;
+    let [node, backend, _] = &lab.nodes;
+    let service = lab.create(Service::node_port().backends(&[backend]))?;
+    let mac = backend.sh("ip -json link show eth0 | jq -r '.[0].address'")?;
+    for family in lab.families() {
+        let set_next_hop = |state: &str| {
+            node.sh(format!(
+                "ip neighbour replace {} dev eth0 {state}",
+                backend.ip[family]
+            ))
+        };
+        let request = service.on_node(node, family.udp());
+        set_next_hop("nud incomplete")?;
+        let ports = thread::scope(|scope| {
+            let clients = [(); CLIENTS].map(|()| scope.spawn(|| lab.outside.answer(request)));
+            eventually(|| {
+                let flows = node.cli(&["flows"])?;
+                ensure_eq!(flows.matches(&request.to.to_string()).count(), CLIENTS);
+                Ok(())
+            })?;
+            set_next_hop(&format!("lladdr {}", mac.trim()))?;
+            let answers = clients.into_iter().map(|client| client.join().unwrap());
+            answers
+                .map(|answer| Ok(answer?.client.port()))
+                .collect::<Result<BTreeSet<_>>>()
+        })?;
+        ensure_eq!(ports.len(), CLIENTS);
     }
     Ok(())
 }
