@@ -2,6 +2,9 @@
 
 use crate::{Address, Family, Masquerade, Timeouts, TraceFilter, V4, V6};
 
+/// The Ethernet address of the gateway, which does not exist, that stands in for on-link frontends.
+pub const STAND_IN_MAC: [u8; 6] = [0x02, 0xeb, 0x9f, 0xeb, 0x9f, 0x01];
+
 stored! {
     /// Value of `devices`, by interface index.
     pub struct Device {

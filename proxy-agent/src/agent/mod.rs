@@ -19,7 +19,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use self::driver::Driver;
 use self::engine::Engine;
 use crate::config::{Config, Source};
-use crate::datapath::{self, Datapath, Programmer};
+use crate::datapath::{self, Datapath, Programmer, on_link};
 use crate::events::{Outbox, Reporter};
 use crate::health::Health;
 use crate::http;
@@ -43,6 +43,7 @@ pub async fn run(config: &Config) -> Result<Infallible> {
     let mut registry = Registry::default();
     let programmer = Programmer::open(pin_path, &mut registry)?;
     let repairs = programmer.drift_repairs();
+    let frontend_changes = programmer.frontend_changes();
     let health = Health::new(config.sync_period);
     let reporter = Reporter::new(outbox, &mut registry);
     let engine = Engine::new(config, programmer, reporter, health.clone(), &mut registry);
@@ -65,7 +66,11 @@ pub async fn run(config: &Config) -> Result<Infallible> {
         let attach = move || datapath.attach(known.as_ref()).map(|()| datapath);
         let datapath = spawn_blocking(attach).await??;
         let _ = tell_attached.send(());
-        datapath.follow(network, config.sync_period, repairs).await
+        let period = config.sync_period;
+        tokio::select! {
+            result = datapath.follow(network, period, repairs.clone()) => result,
+            result = on_link::follow(pin_path.clone(), frontend_changes, period, repairs) => result,
+        }
     };
     tokio::select! {
         // A failure among the first two also ends the driver, with less to say.

@@ -10,7 +10,7 @@ use rtnetlink::packet_route::address::{
     AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
 };
 use rtnetlink::packet_route::link::{
-    InfoKind, InfoPortKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage,
+    InfoKind, InfoPortKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
 };
 
 use super::netlink::Netlink;
@@ -34,6 +34,7 @@ pub struct Interface {
     pub peer_namespace: Option<u32>,
     pub addresses: Vec<BoundAddress>,
     kind: Option<InfoKind>,
+    has_arp: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,6 +117,7 @@ impl Interface {
                 .filter(|_| matches!(kind, Some(InfoKind::Veth | InfoKind::Netkit))),
             addresses: Vec::new(),
             kind,
+            has_arp: !link.header.flags.contains(LinkFlags::Noarp),
         }
     }
 
@@ -134,6 +136,11 @@ impl Interface {
                     .any(|address| address.is_source && address.has_neighbours),
                 Some(_) => false,
             }
+    }
+
+    /// Whether what the node sends here meets our programs only once a neighbour has answered.
+    pub fn resolves_neighbours(&self) -> bool {
+        self.framing == Some(Framing::Ethernet) && self.has_arp
     }
 
     pub fn source(&self, family: Family) -> Option<IpAddr> {

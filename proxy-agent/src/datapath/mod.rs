@@ -7,6 +7,7 @@ mod migrate;
 mod netlink;
 mod node;
 mod object;
+pub mod on_link;
 mod options;
 mod pins;
 mod preflight;
@@ -29,6 +30,7 @@ use tracing::warn;
 pub use self::flows::{count_connections, live_flows};
 use self::hooks::Hooks;
 use self::inventory::Inventory;
+pub use self::netlink::unless_gone;
 use self::netlink::{Changes, Netlink};
 use self::node::NodeTables;
 use self::object::Object;
@@ -165,12 +167,13 @@ impl Datapath {
     }
 }
 
-/// Detaches every program and removes every pin. Fails while an agent runs.
+/// Detaches every program and removes every pin and route of ours. Fails while an agent runs.
 pub fn cleanup(pin_path: &Path) -> Result<()> {
     let pins = pin_path
         .exists()
         .then(|| Pins::claim(pin_path))
         .transpose()?;
+    on_link::remove_all()?;
     hooks::detach_all(pins.as_ref(), &mut Netlink::connect()?)?;
     pins.map_or(Ok(()), |pins| pins.remove(&object::pinned_maps()?))
 }

@@ -29,6 +29,17 @@ impl Netlink {
         })
     }
 
+    /// The kernel then applies a dump's filters, and refuses a request that has stray fields.
+    pub fn connect_strictly() -> Result<Self> {
+        let netlink = Self::connect()?;
+        netlink.socket.set_netlink_get_strict_chk(true)?;
+        Ok(netlink)
+    }
+
+    pub fn ask(&mut self, request: RouteNetlinkMessage) -> io::Result<Option<RouteNetlinkMessage>> {
+        Ok(self.exchange(request, NLM_F_ACK)?.pop())
+    }
+
     pub fn dump(&mut self, request: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
         self.exchange(request, NLM_F_DUMP)
     }
@@ -70,6 +81,21 @@ impl Netlink {
                 }
             }
         }
+    }
+}
+
+/// For a deletion, where what is gone already is no failure.
+pub fn unless_gone(result: io::Result<()>) -> io::Result<()> {
+    let gone = [libc::ENOENT, libc::ESRCH, libc::ENODEV, libc::EADDRNOTAVAIL];
+    match result {
+        Err(error)
+            if error
+                .raw_os_error()
+                .is_some_and(|code| gone.contains(&code)) =>
+        {
+            Ok(())
+        }
+        result => result,
     }
 }
 

@@ -15,8 +15,9 @@ use proxy_common::Protocol;
 use rtnetlink::packet_core::Nla;
 
 use super::frontends::Frontends;
-use super::netlink::{Netlink, netfilter_message, unless_gone};
+use super::netlink::{Netlink, netfilter_message};
 use super::nftables::attribute;
+use crate::datapath::unless_gone;
 
 const TCP_TIME_WAIT: u8 = 7;
 const TCP_CLOSE: u8 = 8;

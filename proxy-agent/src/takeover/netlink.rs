@@ -52,21 +52,6 @@ pub fn unless_absent<T: Default>(result: io::Result<T>) -> io::Result<T> {
     }
 }
 
-/// For a deletion, where what is gone already is no failure.
-pub fn unless_gone(result: io::Result<()>) -> io::Result<()> {
-    let gone = [libc::ENOENT, libc::ESRCH, libc::ENODEV, libc::EADDRNOTAVAIL];
-    match result {
-        Err(error)
-            if error
-                .raw_os_error()
-                .is_some_and(|code| gone.contains(&code)) =>
-        {
-            Ok(())
-        }
-        result => result,
-    }
-}
-
 impl Netlink {
     pub fn open(protocol: isize) -> io::Result<Self> {
         let socket = Socket::new(protocol)?;

@@ -14,7 +14,8 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessa
 use rtnetlink::packet_core::NLM_F_ACK;
 
 use super::chains::{self, Removal};
-use super::netlink::{Netlink, netfilter_message, unless_absent, unless_gone};
+use super::netlink::{Netlink, netfilter_message, unless_absent};
+use crate::datapath::unless_gone;
 
 const KUBE_PROXY_TABLE: &str = "kube-proxy";
 /// Few enough for a socket's default buffer.

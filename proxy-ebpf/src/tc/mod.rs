@@ -4,6 +4,7 @@ mod answer;
 mod fragment;
 mod relay;
 mod send;
+mod stand_in;
 
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::programs::TcContext;
@@ -19,9 +20,15 @@ use crate::{flow, report};
 const NEXT: i32 = TC_ACT_UNSPEC;
 const DROP: i32 = TC_ACT_SHOT;
 
-/// Calls `tc_serve` if the packet may be for it, with what only the attachment knows.
 #[inline(always)]
 pub fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
+    let verdict = dispatch(context, side, link_len);
+    stand_in::correct(Skb::new(context), side, link_len, verdict)
+}
+
+/// Calls `tc_serve` if the packet may be for it, with what only the attachment knows.
+#[inline(always)]
+fn dispatch(context: &TcContext, side: Side, link_len: u32) -> i32 {
     let skb = Skb::new(context);
     match (skb.mark(), side) {
         (Mark::SENT, Side::Egress) => return NEXT,
@@ -68,13 +75,27 @@ fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
 
 #[inline(always)]
 pub fn run(skb: Skb) -> i32 {
-    let (argument, mark) = (skb.argument(), skb.mark());
+    let verdict = serve_any(skb);
+    // Read again, which spares the stack.
+    let (side, link_len) = attachment(skb);
+    stand_in::correct(skb, side, link_len, verdict)
+}
+
+/// The side and the link header's length, as [`dispatch`] left them.
+#[inline(always)]
+fn attachment(skb: Skb) -> (Side, u32) {
+    let argument = skb.argument();
     let side = if argument & 1 == 0 {
         Side::Ingress
     } else {
         Side::Egress
     };
-    let link_len = argument >> 8 & 0xff;
+    (side, argument >> 8 & 0xff)
+}
+
+#[inline(always)]
+fn serve_any(skb: Skb) -> i32 {
+    let ((side, link_len), mark) = (attachment(skb), skb.mark());
     if mark & !0xff == Mark::REPLAY && !fragment::become_held(skb, mark & 0xff, link_len) {
         return DROP;
     }

@@ -223,7 +223,7 @@ pub fn deliver_locally(skb: Skb) -> i32 {
 }
 
 #[inline(always)]
-fn redirect_by_route(device: u32) -> i32 {
+pub fn redirect_by_route(device: u32) -> i32 {
     // SAFETY: with no next hop given, the helper reads no memory.
     unsafe { helpers::bpf_redirect_neigh(device, ptr::null_mut(), 0, 0) as i32 }
 }

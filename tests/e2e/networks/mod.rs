@@ -4,6 +4,7 @@ mod firewalls;
 mod fragments;
 mod icmp;
 mod neighbours;
+mod on_link;
 mod ports;
 mod routing;
 mod tc_programs;

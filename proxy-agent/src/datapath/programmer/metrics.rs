@@ -1,11 +1,13 @@
 //! The metrics of the maps that the agent writes.
 
 use std::io;
+use std::sync::Arc;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use tokio::sync::Notify;
 
 use super::PinnedMaps;
 use crate::plan::{Map, Maps};
@@ -79,6 +81,7 @@ fn can_fill(map: Map) -> bool {
 pub struct MeteredMaps {
     pub maps: PinnedMaps,
     pub metrics: Metrics,
+    pub frontend_changes: Arc<Notify>,
 }
 
 impl MeteredMaps {
@@ -90,6 +93,9 @@ impl MeteredMaps {
             }
         } else {
             self.metrics.writes.inc();
+            if let Map::Frontends(_) = map {
+                self.frontend_changes.notify_one();
+            }
         }
         result
     }

@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
 use proxy_common::{V4, V6};
+use tokio::sync::Notify;
 use tracing::warn;
 
 use self::adopter::Adopter;
@@ -51,7 +52,11 @@ impl Programmer {
     pub fn open(pin_path: &Path, registry: &mut Registry) -> Result<Self> {
         let maps = PinnedMaps::open(pin_path)?;
         let metrics = Metrics::register(registry, &maps);
-        let maps = Arc::new(MeteredMaps { maps, metrics });
+        let maps = Arc::new(MeteredMaps {
+            maps,
+            metrics,
+            frontend_changes: Arc::default(),
+        });
         let tallies = Arc::new(Tallies::open(pin_path)?);
 
         let mut held = remembered_ids::<V4>(pin_path)?;
@@ -108,6 +113,11 @@ impl Programmer {
 
     pub fn drift_repairs(&self) -> Counter {
         self.maps.metrics.drift_repairs.clone()
+    }
+
+    /// Told when a frontend has been written.
+    pub fn frontend_changes(&self) -> Arc<Notify> {
+        Arc::clone(&self.maps.frontend_changes)
     }
 
     /// Changes may be applied while the check reads. Run one check at a time.

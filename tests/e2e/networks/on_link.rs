@@ -1,0 +1,123 @@
+//! Frontends that the node takes for neighbours, and asks for on its network.
+
+use proxy_lab::address::{CLUSTER_IPS, LAN};
+
+use crate::support::*;
+
+/// With no socket hooks, so that TCP too is caught on its way out.
+fn lab_on_tc() -> Builder {
+    lab().flag("--socket-lb=off").flag("--sync-period=1s")
+}
+
+matrix!(tc_and_xdp: an_address_that_nobody_announces_is_served(lab_on_tc()));
+matrix!(once:
+    a_service_range_with_no_gateway_is_served(lab_on_tc()),
+    a_host_that_owns_the_address_keeps_its_traffic(lab_on_tc()),
+    the_routes_are_repaired_and_cleaned_up(lab_on_tc()),
+);
+
+fn external(address: Addresses) -> Service {
+    Service::cluster_ip().spec(json!({"externalIPs": [address[Family::V4], address[Family::V6]]}))
+}
+
+fn from_the_node(lab: &Lab, address: Addresses, port: u16) -> Vec<Path<'_>> {
+    let request =
+        |channel: Channel| Request::new((address[channel.family], port), channel.transport);
+    let paths = lab
+        .channels()
+        .map(|channel| (&lab.nodes[0].host, request(channel)));
+    paths.collect()
+}
+
+fn await_served(paths: &[Path], backend: &Host) -> Result<()> {
+    for &(client, request) in paths {
+        eventually(|| client.answer(request.impatient()))?;
+    }
+    all_reach(paths, &[backend])
+}
+
+fn rules_and_gateways(lab: &Lab) -> Result<String> {
+    lab.nodes[0].sh("ip -4 rule; ip -6 rule; ip neighbour show nud permanent; ip route show table all | grep onlink || true")
+}
+
+fn an_address_that_nobody_announces_is_served(lab: &Lab) -> Result<()> {
+    let (node, address) = (&lab.nodes[0], LAN.host(240));
+    node.sysctl("ipv4/conf/all/rp_filter", 1)?;
+    let paths = from_the_node(lab, address, SERVICE_PORT);
+    let mut service = external(address);
+    for backend in every_kind_of_backend(lab) {
+        lab.update(&mut service, |service| service.backends(&[backend]))?;
+        await_served(&paths, backend)?;
+        for &(client, request) in &paths {
+            eventually(|| client.answer(request.size(9000).impatient()))?;
+        }
+    }
+    lab.update(&mut service, |service| service.backends(&[]))?;
+    all_fail(&paths, Failure::Refused)
+}
+
+fn a_service_range_with_no_gateway_is_served(lab: &Lab) -> Result<()> {
+    let backend = &lab.nodes[1].pods[0];
+    let service = lab.create(Service::cluster_ip().backends(&[backend]))?;
+    lab.nodes[0]
+        .sh_per_family(|family| format!("ip route add {} dev eth0", CLUSTER_IPS.cidr(family)))?;
+    let paths = from_the_node(lab, service.cluster_ip, SERVICE_PORT);
+    await_served(&paths, backend)?;
+    lab.nodes[0].stop_proxy(Signal::KILL)?;
+    all_reach(&paths, &[backend])
+}
+
+fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
+    let [node, owner, third] = &lab.nodes;
+    let paths = from_the_node(lab, owner.ip, SERVER_PORT);
+    let connect = |family: Family| Held::open(node, owner.direct(family.tcp()));
+    let mut earlier = lab.families().map(connect).collect::<Result<Vec<_>>>()?;
+
+    let service = external(owner.ip).ports(Port::tcp_and_udp(SERVER_PORT, SERVER_PORT));
+    let mut service = lab.create(service.backends(&[&third.pods[0]]))?;
+    eventually(|| {
+        ensure_eq!(rules_and_gateways(lab)?.matches("onlink").count(), 4);
+        Ok(())
+    })?;
+    all_reach(&paths, &[&third.pods[0]])?;
+    Held::check_all(&mut earlier)?;
+
+    lab.update(&mut service, |service| service.backends(&[owner]))?;
+    all_reach(&paths, &[owner])
+}
+
+fn the_routes_are_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
+    let (node, backend, address) = (&lab.nodes[0], &lab.nodes[1].pods[0], LAN.host(240));
+    let untouched = rules_and_gateways(lab)?;
+    let service = lab.create(external(address).backends(&[backend]))?;
+    let paths = from_the_node(lab, address, SERVICE_PORT);
+    await_served(&paths, backend)?;
+
+    node.sh("ip rule delete priority 32765; ip neighbour flush dev eth0 nud permanent")?;
+    await_served(&paths, backend)?;
+    eventually(|| {
+        ensure!(
+            node.metric("ebpf_proxy_drift_repairs_total")? > 0.0,
+            "no repair is counted"
+        );
+        Ok(())
+    })?;
+
+    // Only the routes that a connection still needs outlive the Service.
+    let mut held = Held::open_all(&paths)?;
+    held.retain(|held| held.connection.request.transport == Transport::Tcp);
+    lab.delete(&service)?;
+    eventually(|| {
+        ensure_eq!(
+            rules_and_gateways(lab)?.matches("onlink").count(),
+            held.len()
+        );
+        Ok(())
+    })?;
+    Held::check_all(&mut held)?;
+
+    node.stop_proxy(Signal::TERM)?;
+    node.cli(&["cleanup"])?;
+    ensure_eq!(rules_and_gateways(lab)?, untouched);
+    Ok(())
+}
