@@ -13,11 +13,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::time::ClockId;
 use prometheus_client::metrics::counter::Counter;
 use proxy_common::{Flow, Frontend, FrontendKey, FrontendKind, Protocol, Side, Tuple, V4, V6};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tracing::warn;
 
 use self::routes::{Exit, Routes};
@@ -25,8 +26,8 @@ use super::inventory::Inventory;
 use super::netlink::{Changes, Netlink};
 use super::{StoredAddress, Table};
 
-/// A pass reads every frontend, so it is followed by a rest this many times as long.
-const REST: u32 = 20;
+/// A pass reads every frontend, so it is followed by a rest of this many times its CPU time.
+const REST: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Target {
@@ -46,8 +47,10 @@ pub async fn follow(
     let mut device_changes = Changes::subscribe()?;
     let mut settled = None;
     loop {
-        let (started, pin_path, last) = (Instant::now(), pin_path.clone(), settled.take());
-        match spawn_blocking(move || reconcile(&pin_path)).await? {
+        let (pin_path, last) = (pin_path.clone(), settled.take());
+        let (outcome, cost) =
+            spawn_blocking(move || with_cpu_time(|| reconcile(&pin_path))).await?;
+        match outcome {
             Ok((wanted, added)) => {
                 if added != 0 && last.as_ref() == Some(&wanted) {
                     warn!(added, "restored routes that someone else had changed");
@@ -57,13 +60,23 @@ pub async fn follow(
             }
             Err(error) => warn!("the node itself may not reach on-link frontends: {error:#}"),
         }
-        sleep(sync_period.min(started.elapsed() * REST)).await;
+        sleep(sync_period.min(cost * REST)).await;
         tokio::select! {
             changed = device_changes.next() => changed.context("cannot follow the node's devices")?,
             () = frontend_changes.notified() => {}
             () = sleep(sync_period) => {}
         }
     }
+}
+
+fn with_cpu_time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let now = || {
+        ClockId::CLOCK_THREAD_CPUTIME_ID
+            .now()
+            .map_or(Duration::ZERO, Duration::from)
+    };
+    let start = now();
+    (work(), now().saturating_sub(start))
 }
 
 pub fn remove_all() -> Result<()> {
