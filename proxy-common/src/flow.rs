@@ -85,7 +85,7 @@ stored! {
     pub struct Leg<A> {
         /// What the packet becomes.
         pub to: Tuple<A>,
-        /// For a reply, the way to the client. For a request in XDP, the route last found.
+        /// For a reply, the way to the client. In XDP, the route last found.
         pub next_hop: Hop,
         pub service: ServiceId,
         /// When the flow was last told of a packet here, in jiffies; zero to tell it of the next.

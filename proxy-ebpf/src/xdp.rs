@@ -70,9 +70,11 @@ fn forward<A: Ip>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> u32 {
 fn route<A: Ip>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> bool {
     let (frame, len) = (packet.context, packet.ip.len());
     leg.fits = 0;
-    if leg.role == Role::FromClient {
-        let mut route = Route::of(&leg.to, frame.device(), len);
-        if route.look_up(frame) != Reach::Ready {
+    let mut route = Route::of(&leg.to, frame.device(), len);
+    let reach = route.look_up(frame);
+    // A reply follows the routes too, unless they lead out of another device than the client's.
+    if leg.role == Role::FromClient || (reach.has_device() && route.device == leg.next_hop.device) {
+        if reach != Reach::Ready {
             return false;
         }
         leg.next_hop = Hop {

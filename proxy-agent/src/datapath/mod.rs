@@ -99,7 +99,7 @@ impl Datapath {
         sync_period: Duration,
         repairs: Counter,
     ) -> Result<Infallible> {
-        let mut changes = Changes::subscribe()?;
+        let mut changes = Changes::of_devices()?;
         if let Some(log) = self.object.take_log() {
             tokio::spawn(log);
         }

@@ -109,13 +109,22 @@ fn split(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// Tells that a device or an address has changed. The reader lists them afresh, so it does not
+/// Tells that a device, an address or a route has changed. The reader lists them afresh, so it does not
 /// matter which, nor that the kernel drops notices when they come too fast.
 pub struct Changes(AsyncFd<Socket>);
 
 impl Changes {
-    pub fn subscribe() -> Result<Self> {
-        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+    const DEVICES: i32 = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+
+    pub fn of_devices() -> Result<Self> {
+        Self::subscribe(Self::DEVICES)
+    }
+
+    pub fn of_devices_and_routes() -> Result<Self> {
+        Self::subscribe(Self::DEVICES | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE)
+    }
+
+    fn subscribe(groups: i32) -> Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket
             .bind(&SocketAddr::new(0, groups as u32))

@@ -90,7 +90,7 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
     if request {
         flow.client = packet.way_back();
     } else {
-        leg.next_hop = flow.client;
+        (leg.fits, leg.next_hop) = (0, flow.client);
     }
     let distance = packet
         .sequence

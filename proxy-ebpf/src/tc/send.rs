@@ -162,7 +162,6 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool
         return true;
     }
     // A reply leaves by the device that its request came in on, if that still leads to the client.
-    route.device = leg.next_hop.device;
     let Some(mtu) = device_mtu(context, leg.next_hop.device) else {
         way.obstacle = Counter::NoRoute;
         return leg.path == Path::Stack;
@@ -172,9 +171,20 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>, way: &mut Way) -> bool
         return leg.path == Path::Stack;
     }
     if leg.next_hop.has_macs() {
-        way.exit = Exit::Direct;
-    } else if route.look_up_through_device(context).has_device() {
-        way.exit = Exit::Routed;
+        // Whoever brought the request need not take the reply, as a balancer with direct return.
+        let is_routed_there = leg.path == Path::Express
+            && route.look_up(context).has_device()
+            && route.device == leg.next_hop.device;
+        way.exit = if is_routed_there {
+            Exit::Routed
+        } else {
+            Exit::Direct
+        };
+    } else {
+        route.device = leg.next_hop.device;
+        if route.look_up_through_device(context).has_device() {
+            way.exit = Exit::Routed;
+        }
     }
     true
 }

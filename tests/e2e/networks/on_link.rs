@@ -6,14 +6,14 @@ use crate::support::*;
 
 /// With no socket hooks, so that TCP too is caught on its way out.
 fn lab_on_tc() -> Builder {
-    lab().flag("--socket-lb=off").flag("--sync-period=1s")
+    lab().flag("--socket-lb=off")
 }
 
 matrix!(tc_and_xdp: an_address_that_nobody_announces_is_served(lab_on_tc()));
 matrix!(once:
     a_service_range_with_no_gateway_is_served(lab_on_tc()),
     a_host_that_owns_the_address_keeps_its_traffic(lab_on_tc()),
-    the_routes_are_repaired_and_cleaned_up(lab_on_tc()),
+    the_routes_are_repaired_and_cleaned_up(lab_on_tc().flag("--sync-period=1s")),
 );
 
 fn external(address: Addresses) -> Service {

@@ -14,7 +14,7 @@ use super::{everyone_is_served, second_network};
 use crate::support::*;
 
 matrix!(everywhere: strict_reverse_path_filter);
-matrix!(tc_and_xdp: replies_leave_by_the_card_that_requests_came_in_on, pods_behind_a_tunnel, a_client_behind_a_tunnel);
+matrix!(tc_and_xdp: replies_leave_by_the_card_that_requests_came_in_on, replies_pass_by_a_balancer_with_direct_return, pods_behind_a_tunnel, a_client_behind_a_tunnel);
 matrix!(once: requests_that_wait_for_a_next_hop_keep_their_own_source_nat);
 
 fn strict_reverse_path_filter(lab: &Lab) -> Result<()> {
@@ -187,6 +187,35 @@ fn requests_that_wait_for_a_next_hop_keep_their_own_source_nat(lab: &Lab) -> Res
                 .collect::<Result<BTreeSet<_>>>()
         })?;
         ensure_eq!(ports.len(), CLIENTS);
+    }
+    Ok(())
+}
+
+/// The third node plays a balancer that forwards requests unchanged, and nothing else.
+fn replies_pass_by_a_balancer_with_direct_return(lab: &Lab) -> Result<()> {
+    let [node, there, balancer] = &lab.nodes;
+    let service = lab.create(Service::load_balancer().backends(&[&there.pods[0]]))?;
+    balancer.nft(format!(
+        "table inet balancer {{
+            chain through {{ type filter hook forward priority 0; ip daddr {} drop; ip6 daddr {} drop; }}
+            chain out {{ type filter hook output priority 0; icmp type redirect drop; icmpv6 type nd-redirect drop; }}
+        }}",
+        lab.outside.ip[Family::V4],
+        lab.outside.ip[Family::V6]
+    ))?;
+    for family in lab.families() {
+        let address = service.on_balancer(family.udp()).to.ip();
+        balancer.sh(format!(
+            "ip route replace {address} via {}",
+            node.ip[family]
+        ))?;
+        lab.outside.sh(format!(
+            "ip route replace {address} via {}",
+            balancer.ip[family]
+        ))?;
+    }
+    for channel in lab.channels() {
+        Held::open(&lab.outside, service.on_balancer(channel))?.check()?;
     }
     Ok(())
 }

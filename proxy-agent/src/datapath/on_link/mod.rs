@@ -37,14 +37,14 @@ struct Target {
 
 type Wanted = HashMap<Target, Exit>;
 
-/// Follows the frontends and the devices, and at each `sync_period` the node's routes.
+/// Follows the frontends and the node's routes, and at each `sync_period` repairs what others change.
 pub async fn follow(
     pin_path: PathBuf,
     frontend_changes: Arc<Notify>,
     sync_period: Duration,
     repairs: Counter,
 ) -> Result<Infallible> {
-    let mut device_changes = Changes::subscribe()?;
+    let mut node_changes = Changes::of_devices_and_routes()?;
     let mut settled = None;
     loop {
         let (pin_path, last) = (pin_path.clone(), settled.take());
@@ -62,7 +62,7 @@ pub async fn follow(
         }
         sleep(sync_period.min(cost * REST)).await;
         tokio::select! {
-            changed = device_changes.next() => changed.context("cannot follow the node's devices")?,
+            changed = node_changes.next() => changed.context("cannot follow the node's routes")?,
             () = frontend_changes.notified() => {}
             () = sleep(sync_period) => {}
         }
