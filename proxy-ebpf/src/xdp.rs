@@ -49,7 +49,7 @@ fn forward<A: Ip>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> u32 {
         || packet.checksum_looks_unfinished();
     let is_routed = packet.ip.len() <= leg.fits.into()
         && kernel::jiffies().wrapping_sub(leg.routed) < kernel::PACE.load().route;
-    if needs_tc || !(is_routed || route(packet, leg)) {
+    if needs_tc || !(is_routed || route(frame, packet.ip.len(), leg)) {
         return XDP_PASS;
     }
     if !packet.write_in_place(frame, &leg.to, 1) || frame.write(0, &leg.next_hop.macs).is_none() {
@@ -65,10 +65,9 @@ fn forward<A: Ip>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> u32 {
     }
 }
 
-/// Finds whether XDP can send this packet, and notes the way in its leg for those that follow.
+/// Finds whether XDP can send a packet of `len` bytes, and notes the way in its leg for those that follow.
 #[inline(never)]
-fn route<A: Ip>(packet: &Packet<Frame, A>, leg: &mut Leg<A>) -> bool {
-    let (frame, len) = (packet.context, packet.ip.len());
+fn route<A: Ip>(frame: Frame, len: u32, leg: &mut Leg<A>) -> bool {
     leg.fits = 0;
     let mut route = Route::of(&leg.to, frame.device(), len);
     let reach = route.look_up(frame);
