@@ -4,7 +4,7 @@ mod firewalls;
 mod fragments;
 mod icmp;
 mod neighbours;
-mod on_link;
+pub mod on_link;
 mod ports;
 mod routing;
 mod tc_programs;

@@ -5,7 +5,7 @@ use proxy_lab::address::{CLUSTER_IPS, LAN};
 use crate::support::*;
 
 /// With no socket hooks, so that TCP too is caught on its way out.
-fn lab_on_tc() -> Builder {
+pub fn lab_on_tc() -> Builder {
     lab().flag("--socket-lb=off")
 }
 
@@ -67,7 +67,7 @@ fn a_service_range_with_no_gateway_is_served(lab: &Lab) -> Result<()> {
     all_reach(&paths, &[backend])
 }
 
-fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
+pub fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
     let [node, owner, third] = &lab.nodes;
     let paths = from_the_node(lab, owner.ip, SERVER_PORT);
     let connect = |family: Family| Held::open(node, owner.direct(family.tcp()));

@@ -7,6 +7,7 @@ use crate::support::*;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::only_in_the_guest;
+use crate::networks::on_link;
 use crate::takeover;
 
 const SCTP_TARGET: u16 = 9000;
@@ -59,6 +60,13 @@ fn programs_outlive_the_agent_and_go_at_cleanup() -> Result<()> {
         }
         Ok(())
     })
+}
+
+#[test]
+#[ignore = "runs under `cargo xtask test --vm`"]
+fn an_on_link_frontend_takes_only_new_connections() -> Result<()> {
+    only_in_the_guest()?;
+    on_link::lab_on_tc().run(on_link::a_host_that_owns_the_address_keeps_its_traffic)
 }
 
 fn sctp_socket(host: &Host, address: SocketAddr) -> Result<Socket> {
