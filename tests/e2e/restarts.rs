@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::support::traffic::without_loss;
 use crate::support::*;
@@ -14,6 +14,7 @@ matrix!(tc_and_xdp: a_kill_during_the_start_loses_nothing, flows_survive_a_resiz
 matrix!(once:
     a_resize_leaves_each_leg_counted_once,
     changes_made_meanwhile_are_applied,
+    a_backend_made_meanwhile_gets_no_connection_before_its_programs,
     a_start_during_an_api_outage_loses_nothing(cluster()),
     nothing_is_removed_before_every_first_list_is_complete(cluster()),
     a_second_agent_is_refused,
@@ -43,7 +44,7 @@ fn a_kill_during_the_start_loses_nothing(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let mut service = busy_service(lab)?;
     without_loss(&paths(lab, &service), || {
-        let begun = std::time::Instant::now();
+        let begun = Instant::now();
         restart(lab, Signal::KILL, &[])?;
         let whole_start = begun.elapsed();
         // Spread over a start, more thickly at its end, where it has a resize and a change to make.
@@ -152,6 +153,34 @@ fn changes_made_meanwhile_are_applied(lab: &Lab) -> Result<()> {
     lab.channels().try_for_each(|channel| {
         node.pods[0].fails(deleted.on_cluster_ip(channel), Failure::Unreachable)
     })
+}
+
+fn a_backend_made_meanwhile_gets_no_connection_before_its_programs(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let mut service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
+    node.stop_proxy(Signal::KILL)?;
+    // Devices get their programs in order, so these hold the pod's up.
+    node.sh("for n in $(seq 100); do ip link add near$n type veth peer name far$n; done")?;
+    let pod = node.add_pod()?;
+    for channel in lab.channels() {
+        eventually(|| node.answer(pod.direct(channel).impatient()))?;
+    }
+    lab.update(&mut service, |service| service.backends(&[&pod]))?;
+
+    node.start_proxy(&[])?;
+    let request = service.on_node(node, Family::V4.tcp());
+    let deadline = Instant::now() + PATIENCE;
+    let mut first = loop {
+        let held = Held::open(&lab.outside, request)?;
+        if held.first.backend == pod.name {
+            break held;
+        }
+        ensure!(Instant::now() < deadline, "{pod} gets no connection");
+        thread::sleep(Duration::from_millis(2));
+    };
+    node.await_proxy()?;
+    lab.settle()?;
+    first.check()
 }
 
 fn await_servers(node: &Node) -> Result<()> {

@@ -43,8 +43,9 @@ impl Driver {
                 Some(inquiry) = self.inquiries.recv() => drop(inquiry),
             }
         }
-        self.sync();
+        // A flow needs our programs at both of its ends, so every device has them first.
         attached.await.context("the programs were not attached")?;
+        self.sync();
         self.engine.health.applied();
         tracing::info!("serving");
         memory::release();
