@@ -68,7 +68,8 @@ spec:
             appArmorProfile: {type: Unconfined}
             seLinuxOptions: {type: spc_t}
           resources:
-            requests: {cpu: 50m, memory: 64Mi}
+            # The kernel charges the maps to the pod that made them.
+            requests: {cpu: 50m, memory: 200Mi}
           # /livez passes after the first sync, which an outage of the API server can hold up.
           startupProbe:
             httpGet: {path: /livez, port: 10256}

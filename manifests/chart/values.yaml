@@ -18,7 +18,8 @@ healthPort: 10256
 maxUnavailable: 10%
 nodeSelector: {}
 podAnnotations: {}
+# The kernel charges the maps to the pod that made them.
 resources:
-  requests: {cpu: 50m, memory: 64Mi}
+  requests: {cpu: 50m, memory: 200Mi}
 tolerations:
   - operator: Exists
