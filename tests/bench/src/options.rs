@@ -55,7 +55,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "publish")]
     cpu_clock: bool,
 
-    /// How long a proxy may take to start, or to apply a change [default: 120; large: 90; quick: 30]
+    /// How long a proxy may take to start, or to apply a change [default: 300; large: 90; quick: 30]
     #[arg(long, value_parser = seconds, value_name = "SECONDS")]
     timeout: Option<Duration>,
 
@@ -130,7 +130,8 @@ impl Options {
     }
 
     pub fn timeout(&self) -> Duration {
-        self.timeout_or(120)
+        // iptables mode takes about two minutes to start at 10,000 Services, and the targets need it.
+        self.timeout_or(300)
     }
 
     pub fn timeout_or(&self, seconds: u64) -> Duration {
