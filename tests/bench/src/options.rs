@@ -130,7 +130,7 @@ impl Options {
     }
 
     pub fn timeout(&self) -> Duration {
-        // iptables mode takes about two minutes to start at 10,000 Services, and the targets need it.
+        // iptables mode takes minutes to start at 10,000 Services, and the targets need it.
         self.timeout_or(300)
     }
 
