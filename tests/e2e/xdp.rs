@@ -11,6 +11,9 @@ matrix!(once:
 );
 
 const EXCHANGES: u32 = 50;
+/// XDP leaves a packet to TC if its checksum looks unfinished, as one in 65,535 does by chance.
+/// More than this many in one count come less than once in 10^12 counts.
+const LEFT_TO_TC: u32 = 3;
 
 /// The packets that XDP, TC ingress and TC egress each count for [`EXCHANGES`] requests and answers.
 fn count_packets(lab: &Lab, backend: &Host, channel: Channel) -> Result<[u32; 3]> {
@@ -35,7 +38,7 @@ fn ensure_in_xdp(lab: &Lab, backend: &Host) -> Result<()> {
     for channel in lab.channels() {
         let [xdp, ingress, egress] = count_packets(lab, backend, channel)?;
         ensure!(
-            xdp >= 2 * EXCHANGES && ingress + egress == 0,
+            xdp + ingress >= 2 * EXCHANGES && ingress <= LEFT_TO_TC && egress == 0,
             "{channel:?} to {backend}: XDP {xdp}, TC {ingress} and {egress}"
         );
     }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use proxy_agent::datapath::XdpMode;
 use proxy_common::{Counter, Family, Protocol};
 
 use crate::kernel::{Hook, Verdict};
@@ -136,6 +137,25 @@ fn xdp_forwards_both_directions_of_what_only_passes_through() {
             assert_eq!(sent_by, rig.has_xdp.then_some(Hook::Xdp));
         }
     });
+}
+
+/// XDP cannot tell that one from a checksum which is left for the card to finish.
+#[test]
+fn xdp_leaves_one_of_all_checksums_to_tc() {
+    let rig = &Rig::new(|options| options.xdp = XdpMode::Native);
+    rig.serve(&Service::of([REMOTE_POD]));
+    for family in Family::ALL {
+        let [_, (client, frontend)] = ways(family, 40000);
+        let connection = rig.connect(client, frontend);
+        let segment = connection.request.then(ACK, 1);
+        let left_to_tc: Vec<_> = (1..=u16::MAX)
+            .map(|payload| segment.carrying(payload.to_be_bytes()))
+            .filter(|packet| rig.carry(&packet.bytes()).unwrap().sent_by != Some(Hook::Xdp))
+            .collect();
+        assert_eq!(left_to_tc.len(), 1, "{family:?}");
+        let (backend, node) = connection.reply.ends();
+        assert_eq!(rig.forward(&left_to_tc[0]).ends(), (node, backend));
+    }
 }
 
 #[test]
