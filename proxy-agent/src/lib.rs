@@ -14,6 +14,7 @@ mod interfaces;
 pub mod logging;
 pub mod metrics;
 pub mod model;
+mod netlink;
 pub mod plan;
 pub mod source;
 pub mod takeover;

@@ -20,14 +20,7 @@ pub struct Fingerprint {
 impl Fingerprint {
     #[inline(always)]
     pub fn of<A: Address>(key: &Tuple<A>) -> Self {
-        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-        let last = |address: &A| u32::from_be(address.word(A::WORDS - 1));
-        let addresses = last(&key.source) ^ last(&key.destination).rotate_left(16);
-        let ports = u32::from(key.source_port) << 16 | u32::from(key.destination_port);
-        let folded = u64::from(addresses) << 32 | u64::from(ports.wrapping_add(key.side as u32));
-        // One round would leave runs of addresses and ports in clusters.
-        let mixed = folded.wrapping_mul(GOLDEN_RATIO);
-        let hash = ((mixed ^ mixed >> u32::BITS).wrapping_mul(GOLDEN_RATIO) >> u32::BITS) as u32;
+        let hash = hash(key);
         Self {
             bucket: hash >> (u32::BITS - LEG_BUCKETS.ilog2()),
             share: hash >> 8 << COUNT_BITS | 1,
@@ -39,6 +32,18 @@ impl Fingerprint {
     pub fn may_be_in(self, word: u32) -> bool {
         word == self.share || legs_in(word) > 1
     }
+}
+
+#[inline(always)]
+pub(crate) fn hash<A: Address>(key: &Tuple<A>) -> u32 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let last = |address: &A| u32::from_be(address.word(A::WORDS - 1));
+    let addresses = last(&key.source) ^ last(&key.destination).rotate_left(16);
+    let ports = u32::from(key.source_port) << 16 | u32::from(key.destination_port);
+    let folded = u64::from(addresses) << 32 | u64::from(ports.wrapping_add(key.side as u32));
+    // One round would leave runs of addresses and ports in clusters.
+    let mixed = folded.wrapping_mul(GOLDEN_RATIO);
+    ((mixed ^ mixed >> u32::BITS).wrapping_mul(GOLDEN_RATIO) >> u32::BITS) as u32
 }
 
 #[inline(always)]

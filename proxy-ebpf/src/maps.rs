@@ -142,6 +142,10 @@ pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 #[btf_map(name = "leg_counts")]
 pub static LEG_COUNTS: Array<[u32; 2], { LEG_BUCKETS as usize / 2 }> = Array::new();
 
+/// What the agent has found in conntrack, by [`Reservation`].
+#[btf_map(name = "reservations")]
+pub static RESERVATIONS: Array<ReservationPage, { RESERVATION_PAGES as usize }> = Array::new();
+
 #[btf_map(name = "maglev")]
 pub static MAGLEV: Table<SlotKey, MaglevChunk> = Table::new();
 

@@ -3,6 +3,7 @@
 use std::os::unix::fs::symlink;
 use std::{env, fs};
 
+use crate::networks::masqueraded::{ensure_ports_kept, hold_ports};
 use crate::support::traffic::without_loss;
 use crate::support::*;
 
@@ -124,6 +125,20 @@ fn from_nftables() -> Result<()> {
     cluster()
         .proxies(0)
         .run(|lab| takes_over(lab, "nftables", "nft"))
+}
+
+#[test]
+fn new_connections_keep_off_the_ports_of_inherited_ones() -> Result<()> {
+    cluster().proxies(0).run(|lab| {
+        let [node, node2, _] = &lab.nodes;
+        let service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
+        let mut kube_proxy = start_kube_proxy(lab, "nftables", "nft", &service)?;
+        let inherited = hold_ports(lab, &lab.outside, |channel| service.on_node(node, channel))?;
+        kube_proxy.signal(Signal::TERM)?;
+        kube_proxy.wait()?;
+        start(lab, TAKE_OVER)?;
+        ensure_ports_kept(lab, &service, inherited)
+    })
 }
 
 #[test]

@@ -34,7 +34,7 @@ pub struct Driver {
 
 impl Driver {
     /// Returns when the source has ended.
-    pub async fn run(mut self, attached: oneshot::Receiver<()>) -> Result<()> {
+    pub async fn run(mut self, datapath_ready: oneshot::Receiver<()>) -> Result<()> {
         let mut refused_flows = None;
         self.check_flows(&mut refused_flows);
         while !self.engine.is_listed() {
@@ -43,8 +43,10 @@ impl Driver {
                 Some(inquiry) = self.inquiries.recv() => drop(inquiry),
             }
         }
-        // A flow needs our programs at both of its ends, so every device has them first.
-        attached.await.context("the programs were not attached")?;
+        // A flow needs our programs at both of its ends, and a port that conntrack does not hold.
+        datapath_ready
+            .await
+            .context("the programs were not attached")?;
         self.sync();
         self.engine.health.applied();
         tracing::info!("serving");

@@ -19,6 +19,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use self::driver::Driver;
 use self::engine::Engine;
 use crate::config::{Config, Source};
+use crate::conntrack::reservations;
 use crate::datapath::{self, Datapath, Programmer, on_link};
 use crate::events::{Outbox, Reporter};
 use crate::health::Health;
@@ -49,7 +50,7 @@ pub async fn run(config: &Config) -> Result<Infallible> {
     let engine = Engine::new(config, programmer, reporter, health.clone(), &mut registry);
     let mut network = engine.network();
     let (inquirer, inquiries) = mpsc::channel(1);
-    let (tell_attached, attached) = oneshot::channel();
+    let (tell_ready, datapath_ready) = oneshot::channel();
     let driver = Driver {
         engine,
         updates,
@@ -58,16 +59,18 @@ pub async fn run(config: &Config) -> Result<Infallible> {
         node_name: config.node_name.clone(),
         sync_period: config.sync_period,
     };
-    let driver = spawn_driver(driver, attached)?;
+    let driver = spawn_driver(driver, datapath_ready)?;
 
     let devices = async {
         let _ = tokio::time::timeout(NODE_WAIT, network.changed()).await;
         let known = network.borrow_and_update().clone();
         let attach = move || datapath.attach(known.as_ref()).map(|()| datapath);
         let datapath = spawn_blocking(attach).await??;
-        let _ = tell_attached.send(());
         let period = config.sync_period;
+        // Conntrack is read once the programs see every new SYN, so that no connection is missed.
+        let ready = || _ = tell_ready.send(());
         tokio::select! {
+            result = reservations::follow(pin_path.clone(), period, ready) => result,
             result = datapath.follow(network, period, repairs.clone()) => result,
             result = on_link::follow(pin_path.clone(), frontend_changes, period, repairs) => result,
         }
@@ -112,7 +115,7 @@ async fn open_source(
 /// On a thread of its own, so that a long sync delays no watch, probe or signal.
 fn spawn_driver(
     driver: Driver,
-    attached: oneshot::Receiver<()>,
+    datapath_ready: oneshot::Receiver<()>,
 ) -> Result<oneshot::Receiver<Result<()>>> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
@@ -120,7 +123,7 @@ fn spawn_driver(
     let (tell_result, result) = oneshot::channel();
     std::thread::Builder::new()
         .name("update".to_owned())
-        .spawn(move || tell_result.send(runtime.block_on(driver.run(attached))))
+        .spawn(move || tell_result.send(runtime.block_on(driver.run(datapath_ready))))
         .context("cannot start a thread")?;
     Ok(result)
 }

@@ -6,7 +6,7 @@ use netlink_packet_netfilter::NetfilterProtoFamily::IPv4;
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterSubsystem};
 use rtnetlink::packet_core::{DefaultNla, NLA_F_NET_BYTEORDER};
 
-use super::netlink::{Netlink, netfilter_message, unless_absent, value_of};
+use crate::netlink::{Netlink, netfilter_message, unless_absent, value_of};
 
 const DESTROY: u8 = 3;
 const LIST: u8 = 7;

@@ -15,10 +15,10 @@ use rtnetlink::packet_route::link::LinkMessage;
 use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 use super::frontends::Frontends;
-use super::netlink::{Generic, Netlink, value_of};
 use super::{bypass, proc_net, sockets};
 use crate::datapath::unless_gone;
 use crate::interfaces;
+use crate::netlink::{Generic, Netlink, value_of};
 
 pub const DEVICE: &str = "kube-ipvs0";
 

@@ -8,7 +8,6 @@ mod ipset;
 mod ipvs;
 mod keeper;
 mod legacy;
-mod netlink;
 mod nftables;
 mod proc_net;
 mod running;

@@ -14,23 +14,12 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessa
 use rtnetlink::packet_core::NLM_F_ACK;
 
 use super::chains::{self, Removal};
-use super::netlink::{Netlink, netfilter_message, unless_absent};
 use crate::datapath::unless_gone;
+use crate::netlink::{Netlink, attribute, netfilter_message, unless_absent};
 
 const KUBE_PROXY_TABLE: &str = "kube-proxy";
 /// Few enough for a socket's default buffer.
 pub const MESSAGES_PER_BATCH: usize = 1000;
-
-/// Finds the first `$variant` in a list of netlink attributes.
-macro_rules! attribute {
-    ($attributes:expr, $variant:path) => {
-        $attributes.iter().find_map(|attribute| match attribute {
-            $variant(value) => Some(value),
-            _ => None,
-        })
-    };
-}
-pub(super) use attribute;
 
 /// Descriptions of what kube-proxy has left.
 pub fn leftovers() -> io::Result<Vec<String>> {

@@ -4,6 +4,7 @@
 mod kernel;
 mod network;
 mod packet;
+mod reservations;
 mod rig;
 mod service;
 

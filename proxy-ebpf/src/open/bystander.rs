@@ -11,21 +11,21 @@ use crate::{flow, kernel};
 #[inline(never)]
 pub fn collides<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
     let (routed, reply) = (packet.is_routed(), reply_key(packet));
-    let Some(leg) = flow::find_rare_leg(&reply) else {
-        if routed {
-            expect(&reply);
-        }
-        return false;
-    };
-    let collides = if routed {
-        // On a bridge's flow this is the flow's own request.
-        leg.role == Role::FromBackend && !leg.same_bridge
-    } else {
-        leg.role == Role::ToClient
-            && leg.path == Path::Stack
-            && leg.next_hop.device == packet.context.device()
-    };
-    collides && !end_if_over(&leg.flow)
+    let collides = flow::find_rare_leg(&reply).is_some_and(|leg| {
+        let takes_its_replies = if routed {
+            // On a bridge's flow this is the flow's own request.
+            leg.role == Role::FromBackend && !leg.same_bridge
+        } else {
+            leg.role == Role::ToClient
+                && leg.path == Path::Stack
+                && leg.next_hop.device == packet.context.device()
+        };
+        takes_its_replies && !end_if_over(&leg.flow)
+    });
+    if routed && !collides {
+        expect(&reply);
+    }
+    collides
 }
 
 /// False if [`collides`] would certainly neither find nor remember anything. It makes no call.

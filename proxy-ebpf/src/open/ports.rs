@@ -4,12 +4,14 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 use core::ops::RangeInclusive;
 
-use proxy_common::{Counter, NO_NAMESPACE, Path, Role, Settings, Side, Tuple, seconds_to_ticks};
+use proxy_common::{
+    Counter, NO_NAMESPACE, Path, Reservation, Role, Settings, Side, Tuple, seconds_to_ticks,
+};
 
 use super::Draft;
 use crate::flow::{self, Admission};
 use crate::kernel::{self, OWN_NAMESPACE, Socket};
-use crate::maps::Lookup;
+use crate::maps::{Lookup, RESERVATIONS};
 use crate::packet::{Context, Ip, Packet};
 use crate::report;
 
@@ -151,12 +153,24 @@ impl<A: Ip> Draft<A> {
                     && self.flow.path == Path::Stack
                     && kernel::find_socket(context, reply, namespace.into()) == Socket::Connected);
         }
+        if is_in_conntrack(reply) {
+            return true;
+        }
         match kernel::find_socket(context, reply, OWN_NAMESPACE) {
             Socket::Connected => true,
             Socket::Listening if !own_port => true,
             _ => attempt < DESPERATE_TRIES && A::expected().holds(reply),
         }
     }
+}
+
+/// As of the agent's last look. The connections since then are in `expected_v*`.
+#[inline(never)]
+fn is_in_conntrack<A: Ip>(reply: &Tuple<A>) -> bool {
+    let reservation = Reservation::of(reply);
+    RESERVATIONS
+        .find(&reservation.page)
+        .is_some_and(|page| reservation.is_in(page))
 }
 
 /// A privileged port stays one, as with netfilter: NFS servers insist on it.

@@ -3,6 +3,7 @@
 mod firewalls;
 mod fragments;
 mod icmp;
+pub mod masqueraded;
 mod neighbours;
 pub mod on_link;
 mod ports;

@@ -1,4 +1,4 @@
-//! The conntrack sysctls. Our flows do not use conntrack, but the CNI expects what kube-proxy set.
+//! The conntrack sysctls, which the CNI expects as kube-proxy set them.
 
 use std::fs;
 use std::path::{Path, PathBuf};

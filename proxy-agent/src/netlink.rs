@@ -15,6 +15,17 @@ use rtnetlink::sys::{Socket, SocketAddr, protocols};
 /// The kernel sends at most this much of a dump at a time.
 const DATAGRAM_BYTES: usize = 64 * 1024;
 
+/// Finds the first `$variant` in a list of netlink attributes.
+macro_rules! attribute {
+    ($attributes:expr, $variant:path) => {
+        $attributes.iter().find_map(|attribute| match attribute {
+            $variant(value) => Some(value),
+            _ => None,
+        })
+    };
+}
+pub(crate) use attribute;
+
 pub trait Message: NetlinkSerializable + NetlinkDeserializable {}
 
 impl<M: NetlinkSerializable + NetlinkDeserializable> Message for M {}

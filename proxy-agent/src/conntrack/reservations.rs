@@ -1,0 +1,83 @@
+//! Keeping our source NAT off the tuples that netfilter's NAT has given to open connections.
+//!
+//! No socket shows those, and the programs cannot ask conntrack. They remember the latest SYNs that
+//! leave the node; the older connections, kube-proxy's among them, they learn of from here.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use netlink_packet_netfilter::conntrack::Status;
+use proxy_common::{
+    Address, RESERVATION_PAGE_BYTES, RESERVATION_PAGES, Reservation, ReservationPage, Tuple, V4, V6,
+};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+use tracing::{debug, warn};
+
+use super::entries::{self, Direction};
+use crate::datapath::Table;
+
+const EMPTY: ReservationPage = [0; RESERVATION_PAGE_BYTES];
+
+/// Calls `ready` after the first reading, and reads again at each `period`.
+pub async fn follow(
+    pin_path: PathBuf,
+    period: Duration,
+    ready: impl FnOnce(),
+) -> Result<Infallible> {
+    let (mut ready, mut is_failing) = (Some(ready), false);
+    loop {
+        let pin_path = pin_path.clone();
+        let outcome = spawn_blocking(move || refresh(&pin_path)).await?;
+        match &outcome {
+            Ok(()) => debug!("reserved the ports that netfilter's NAT holds"),
+            Err(_) if is_failing => {}
+            Err(error) => {
+                warn!("source NAT may take the port of a masqueraded connection: {error:#}")
+            }
+        }
+        is_failing = outcome.is_err();
+        if let Some(ready) = ready.take() {
+            ready();
+        }
+        sleep(period).await;
+    }
+}
+
+/// A connection that stays open has its bit in the old page and in the new, so it is never bare.
+pub fn refresh(pin_path: &Path) -> Result<()> {
+    let wanted = read_conntrack().context("cannot read conntrack")?;
+    let table = Table::<u32, ReservationPage>::open(pin_path, "reservations")?;
+    (0..RESERVATION_PAGES)
+        .try_for_each(|index| table.put(&index, wanted.get(&index).map_or(&EMPTY, |page| page)))
+        .context("cannot update the map reservations")
+}
+
+/// The pages that are not empty.
+fn read_conntrack() -> io::Result<BTreeMap<u32, Box<ReservationPage>>> {
+    let mut pages = BTreeMap::new();
+    // Under destination NAT the node's own socket has another tuple than its replies.
+    for status in [Status::SrcNat, Status::DstNat] {
+        entries::each_with(status, |entry| {
+            if let Some(reply) = entry.reply().filter(|_| !entry.is_closed())
+                && let Some(held) = reservation::<V4>(&reply).or(reservation::<V6>(&reply))
+            {
+                held.add_to(pages.entry(held.page).or_insert_with(|| Box::new(EMPTY)));
+            }
+        })?;
+    }
+    Ok(pages)
+}
+
+fn reservation<A: Address>(reply: &Direction) -> Option<Reservation> {
+    let (from, to) = (reply.source, reply.destination);
+    Some(Reservation::of(&Tuple {
+        source: A::from_ip(from.ip())?,
+        source_port: from.port(),
+        ..Tuple::towards(A::from_ip(to.ip())?, to.port(), reply.protocol)
+    }))
+}
