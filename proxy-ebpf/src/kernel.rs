@@ -5,7 +5,7 @@ use core::intrinsics::{self, AtomicOrdering::SeqCst};
 use core::ops::ControlFlow;
 use core::ptr;
 
-use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_CLOSE, BPF_TCP_LISTEN};
+use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_CLOSE, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT};
 use aya_ebpf::{Global, helpers};
 use proxy_common::{Address, Pace, Protocol, Tuple, ticks};
 
@@ -97,6 +97,8 @@ pub enum Socket {
     /// A TCP listener, or a UDP socket that is not connected.
     Listening,
     Connected,
+    /// What a closed connection leaves. A new one may open on its tuple.
+    TimeWait,
 }
 
 pub const OWN_NAMESPACE: u64 = BPF_F_CURRENT_NETNS as u64;
@@ -143,9 +145,9 @@ fn look_up_socket<A: Address, const TCP: bool>(
         helpers::bpf_sk_release(socket.cast());
         state
     };
-    if state == BPF_TCP_LISTEN || state == BPF_TCP_CLOSE {
-        Socket::Listening
-    } else {
-        Socket::Connected
+    match state {
+        BPF_TCP_LISTEN | BPF_TCP_CLOSE => Socket::Listening,
+        BPF_TCP_TIME_WAIT => Socket::TimeWait,
+        _ => Socket::Connected,
     }
 }

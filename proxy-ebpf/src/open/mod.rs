@@ -31,11 +31,15 @@ struct Draft<A> {
     pick: Pick<A>,
     search: ports::Search<A>,
     device: Device,
+    /// Where the backend's sockets are, if that is on this node and known.
+    backend_namespace: u64,
     rule: Rule,
     source_nat: bool,
     /// The backend may see the client's own port.
     keeps_port: bool,
     counted: bool,
+    /// The packet goes from one port of a bridge to another, and is not routed.
+    is_bridged: bool,
     /// Why there is no flow, if that is the outcome.
     failure: Counter,
 }
@@ -123,7 +127,9 @@ pub fn open_new<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
         return Opening::NotOurs;
     }
     let mut opening = match frontend {
-        Some(frontend) if !settings.draining => draft.choose_backend(packet, frontend, settings),
+        Some(frontend) if !settings.draining && !draft.is_bridged => {
+            draft.choose_backend(packet, frontend, settings)
+        }
         Some(_) => Opening::NotOurs,
         None => Opening::Opened,
     };
@@ -149,7 +155,7 @@ fn copy_headers<A: Ip>(from: &Headers<A>, to: &mut Headers<A>) {
 }
 
 impl<A: Ip> Draft<A> {
-    /// Starts with a flow that changes nothing. Fails if the stack would not take the packet.
+    /// Starts with a flow that changes nothing. Fails if the node would not pass the packet on.
     #[inline(never)]
     fn begin<C: Context>(&mut self, packet: &Packet<C, A>) -> bool {
         let (tuple, flow) = (&packet.tuple, &mut self.flow);
@@ -165,7 +171,8 @@ impl<A: Ip> Draft<A> {
         };
         (flow.same_bridge, flow._pad) = (false, [0; 6]);
         (self.rule, self.source_nat, self.counted) = (Rule::ClusterPolicy, false, false);
-        self.keeps_port = true;
+        (self.keeps_port, self.is_bridged) = (true, false);
+        self.backend_namespace = NO_NAMESPACE.into();
 
         let Some(device) = DEVICES.find(&flow.client.device) else {
             return false;
@@ -180,7 +187,8 @@ impl<A: Ip> Draft<A> {
         let for_us = packet.is_routed()
             || packet.context.is_for_host()
             || mac(flow.client.macs.source) == mac(self.device.mac);
-        for_us
+        self.is_bridged = !for_us;
+        (for_us || self.device.bridge != 0)
             && tuple.source.is_unicast()
             && !tuple.source.is_loopback()
             && !tuple.destination.is_loopback()
@@ -278,8 +286,12 @@ impl<A: Ip> Draft<A> {
     fn choose_way<C: Context>(&mut self, packet: &Packet<C, A>) -> bool {
         let flow = &mut self.flow;
         flow.outside = flow.inside;
+        if self.is_bridged {
+            return true;
+        }
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);
         if A::addresses().holds(backend) {
+            self.backend_namespace = OWN_NAMESPACE;
             // The reply must pass a hook of ours, and we may have none on this client's device.
             if flow.path == Path::Rerouted && !A::addresses().holds(client) {
                 flow.outside.source = *backend;
@@ -292,7 +304,9 @@ impl<A: Ip> Draft<A> {
         let is_private =
             client.is_loopback() || (flow.client.device == LOOPBACK && self.keeps_port);
         let source_nat = self.source_nat || client.is(backend) || is_private;
-        if !source_nat && self.device.bridge == 0 {
+        // Under the cluster policy it is pods that keep their address, and their sockets we can see.
+        let may_be_remote = self.rule != Rule::ClusterPolicy;
+        if !source_nat && self.device.bridge == 0 && !may_be_remote {
             return true;
         }
         let entry = match (flow.path, self.device.bridge) {
@@ -302,9 +316,15 @@ impl<A: Ip> Draft<A> {
         };
         let mut route = Route::of(&flow.inside, entry, 1);
         let reach = route.look_up_with_source(packet.context);
+        let exit = DEVICES.find(&route.device);
+        if let Some(exit) = &exit {
+            self.backend_namespace = exit.peer_namespace.into();
+        }
         if !source_nat {
-            flow.same_bridge =
-                flow.path == Path::Stack && reach.has_device() && route.device == entry;
+            flow.same_bridge = flow.path == Path::Stack
+                && self.device.bridge != 0
+                && reach.has_device()
+                && route.device == entry;
             return true;
         }
         self.failure = Counter::NoRoute;
@@ -312,12 +332,7 @@ impl<A: Ip> Draft<A> {
             return false;
         };
         flow.outside.source = source;
-        if C::IS_XDP
-            && reach != Reach::Nowhere
-            && DEVICES
-                .find(&route.device)
-                .is_some_and(|device| device.has_xdp)
-        {
+        if C::IS_XDP && reach != Reach::Nowhere && exit.is_some_and(|exit| exit.has_xdp) {
             flow.path = Path::Express;
         }
         true

@@ -1,11 +1,13 @@
 //! Finding source ports that make a flow's tuples unique. Adding the leg for the replies to a
 //! tuple is what claims it.
 
+use core::ffi::c_void;
 use core::ops::ControlFlow::{self, Break, Continue};
 use core::ops::RangeInclusive;
 
 use proxy_common::{
-    Counter, NO_NAMESPACE, Path, Reservation, Role, Settings, Side, Tuple, seconds_to_ticks,
+    Counter, NO_NAMESPACE, Path, Protocol, Reservation, Role, Settings, Side, Tuple,
+    seconds_to_ticks,
 };
 
 use super::Draft;
@@ -151,16 +153,30 @@ impl<A: Ip> Draft<A> {
             return flow::find_rare_leg(&reply.reply(Side::Egress)).is_some()
                 || (namespace != NO_NAMESPACE
                     && self.flow.path == Path::Stack
-                    && kernel::find_socket(context, reply, namespace.into()) == Socket::Connected);
+                    && matches!(
+                        kernel::find_socket(context, reply, namespace.into()),
+                        Socket::Connected | Socket::TimeWait
+                    ))
+                || self.backend_has_connection(context);
         }
         if is_in_conntrack(reply) {
             return true;
         }
         match kernel::find_socket(context, reply, OWN_NAMESPACE) {
-            Socket::Connected => true,
+            Socket::Connected | Socket::TimeWait => true,
             Socket::Listening if !own_port => true,
             _ => attempt < DESPERATE_TRIES && A::expected().holds(reply),
         }
+    }
+
+    /// A client on another machine may have a connection of its own to the backend. A connected UDP
+    /// socket is no sign of one: it may be waiting for this client's expired flow.
+    #[inline(always)]
+    fn backend_has_connection(&self, context: *mut c_void) -> bool {
+        let (request, namespace) = (&self.flow.inside, self.backend_namespace);
+        request.protocol == Protocol::Tcp
+            && namespace != NO_NAMESPACE.into()
+            && kernel::find_socket(context, request, namespace) == Socket::Connected
     }
 }
 

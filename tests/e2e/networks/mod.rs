@@ -1,5 +1,6 @@
 //! What real networks do to a proxy.
 
+mod direct;
 mod firewalls;
 mod fragments;
 mod icmp;

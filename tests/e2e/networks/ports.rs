@@ -11,10 +11,9 @@ matrix!(tc_and_xdp:
     a_reused_port_picks_again,
     source_nat_avoids_the_nodes_own_connections,
     a_pod_and_its_node_share_a_source_port,
-    a_service_and_its_backend_are_asked_from_one_port,
 );
 
-fn from_port(client: &Host, request: Request, port: u16) -> Request {
+pub fn from_port(client: &Host, request: Request, port: u16) -> Request {
     request.source((client.ip[Family::of(request.to.ip())], port))
 }
 
@@ -46,22 +45,6 @@ fn a_pod_and_its_node_share_a_source_port(lab: &Lab) -> Result<()> {
         Held::check_all(&mut Held::open_all(
             &both.map(|(client, request)| (client, from_port(client, request, 20_000))),
         )?)?;
-    }
-    Ok(())
-}
-
-fn a_service_and_its_backend_are_asked_from_one_port(lab: &Lab) -> Result<()> {
-    let mut port = 20_000;
-    let (client, backend) = (&lab.nodes[0].pods[0], &lab.nodes[1].pods[0]);
-    let service = lab.create(Service::cluster_ip().backends(&[backend]))?;
-    for channel in lab.channels() {
-        let (direct, translated) = (backend.direct(channel), service.on_cluster_ip(channel));
-        for order in [[direct, translated], [translated, direct]] {
-            port += 1;
-            Held::check_all(&mut Held::open_all(
-                &order.map(|request| (client, from_port(client, request, port))),
-            )?)?;
-        }
     }
     Ok(())
 }

@@ -1,0 +1,86 @@
+//! A client that asks a Service, and also its backend directly, from one port.
+
+use std::ops::RangeFrom;
+
+use proxy_lab::address::Subnet;
+
+use super::ports::from_port;
+use crate::support::*;
+
+matrix!(everywhere: from_a_pod_and_from_the_node);
+matrix!(tc_and_xdp: from_outside);
+
+#[test]
+fn on_a_bridge_without_br_netfilter() -> Result<()> {
+    lab().cni(Cni::Bridge).run(|lab| {
+        lab.nodes[0].sysctl("bridge/bridge-nf-call-iptables", 0)?;
+        lab.nodes[0].sysctl("bridge/bridge-nf-call-ip6tables", 0)?;
+        from_a_pod_and_from_the_node(lab)
+    })
+}
+
+/// In both orders, with the first connection still open, finished and reset.
+fn ensure_apart(
+    client: &Host,
+    [one, other]: [Request; 2],
+    ports: &mut RangeFrom<u16>,
+) -> Result<()> {
+    for order in [[one, other], [other, one]] {
+        let mut next_pair = || {
+            let port = ports.next().unwrap_or_default();
+            order.map(|request| (client, from_port(client, request, port)))
+        };
+        let case = || format!("{} and then {}", order[0], order[1]);
+        Held::check_all(&mut Held::open_all(&next_pair()).with_context(case)?)
+            .with_context(case)?;
+        if one.transport == Transport::Tcp {
+            for close in [Held::finish, Held::reset] {
+                let [(_, first), (_, second)] = next_pair();
+                close(Held::open(client, first)?)?;
+                client.answer(second).with_context(case)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn from_a_pod_and_from_the_node(lab: &Lab) -> Result<()> {
+    let (node, mut ports) = (&lab.nodes[0], 20_000..);
+    for backend in every_kind_of_backend(lab)
+        .into_iter()
+        .chain([&node.pods[0]])
+    {
+        let service = lab.create(Service::node_port().backends(&[backend]))?;
+        for client in [&node.pods[0], node] {
+            for channel in lab.channels() {
+                for request in [
+                    service.on_cluster_ip(channel),
+                    service.on_node(node, channel),
+                ] {
+                    ensure_apart(client, [request, backend.direct(channel)], &mut ports)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// On UDP the direct flow gets another port, which docs/differences.md states.
+fn from_outside(lab: &Lab) -> Result<()> {
+    let (node, mut ports) = (&lab.nodes[0], 20_000..);
+    lab.outside.sh_per_family(|family| {
+        let pods = Subnet::pods_of(1).cidr(family);
+        format!("ip route add {pods} via {}", node.ip[family])
+    })?;
+    for backend in [&node.pods[1], node] {
+        for policy in ["Cluster", "Local"] {
+            let service = Service::node_port().spec(json!({"externalTrafficPolicy": policy}));
+            let service = lab.create(service.backends(&[backend]))?;
+            for channel in lab.families().map(Family::tcp) {
+                let requests = [service.on_node(node, channel), backend.direct(channel)];
+                ensure_apart(&lab.outside, requests, &mut ports).context(policy)?;
+            }
+        }
+    }
+    Ok(())
+}
