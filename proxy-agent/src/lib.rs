@@ -16,5 +16,6 @@ pub mod metrics;
 pub mod model;
 mod netlink;
 pub mod plan;
+mod proc_net;
 pub mod source;
 pub mod takeover;

@@ -3,7 +3,7 @@
 //! Unlike a table it cannot fill up. A tuple that only shares a bit is passed over too.
 
 use crate::fingerprint::hash;
-use crate::{Address, Tuple};
+use crate::{Address, Side, Tuple};
 
 /// Four million bits in all, so that 100,000 connections cost 1 port in 40.
 pub const RESERVATION_PAGES: u32 = 128;
@@ -21,7 +21,8 @@ pub struct Reservation {
 impl Reservation {
     #[inline(always)]
     pub fn of<A: Address>(reply: &Tuple<A>) -> Self {
-        let hash = hash(reply);
+        // Netfilter holds a tuple on whichever side we would meet it.
+        let hash = hash(reply, Side::Ingress);
         Self {
             page: hash >> (u32::BITS - RESERVATION_PAGES.ilog2()),
             bit: hash % (u8::BITS * RESERVATION_PAGE_BYTES as u32),

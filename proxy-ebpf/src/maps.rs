@@ -142,7 +142,7 @@ pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 #[btf_map(name = "leg_counts")]
 pub static LEG_COUNTS: Array<[u32; 2], { LEG_BUCKETS as usize / 2 }> = Array::new();
 
-/// What the agent has found in conntrack, by [`Reservation`].
+/// What the agent has found in conntrack and IPVS, by [`Reservation`].
 #[btf_map(name = "reservations")]
 pub static RESERVATIONS: Array<ReservationPage, { RESERVATION_PAGES as usize }> = Array::new();
 

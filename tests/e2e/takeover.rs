@@ -4,6 +4,7 @@ use std::os::unix::fs::symlink;
 use std::{env, fs};
 
 use crate::networks::masqueraded::{ensure_ports_kept, hold_ports};
+use crate::networks::ports::from_port;
 use crate::support::traffic::without_loss;
 use crate::support::*;
 
@@ -64,6 +65,32 @@ fn rules(node: &Node, backend: &str) -> Result<String> {
     ))
 }
 
+/// IPVS mixes up one client's two connections from one port to one backend. So here each of the
+/// pods keeps to one frontend.
+fn paths_that_ipvs_tells_apart<'a>(lab: &'a Lab, service: &Service) -> Vec<Path<'a>> {
+    let ([pod, other_pod], mut paths) = (&lab.nodes[0].pods, tcp_paths(lab, service));
+    for (client, request) in &mut paths {
+        if client.name == pod.name && request.to.port() != SERVICE_PORT {
+            *client = other_pod;
+        }
+    }
+    paths
+}
+
+/// A pod's paths to each frontend, and then to the other one from the same ports.
+fn crossed_paths<'a>(lab: &'a Lab, service: &Service, first_port: u16) -> [Vec<Path<'a>>; 2] {
+    let (node, pod) = (&lab.nodes[0], &lab.nodes[0].pods[0]);
+    [[0, 1], [1, 0]].map(|offsets| {
+        let to_both = |family: Family| {
+            let tcp = family.tcp();
+            let requests = [service.on_cluster_ip(tcp), service.on_node(node, tcp)];
+            (requests.into_iter().zip(offsets))
+                .map(move |(request, offset)| (pod, from_port(pod, request, first_port + offset)))
+        };
+        lab.families().flat_map(to_both).collect()
+    })
+}
+
 pub fn takes_over(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
     let [node, node2, node3] = &lab.nodes;
     // With no NAT chain of the CNI's, only ours keeps conntrack translating.
@@ -74,20 +101,27 @@ pub fn takes_over(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
     let neighbours = rules(node, backend)?;
     let mut service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
     let mut kube_proxy = start_kube_proxy(lab, mode, backend, &service)?;
+    let steady = paths_that_ipvs_tells_apart(lab, &service);
+    let [open, beside_open] = crossed_paths(lab, &service, 20_000);
+    let [closed, beside_closed] = crossed_paths(lab, &service, 20_002);
     let (mut tcp, mut udp) = (
-        Held::open_all(&tcp_paths(lab, &service))?,
+        Held::open_all(&[&steady[..], &open].concat())?,
         Held::open_all(&udp_paths(lab, &service))?,
     );
+    all_answer(&closed)?;
 
     ensure_mentions(&refusal(node, TAKE_OVER)?, &["kube-proxy is running"])?;
     kube_proxy.signal(Signal::TERM)?;
     kube_proxy.wait()?;
     ensure_mentions(&refusal(node, NO_FLAGS)?, TAKE_OVER)?;
 
-    without_loss(&tcp_paths(lab, &service), || {
+    without_loss(&steady, || {
         node.start_proxy(TAKE_OVER)?;
         node.await_log(&["removed kube-proxy's rules"])
     })?;
+    all_answer(&beside_open).context("from the port of an inherited connection")?;
+    all_answer(&beside_closed).context("from the port of one that is closed")?;
+    Held::check_all(&mut tcp)?;
     lab.update(&mut service, |service| service.backends(&[&node3.pods[0]]))?;
     for socket in &mut udp {
         ensure_eq!(socket.ask()?.backend, node3.pods[0].name);

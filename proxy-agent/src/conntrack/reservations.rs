@@ -1,4 +1,4 @@
-//! Keeping our source NAT off the tuples that netfilter's NAT has given to open connections.
+//! Keeping our flows off the tuples that netfilter's NAT has given to open connections.
 //!
 //! No socket shows those, and the programs cannot ask conntrack. They remember the latest SYNs that
 //! leave the node; the older connections, kube-proxy's among them, they learn of from here.
@@ -19,9 +19,13 @@ use tokio::time::sleep;
 use tracing::{debug, warn};
 
 use super::entries::{self, Direction};
+use super::ipvs;
 use crate::datapath::Table;
 
 const EMPTY: ReservationPage = [0; RESERVATION_PAGE_BYTES];
+
+/// Those that are not empty.
+type Pages = BTreeMap<u32, Box<ReservationPage>>;
 
 /// Calls `ready` after the first reading, and reads again at each `period`.
 pub async fn follow(
@@ -50,27 +54,47 @@ pub async fn follow(
 
 /// A connection that stays open has its bit in the old page and in the new, so it is never bare.
 pub fn refresh(pin_path: &Path) -> Result<()> {
-    let wanted = read_conntrack().context("cannot read conntrack")?;
+    let mut wanted = Pages::new();
+    reserve_from_conntrack(&mut wanted).context("cannot read conntrack")?;
+    reserve_from_ipvs(&mut wanted).context("cannot read IPVS's connections")?;
     let table = Table::<u32, ReservationPage>::open(pin_path, "reservations")?;
     (0..RESERVATION_PAGES)
         .try_for_each(|index| table.put(&index, wanted.get(&index).map_or(&EMPTY, |page| page)))
         .context("cannot update the map reservations")
 }
 
-/// The pages that are not empty.
-fn read_conntrack() -> io::Result<BTreeMap<u32, Box<ReservationPage>>> {
-    let mut pages = BTreeMap::new();
-    // Under destination NAT the node's own socket has another tuple than its replies.
+/// An entry of IPVS's rewrites the replies on its tuple even after its connection has ended.
+fn reserve_from_ipvs(pages: &mut Pages) -> io::Result<()> {
+    // The table is slow to list, and without kube-proxy's device it is someone else's.
+    if ipvs::has_device() {
+        for connection in ipvs::connections()? {
+            let reply = Direction {
+                source: connection.backend,
+                destination: connection.client,
+                protocol: connection.service.protocol,
+            };
+            reserve(pages, &reply);
+        }
+    }
+    Ok(())
+}
+
+fn reserve_from_conntrack(pages: &mut Pages) -> io::Result<()> {
+    // Under destination NAT the client's socket has another tuple than its replies.
     for status in [Status::SrcNat, Status::DstNat] {
         entries::each_with(status, |entry| {
-            if let Some(reply) = entry.reply().filter(|_| !entry.is_closed())
-                && let Some(held) = reservation::<V4>(&reply).or(reservation::<V6>(&reply))
-            {
-                held.add_to(pages.entry(held.page).or_insert_with(|| Box::new(EMPTY)));
+            if let Some(reply) = entry.reply().filter(|_| !entry.is_closed()) {
+                reserve(pages, &reply);
             }
         })?;
     }
-    Ok(pages)
+    Ok(())
+}
+
+fn reserve(pages: &mut Pages, reply: &Direction) {
+    if let Some(held) = reservation::<V4>(reply).or(reservation::<V6>(reply)) {
+        held.add_to(pages.entry(held.page).or_insert_with(|| Box::new(EMPTY)));
+    }
 }
 
 fn reservation<A: Address>(reply: &Direction) -> Option<Reservation> {

@@ -4,10 +4,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::IpAddr;
 
 use nix::net::if_::if_nametoindex;
-use proxy_common::Protocol;
 use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
@@ -15,22 +14,11 @@ use rtnetlink::packet_route::link::LinkMessage;
 use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 use super::frontends::Frontends;
-use super::{bypass, proc_net, sockets};
+use super::{bypass, sockets};
+use crate::conntrack::ipvs::{DEVICE, VirtualService, connections, has_device, services};
 use crate::datapath::unless_gone;
 use crate::interfaces;
 use crate::netlink::{Generic, Netlink, value_of};
-
-pub const DEVICE: &str = "kube-ipvs0";
-
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct VirtualService {
-    address: SocketAddr,
-    protocol: Protocol,
-}
-
-pub fn has_device() -> bool {
-    if_nametoindex(DEVICE).is_ok()
-}
 
 /// Leaves the node's own new connections to our programs.
 pub fn bypass(frontends: &Frontends) -> io::Result<()> {
@@ -47,7 +35,7 @@ pub fn retire(frontends: &Frontends) -> io::Result<u64> {
         return Ok(0);
     };
     let bound = bound_addresses()?;
-    let connections = open_connections(&proc_net::read("ip_vs_conn")?);
+    let connections = open_connections()?;
     let (busy, idle): (Vec<_>, Vec<_>) = kube_proxys_services(Some(frontends), &bound)?
         .into_iter()
         .partition(|service| connections.contains_key(service));
@@ -87,7 +75,7 @@ fn kube_proxys_services(
     frontends: Option<&Frontends>,
     bound: &HashSet<IpAddr>,
 ) -> io::Result<Vec<VirtualService>> {
-    let mut services = services(&proc_net::read("ip_vs")?);
+    let mut services = services()?;
     services.retain(|service| {
         bound.contains(&service.address.ip())
             || frontends.is_none_or(|ours| ours.contains(service.address, service.protocol as u8))
@@ -127,45 +115,14 @@ fn family(address: IpAddr) -> u16 {
     }) as u16
 }
 
-fn services(listing: &str) -> Vec<VirtualService> {
-    let service = |line: &str| {
-        let mut words = line.split_whitespace();
-        let (protocol, (ip, port)) = (words.next()?, words.next()?.rsplit_once(':')?);
-        parse_service(protocol, ip.trim_matches(['[', ']']), port)
-    };
-    listing.lines().filter_map(service).collect()
-}
-
-/// The TCP and SCTP connections of each service that has any. A client's affinity is listed as one
-/// from port 0.
-fn open_connections(listing: &str) -> HashMap<VirtualService, u64> {
+fn open_connections() -> io::Result<HashMap<VirtualService, u64>> {
     let mut counts = HashMap::new();
-    for line in listing.lines() {
-        if let [protocol, _, client_port, ip, port, _, _, state, ..] =
-            line.split_whitespace().collect::<Vec<_>>()[..]
-            && client_port != "0000"
-            && !matches!(state, "UDP" | "TIME_WAIT" | "CLOSE" | "CLOSED")
-            && let Some(service) = parse_service(protocol, ip, port)
-        {
-            *counts.entry(service).or_default() += 1;
+    for connection in connections()? {
+        if connection.can_be_cut {
+            *counts.entry(connection.service).or_default() += 1;
         }
     }
-    counts
-}
-
-fn parse_service(protocol: &str, ip: &str, port: &str) -> Option<VirtualService> {
-    let protocol = match protocol {
-        "TCP" => Protocol::Tcp,
-        "UDP" => Protocol::Udp,
-        "SCTP" => Protocol::Sctp,
-        _ => return None,
-    };
-    let ip = match u32::from_str_radix(ip, 16) {
-        Ok(v4) => IpAddr::from(Ipv4Addr::from(v4)),
-        Err(_) => ip.parse().ok()?,
-    };
-    let address = SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?);
-    Some(VirtualService { address, protocol })
+    Ok(counts)
 }
 
 fn delete_services(services: &[VirtualService]) -> io::Result<()> {
@@ -229,54 +186,4 @@ fn generic_family(netlink: &mut Netlink) -> io::Result<u16> {
     });
     id.map(u16::from_ne_bytes)
         .ok_or_else(|| io::Error::other("the kernel gave no netlink family for IPVS"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn service(address: &str, protocol: Protocol) -> VirtualService {
-        let address = address.parse().unwrap();
-        VirtualService { address, protocol }
-    }
-
-    #[test]
-    fn only_services_with_an_address_are_listed() {
-        let listing = "IP Virtual Server version 1.2.1 (size=4096)
-Prot LocalAddress:Port Scheduler Flags
-  -> RemoteAddress:Port Forward Weight ActiveConn InActConn
-TCP  0A600001:01BB rr persistent 10800 FFFFFFFF
-  -> C0000201:192B      Masq    1      3          1
-  -> C0000202:192B      Masq    0      2          0
-FWM  00000001 rr
-  -> C0000203:0050      Route   1      9          9
-UDP  [fd00:0096:0000:0000:0000:0000:0000:000a]:0035 rr
-";
-        assert_eq!(
-            services(listing),
-            [
-                service("10.96.0.1:443", Protocol::Tcp),
-                service("[fd00:96::a]:53", Protocol::Udp)
-            ]
-        );
-    }
-
-    #[test]
-    fn only_connections_that_can_be_cut_count() {
-        let listing =
-            "Pro FromIP   FPrt ToIP     TPrt DestIP   DPrt State       Expires PEName PEData
-TCP 0A200105 9890 0A600001 01BB C0000201 192B ESTABLISHED     899
-TCP 0A200105 9891 0A600001 01BB C0000201 192B CLOSE_WAIT       59
-TCP 0A200105 9892 0A600002 01BB C0000201 192B TIME_WAIT       119
-TCP 0A200105 0000 0A600002 01BB C0000201 192B ASSURED       10799
-UDP 0A200105 9893 0A60000A 0035 C0000201 0035 UDP             299
-TCP fd00:0000:0000:0000:0000:0000:0000:0001 9894 fd00:0096:0000:0000:0000:0000:0000:000a 0050 \
-    fd00:0000:0000:0000:0000:0000:0000:0002 1F40 ESTABLISHED     899
-";
-        let expected = [
-            (service("10.96.0.1:443", Protocol::Tcp), 2),
-            (service("[fd00:96::a]:80", Protocol::Tcp), 1),
-        ];
-        assert_eq!(open_connections(listing), expected.into());
-    }
 }

@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::chains::{self, Removal};
-use super::proc_net;
+use crate::proc_net;
 
 /// Every iptables command holds this while it changes a table.
 const LOCK: &str = "/run/xtables.lock";

@@ -9,13 +9,12 @@ mod ipvs;
 mod keeper;
 mod legacy;
 mod nftables;
-mod proc_net;
 mod running;
 mod sockets;
 
 use std::convert::Infallible;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +25,8 @@ use tracing::{debug, info, warn};
 
 use self::frontends::Frontends;
 use crate::config::Config;
+use crate::conntrack::ipvs::{DEVICE, has_device};
+use crate::conntrack::reservations;
 use crate::health::Health;
 
 /// Another program may change a table between our reading and our writing it.
@@ -65,11 +66,8 @@ impl Takeover {
     pub async fn finish(self, health: Health) -> Result<Infallible> {
         if self.owed {
             health.synced().await;
-            let frontends =
-                Arc::new(spawn_blocking(move || Frontends::read(&self.pin_path)).await??);
-            let ours = frontends.clone();
-            spawn_blocking(move || take_over(&ours)).await??;
-            see_out(frontends).await?;
+            let frontends = spawn_blocking(move || take_over(&self.pin_path)).await??;
+            see_out(Arc::new(frontends)).await?;
         }
         std::future::pending().await
     }
@@ -107,13 +105,18 @@ fn rules() -> io::Result<Vec<String>> {
 
 fn leftovers() -> io::Result<Vec<String>> {
     let mut found = rules()?;
-    if ipvs::has_device() && !keeper::exists()? {
-        found.push(format!("IPVS device {}", ipvs::DEVICE));
+    if has_device() && !keeper::exists()? {
+        found.push(format!("IPVS device {DEVICE}"));
     }
     Ok(found)
 }
 
-fn take_over(frontends: &Frontends) -> Result<()> {
+fn take_over(pin_path: &Path) -> Result<Frontends> {
+    // kube-proxy's rules went on opening connections until the first sync.
+    if let Err(error) = reservations::refresh(pin_path) {
+        warn!("a new flow may take the port of one of kube-proxy's connections: {error:#}");
+    }
+    let frontends = Frontends::read(pin_path)?;
     if let Err(error) = keeper::add() {
         // Legacy tables keep their NAT hooks even when empty.
         let needed = !nftables::leftovers()?.is_empty();
@@ -124,15 +127,15 @@ fn take_over(frontends: &Frontends) -> Result<()> {
         warn!(%error, "cannot add a NAT chain; kube-proxy's connections rely on the node's other rules");
     }
     // IPVS goes first, since what it serves needs the rules' masquerade.
-    if let Err(error) = ipvs::bypass(frontends) {
+    if let Err(error) = ipvs::bypass(&frontends) {
         warn!(%error, "the node's own new connections may fail until IPVS has drained");
     }
-    ipvs::retire(frontends).context("cannot remove kube-proxy's IPVS services")?;
+    ipvs::retire(&frontends).context("cannot remove kube-proxy's IPVS services")?;
     remove_rules()?;
-    let udp_flows = inherited::flush_udp(frontends)
+    let udp_flows = inherited::flush_udp(&frontends)
         .context("cannot flush kube-proxy's UDP flows from conntrack")?;
     info!(udp_flows, "removed kube-proxy's rules and UDP flows");
-    Ok(())
+    Ok(frontends)
 }
 
 fn remove_rules() -> Result<()> {

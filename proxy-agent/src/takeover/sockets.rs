@@ -3,7 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 
-use super::proc_net;
+use crate::proc_net;
 
 /// One for each connected TCP or UDP socket, those in TIME-WAIT among them.
 pub fn source_addresses() -> io::Result<Vec<IpAddr>> {

@@ -148,6 +148,10 @@ impl<A: Ip> Draft<A> {
             return true;
         }
         if self.search.role == Role::ToClient {
+            // A reservation may be another tuple's, and some UDP protocols need the client's port.
+            if reply.protocol != Protocol::Udp && is_held_by_netfilter(reply) {
+                return true;
+            }
             // The pod may have a connection of its own to the backend, or be a flow's backend itself.
             let namespace = self.device.peer_namespace;
             return flow::find_rare_leg(&reply.reply(Side::Egress)).is_some()
@@ -159,7 +163,7 @@ impl<A: Ip> Draft<A> {
                     ))
                 || self.backend_has_connection(context);
         }
-        if is_in_conntrack(reply) {
+        if is_held_by_netfilter(reply) {
             return true;
         }
         match kernel::find_socket(context, reply, OWN_NAMESPACE) {
@@ -182,7 +186,7 @@ impl<A: Ip> Draft<A> {
 
 /// As of the agent's last look. The connections since then are in `expected_v*`.
 #[inline(never)]
-fn is_in_conntrack<A: Ip>(reply: &Tuple<A>) -> bool {
+fn is_held_by_netfilter<A: Ip>(reply: &Tuple<A>) -> bool {
     let reservation = Reservation::of(reply);
     RESERVATIONS
         .find(&reservation.page)

@@ -7,7 +7,7 @@ mod icmp;
 pub mod masqueraded;
 mod neighbours;
 pub mod on_link;
-mod ports;
+pub mod ports;
 mod routing;
 mod tc_programs;
 

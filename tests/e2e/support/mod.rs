@@ -10,7 +10,7 @@ pub mod raw;
 pub mod traffic;
 
 pub use anyhow::{Context, Result, ensure};
-pub use paths::{Held, Path, all_fail, all_reach, paths, tcp_paths, udp_paths};
+pub use paths::{Held, Path, all_answer, all_fail, all_reach, paths, tcp_paths, udp_paths};
 pub use proxy_lab::*;
 pub use serde_json::{Value, json};
 

@@ -39,6 +39,13 @@ pub fn udp_paths<'a>(lab: &'a Lab, service: &Service) -> Vec<Path<'a>> {
     paths_on(lab, service, lab.families().map(Family::udp))
 }
 
+/// Asks once along each path.
+pub fn all_answer(paths: &[Path]) -> Result<()> {
+    paths
+        .iter()
+        .try_for_each(|(client, request)| client.answer(*request).map(drop))
+}
+
 pub fn all_reach(paths: &[Path], backends: &[&Host]) -> Result<()> {
     paths
         .iter()

@@ -14,9 +14,7 @@ const LONGEST: Duration = Duration::from_secs(600);
 pub fn without_loss(paths: &[Path], disrupt: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut held = Held::open_all(paths)?;
     let mut round = move || {
-        paths
-            .iter()
-            .try_for_each(|(client, request)| client.answer(*request).map(drop))?;
+        all_answer(paths)?;
         Held::check_all(&mut held)
     };
     thread::scope(|scope| {
