@@ -3,6 +3,9 @@
 use std::io;
 use std::net::IpAddr;
 
+/// kube-proxy's IPVS mode binds every ClusterIP here. They are not the node's to keep.
+pub const IPVS_DEVICE: &str = "kube-ipvs0";
+
 /// Each with its device's name.
 pub fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
     let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {

@@ -6,10 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use nix::net::if_::if_nametoindex;
 use proxy_common::Protocol;
 
+use crate::interfaces::IPVS_DEVICE;
 use crate::proc_net;
-
-/// What kube-proxy binds its virtual services' addresses to.
-pub const DEVICE: &str = "kube-ipvs0";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct VirtualService {
@@ -27,7 +25,7 @@ pub struct Connection {
 }
 
 pub fn has_device() -> bool {
-    if_nametoindex(DEVICE).is_ok()
+    if_nametoindex(IPVS_DEVICE).is_ok()
 }
 
 pub fn services() -> io::Result<Vec<VirtualService>> {

@@ -14,9 +14,7 @@ use rtnetlink::packet_route::link::{
 };
 
 use super::netlink::Netlink;
-
-/// kube-proxy's IPVS mode binds every ClusterIP here. They are not the node's to keep.
-const IPVS_DEVICE: &str = "kube-ipvs0";
+use crate::interfaces::IPVS_DEVICE;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Inventory {

@@ -15,9 +15,9 @@ use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 use super::frontends::Frontends;
 use super::{bypass, sockets};
-use crate::conntrack::ipvs::{DEVICE, VirtualService, connections, has_device, services};
+use crate::conntrack::ipvs::{VirtualService, connections, has_device, services};
 use crate::datapath::unless_gone;
-use crate::interfaces;
+use crate::interfaces::{self, IPVS_DEVICE};
 use crate::netlink::{Generic, Netlink, value_of};
 
 /// Leaves the node's own new connections to our programs.
@@ -31,7 +31,7 @@ pub fn bypass(frontends: &Frontends) -> io::Result<()> {
 
 /// Removes what has no connection left, and returns how many connections the rest has.
 pub fn retire(frontends: &Frontends) -> io::Result<u64> {
-    let Ok(device) = if_nametoindex(DEVICE) else {
+    let Ok(device) = if_nametoindex(IPVS_DEVICE) else {
         return Ok(0);
     };
     let bound = bound_addresses()?;
@@ -55,7 +55,7 @@ pub fn retire(frontends: &Frontends) -> io::Result<u64> {
 }
 
 pub fn remove_all() -> io::Result<()> {
-    let Ok(device) = if_nametoindex(DEVICE) else {
+    let Ok(device) = if_nametoindex(IPVS_DEVICE) else {
         return Ok(());
     };
     delete_services(&kube_proxys_services(None, &HashSet::new())?)?;
@@ -65,7 +65,7 @@ pub fn remove_all() -> io::Result<()> {
 fn bound_addresses() -> io::Result<HashSet<IpAddr>> {
     let addresses = interfaces::addresses()?.into_iter();
     Ok(addresses
-        .filter_map(|(name, address)| (name == DEVICE).then_some(address))
+        .filter_map(|(name, address)| (name == IPVS_DEVICE).then_some(address))
         .collect())
 }
 

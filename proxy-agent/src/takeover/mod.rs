@@ -25,9 +25,10 @@ use tracing::{debug, info, warn};
 
 use self::frontends::Frontends;
 use crate::config::Config;
-use crate::conntrack::ipvs::{DEVICE, has_device};
+use crate::conntrack::ipvs::has_device;
 use crate::conntrack::reservations;
 use crate::health::Health;
+use crate::interfaces::IPVS_DEVICE;
 
 /// Another program may change a table between our reading and our writing it.
 const ATTEMPTS: u32 = 5;
@@ -106,7 +107,7 @@ fn rules() -> io::Result<Vec<String>> {
 fn leftovers() -> io::Result<Vec<String>> {
     let mut found = rules()?;
     if has_device() && !keeper::exists()? {
-        found.push(format!("IPVS device {DEVICE}"));
+        found.push(format!("IPVS device {IPVS_DEVICE}"));
     }
     Ok(found)
 }
