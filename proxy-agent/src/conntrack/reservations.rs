@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -54,6 +55,10 @@ pub async fn follow(
 
 /// A connection that stays open has its bit in the old page and in the new, so it is never bare.
 pub fn refresh(pin_path: &Path) -> Result<()> {
+    // A takeover refreshes too, and an older reading must not be written over its newer one.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+
     let mut wanted = Pages::new();
     reserve_from_conntrack(&mut wanted).context("cannot read conntrack")?;
     reserve_from_ipvs(&mut wanted).context("cannot read IPVS's connections")?;
