@@ -26,6 +26,7 @@ mod masquerade;
 mod networks;
 mod reach;
 mod recipes;
+mod released;
 mod restarts;
 mod schedulers;
 mod servers;

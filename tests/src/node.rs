@@ -187,8 +187,12 @@ impl Node {
 
     /// Starts the lab's proxy with the lab's flags and `more`, and does not wait for it.
     pub fn start_proxy(&self, more: &[&str]) -> Result<()> {
-        let (proxy, flags) = &self.usual;
-        self.spawn_proxy(proxy, &overlay(flags.clone(), more))
+        self.start_as(&self.usual.0, more)
+    }
+
+    /// [`Self::start_proxy`] with another program.
+    pub fn start_as(&self, proxy: &Proxy, more: &[&str]) -> Result<()> {
+        self.spawn_proxy(proxy, &overlay(self.usual.1.clone(), more))
     }
 
     /// Waits until `/livez` answers 200. [`crate::Lab::settle`] also waits for the first sync.

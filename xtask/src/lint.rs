@@ -10,6 +10,16 @@ pub fn run() -> Result<()> {
     setup::ebpf_toolchain()?;
     announce("Checking the formatting");
     shell::run(cargo().args(["fmt", "--all", "--check"]))?;
+    announce("Checking the dependencies' licences and sources");
+    setup::cargo_deny()?;
+    shell::run(cargo().args([
+        "deny",
+        "--workspace",
+        "check",
+        "licenses",
+        "bans",
+        "sources",
+    ]))?;
     announce("Running clippy");
     shell::run(
         cargo()

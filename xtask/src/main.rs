@@ -6,9 +6,11 @@ mod demo;
 mod dist;
 mod ebpf;
 mod lint;
+mod released;
 mod setup;
 mod shell;
 mod test;
+mod verifier;
 mod vm;
 
 use std::process::ExitCode;
@@ -26,10 +28,12 @@ enum Task {
     Demo,
     /// Make a release archive and a container image
     Dist(dist::Args),
-    /// Check the formatting and run clippy, on the eBPF crate too
+    /// Check the formatting and the dependencies, and run clippy, on the eBPF crate too
     Lint,
     /// Run the unit, packet and end-to-end tests
     Test(test::Args),
+    /// Show what each eBPF program takes of the verifier's limits, and fail if it is too much
+    Verifier(verifier::Args),
 }
 
 fn main() -> ExitCode {
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
         Task::Dist(args) => args.run(),
         Task::Lint => lint::run(),
         Task::Test(args) => args.run(),
+        Task::Verifier(args) => args.run(),
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

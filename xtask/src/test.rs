@@ -5,12 +5,23 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{announce, cargo, root_prefix, run};
-use crate::{setup, vm};
+use crate::{released, setup, vm};
+
+const UNPRIVILEGED: [&str; 5] = [
+    "--lib",
+    "--bins",
+    "--test=model",
+    "--test=released",
+    "--test=source",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only the tests whose names contain one of these, such as `networks::` or `vxlan`
     filters: Vec<String>,
+    /// Run only the tests that need no root and no cluster
+    #[arg(long, conflicts_with = "vm")]
+    quick: bool,
     /// Run the tests under `vm::`, or any end-to-end tests that the filters name, on Debian's kernels in QEMU
     #[arg(long)]
     vm: bool,
@@ -27,6 +38,10 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         setup::ebpf_toolchain()?;
+        if self.quick {
+            announce("Running the tests that need no root");
+            return run(&mut self.cargo_test(&UNPRIVILEGED));
+        }
         setup::test_tools()?;
         setup::kubernetes()?;
         if self.vm {
@@ -36,14 +51,16 @@ impl Args {
 
         announce("Building the agent and the tests");
         run(cargo().args(["build", "--workspace", "--bins", "--tests"]))?;
-        announce("Running the unit tests");
-        run(&mut self.cargo_test(&["--lib", "--bins"]))?;
+        let released = released::agent()?;
+        announce("Running the tests that need no root");
+        run(&mut self.cargo_test(&UNPRIVILEGED))?;
         run(&mut self.cargo_test(&["--doc"]))?;
 
         announce("Running the packet and end-to-end tests");
-        let runner = root_prefix("load eBPF programs and make network namespaces")?;
+        let mut runner = root_prefix("load eBPF programs and make network namespaces")?;
+        runner.push(format!("LAB_RELEASED={}", released.display()));
         let runner = format!("--config=target.'cfg(unix)'.runner={runner:?}");
-        run(&mut self.cargo_test(&["--test=*", &runner]))
+        run(&mut self.cargo_test(&["--test=packets", "--test=e2e", &runner]))
     }
 
     fn cargo_test(&self, targets: &[&str]) -> Command {

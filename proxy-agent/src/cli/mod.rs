@@ -6,6 +6,8 @@ mod explain;
 mod filter;
 mod flows;
 mod output;
+#[cfg(test)]
+mod released;
 mod run;
 mod services;
 mod trace;

@@ -5,7 +5,7 @@ mod flags;
 pub mod parse;
 mod resolve;
 mod setting;
-mod table;
+pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 mod values;

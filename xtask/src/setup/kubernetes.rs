@@ -2,15 +2,15 @@
 
 use std::env::consts::ARCH;
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use proxy_lab::output;
 
-use super::{micromamba, programs, tools_dir};
-use crate::shell::{announce, is_on_path, run};
+use super::{programs, provide};
+use crate::shell::run;
 
 const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.6.5";
@@ -51,35 +51,6 @@ pub fn kubernetes() -> Result<()> {
     programs(&[("openssl", "openssl")])?;
     provide_kubernetes(&KUBERNETES_PROGRAMS)?;
     provide("etcd", "etcd>=3.4", download_etcd)
-}
-
-fn provide(program: &str, package: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    if is_on_path(program) {
-        return Ok(());
-    }
-    let bin = tools_dir()?.join("bin");
-    fs::create_dir_all(&bin)?;
-    // An earlier link may dangle.
-    _ = fs::remove_file(bin.join(program));
-    if is_on_path("micromamba") {
-        announce(format!("Installing {program} with micromamba"));
-        let prefix = tools_dir()?.join(program);
-        micromamba(&prefix, &[package])?;
-        symlink(prefix.join("bin").join(program), bin.join(program))?;
-    } else {
-        programs(&[
-            ("curl", "curl"),
-            ("update-ca-certificates", "ca-certificates"),
-        ])?;
-        announce(format!("Downloading the official release of {program}"));
-        download(&bin)?;
-    }
-    ensure!(
-        is_on_path(program),
-        "{program} is still missing from {}",
-        bin.display()
-    );
-    Ok(())
 }
 
 fn go_architecture() -> &'static str {

@@ -4,17 +4,18 @@ mod debian;
 mod kubernetes;
 mod toolchain;
 
-use std::env;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 pub use debian::{begin, programs};
 pub use kubernetes::{helm, kubernetes, node_programs};
-pub use toolchain::ebpf_toolchain;
+pub use toolchain::{cargo_deny, ebpf_toolchain};
 
-use crate::shell::run;
+use crate::shell::{announce, is_on_path, run};
 
 /// What every lab runs.
 pub fn lab_tools() -> Result<()> {
@@ -57,6 +58,36 @@ pub fn extend_path() -> Result<()> {
     path.extend(["/usr/sbin".into(), "/sbin".into(), tools_dir()?.join("bin")]);
     // SAFETY: there is no other thread yet.
     unsafe { env::set_var("PATH", env::join_paths(path)?) };
+    Ok(())
+}
+
+/// Takes a program from `PATH`, else from conda-forge, else as `download` puts it in a directory.
+fn provide(program: &str, package: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if is_on_path(program) {
+        return Ok(());
+    }
+    let bin = tools_dir()?.join("bin");
+    fs::create_dir_all(&bin)?;
+    // An earlier link may dangle.
+    _ = fs::remove_file(bin.join(program));
+    if is_on_path("micromamba") {
+        announce(format!("Installing {program} with micromamba"));
+        let prefix = tools_dir()?.join(program);
+        micromamba(&prefix, &[package])?;
+        symlink(prefix.join("bin").join(program), bin.join(program))?;
+    } else {
+        programs(&[
+            ("curl", "curl"),
+            ("update-ca-certificates", "ca-certificates"),
+        ])?;
+        announce(format!("Downloading the official release of {program}"));
+        download(&bin)?;
+    }
+    ensure!(
+        is_on_path(program),
+        "{program} is still missing from {}",
+        bin.display()
+    );
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! What compiling Rust for BPF needs.
+//! What compiling Rust for BPF needs, and what checking it does.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -8,13 +8,14 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use proxy_lab::output;
 
-use super::{debian, micromamba, tools_dir};
+use super::{debian, micromamba, provide, tools_dir};
 use crate::ebpf;
 use crate::shell::{announce, cargo, is_on_path, run};
 
 /// The LLVM of the pinned Rust release, whose bitcode the linker must read.
 const LLVM: u8 = 22;
 const LINKER: &str = "bpf-linker@0.13.0";
+const CARGO_DENY: &str = "0.19.0";
 
 pub fn ebpf_toolchain() -> Result<()> {
     if !ebpf::has_rust_src() {
@@ -24,6 +25,15 @@ pub fn ebpf_toolchain() -> Result<()> {
         install_linker()?;
     }
     Ok(())
+}
+
+pub fn cargo_deny() -> Result<()> {
+    provide("cargo-deny", &format!("cargo-deny={CARGO_DENY}"), |_| {
+        let package = format!("cargo-deny@{CARGO_DENY}");
+        run(cargo()
+            .args(["install", "--locked", &package, "--root"])
+            .arg(tools_dir()?))
+    })
 }
 
 fn install_rust_src() -> Result<()> {

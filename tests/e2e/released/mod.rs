@@ -1,0 +1,6 @@
+//! What earlier releases offered and stored.
+
+mod offers;
+#[path = "../../released/snapshot.rs"]
+mod snapshot;
+mod upgrade;
