@@ -4,6 +4,7 @@ use crate::Address;
 
 /// A ones'-complement sum of words as they lie in memory, not yet folded.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
 pub struct Sum(u64);
 
 impl Sum {

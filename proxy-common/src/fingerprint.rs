@@ -1,19 +1,19 @@
-//! A leg's entry in `leg_counts`. The counts are pinned, so all of this is part of the format.
+//! A NAT entry's part in `leg_counts`. The counts are pinned, so all of this is part of the format.
 //!
-//! Each bucket is one word, changed by one atomic addition. Its low bits count the legs, and its
-//! top byte sums their tags, so a bucket with a single leg tells which keys are not that leg's.
+//! Each bucket is one word, changed by one atomic addition. Its low bits count the entries, and its
+//! top byte sums their tags, so a bucket with a single entry tells which keys are not that entry's.
 
 use crate::{Address, Side, Tuple};
 
 /// More would not stay in a processor's cache.
-pub const LEG_BUCKETS: u32 = 1 << 16;
+pub const FILTER_BUCKETS: u32 = 1 << 16;
 
 const COUNT_BITS: u32 = 24;
 
 #[derive(Clone, Copy)]
 pub struct Fingerprint {
     pub bucket: u32,
-    /// What the leg adds to its bucket's word.
+    /// What the entry adds to its bucket's word.
     pub share: u32,
 }
 
@@ -22,15 +22,15 @@ impl Fingerprint {
     pub fn of<A: Address>(key: &Tuple<A>) -> Self {
         let hash = hash(key, key.side);
         Self {
-            bucket: hash >> (u32::BITS - LEG_BUCKETS.ilog2()),
+            bucket: hash >> (u32::BITS - FILTER_BUCKETS.ilog2()),
             share: hash >> 8 << COUNT_BITS | 1,
         }
     }
 
-    /// False only if no leg with this fingerprint has been added to `word`.
+    /// False only if no entry with this fingerprint has been added to `word`.
     #[inline(always)]
     pub fn may_be_in(self, word: u32) -> bool {
-        word == self.share || legs_in(word) > 1
+        word == self.share || entries_in(word) > 1
     }
 }
 
@@ -47,7 +47,7 @@ pub(crate) fn hash<A: Address>(key: &Tuple<A>, side: Side) -> u32 {
 }
 
 #[inline(always)]
-pub fn legs_in(word: u32) -> u32 {
+pub fn entries_in(word: u32) -> u32 {
     word & ((1 << COUNT_BITS) - 1)
 }
 
@@ -70,16 +70,16 @@ mod tests {
         let clients = |hosts: core::ops::Range<u8>| {
             hosts.flat_map(|host| (40_000..41_000).map(move |port| client(host, port)))
         };
-        let mut words = [0_u32; LEG_BUCKETS as usize];
-        for leg in clients(0..60) {
-            words[leg.bucket as usize] = words[leg.bucket as usize].wrapping_add(leg.share);
+        let mut words = [0_u32; FILTER_BUCKETS as usize];
+        for entry in clients(0..60) {
+            words[entry.bucket as usize] = words[entry.bucket as usize].wrapping_add(entry.share);
         }
-        for leg in clients(30..60) {
-            words[leg.bucket as usize] = words[leg.bucket as usize].wrapping_sub(leg.share);
+        for entry in clients(30..60) {
+            words[entry.bucket as usize] = words[entry.bucket as usize].wrapping_sub(entry.share);
         }
         let may_have = |key: &Fingerprint| key.may_be_in(words[key.bucket as usize]);
 
-        assert!(clients(0..30).all(|leg| may_have(&leg)));
+        assert!(clients(0..30).all(|entry| may_have(&entry)));
         // Counts alone would send about 37% of them to a lookup.
         let looked_up = clients(100..200).filter(may_have).count();
         assert!(looked_up < 10_000, "{looked_up} of 100,000");

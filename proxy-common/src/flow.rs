@@ -2,7 +2,7 @@
 //!
 //! A flow has three tuples: as the client sent it, as the node's stack sees it, and as the backend
 //! gets it. A [`Flow`] holds them and the connection's state. Each place where a packet is
-//! rewritten has a [`Leg`], so that an established flow costs one lookup there.
+//! rewritten has a [`NatEntry`], so that an established flow costs one lookup there.
 
 use crate::{Address, BackendKey, Family, Protocol, ServiceId};
 
@@ -45,7 +45,7 @@ stored_enum! {
     pub enum Role {
         /// A request where it is first seen.
         FromClient,
-        /// A request that leaves the stack, for source NAT.
+        /// A request that leaves the stack, for SNAT.
         ToBackend,
         /// A reply where it is first seen.
         FromBackend,
@@ -81,8 +81,9 @@ stored! {
         pub source: [u8; 6],
     }
 
+    /// Value of `legs_v*`: one rewrite of one direction of a flow, by the tuple and side before it.
     /// What every packet needs comes first, to share a cache line.
-    pub struct Leg<A> {
+    pub struct NatEntry<A> {
         /// What the packet becomes.
         pub to: Tuple<A>,
         /// For a reply, the way to the client. In XDP, the route last found.
@@ -104,17 +105,17 @@ stored! {
         pub checked: u16,
         /// The key of its flow.
         pub flow: Tuple<A>,
-        /// What the packet is when it leaves the node: `to`, unless a second leg gives it source NAT.
+        /// What the packet is when it leaves the node: `to`, unless a second entry gives it SNAT.
         pub onward: Tuple<A>,
     }
 
-    /// The source NAT that the request last seen on a CPU is about to need.
-    pub struct Relay<A> {
+    /// The SNAT that the request last seen on a CPU is about to need.
+    pub struct PendingSnat<A> {
         pub from: Tuple<A>,
         pub to: Tuple<A>,
     }
 
-    /// How long a leg goes without looking further, in jiffies.
+    /// How long an entry goes without looking further, in jiffies.
     pub struct Pace {
         /// Between reports to its flow: [`Timeouts::report_interval`].
         pub report: u32,
@@ -239,8 +240,9 @@ impl Role {
         Self::ToClient,
     ];
 
+    /// Whether it is in the original direction, from the client, and not the reply direction.
     #[inline(always)]
-    pub fn is_request(self) -> bool {
+    pub fn is_original(self) -> bool {
         matches!(self, Self::FromClient | Self::ToBackend)
     }
 }
@@ -252,7 +254,7 @@ impl<A: Address> Flow<A> {
     }
 
     #[inline(always)]
-    pub fn has_leg(&self, role: Role) -> bool {
+    pub fn has_entry(&self, role: Role) -> bool {
         let stack = self.path == Path::Stack;
         match role {
             Role::FromClient => true,
@@ -262,9 +264,9 @@ impl<A: Address> Flow<A> {
         }
     }
 
-    /// The key of a leg of this flow, whose own key is `key`.
+    /// The key of an entry of this flow, whose own key is `key`.
     #[inline(always)]
-    pub fn leg_key(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
+    pub fn entry_key(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
         match role {
             Role::FromClient => *key,
             Role::ToBackend => self.inside.on(Side::Egress),
@@ -273,9 +275,9 @@ impl<A: Address> Flow<A> {
         }
     }
 
-    /// What a packet becomes on a leg.
+    /// What a packet becomes on an entry.
     #[inline(always)]
-    pub fn leg_target(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
+    pub fn entry_target(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
         match (role, self.path) {
             (Role::FromClient, Path::Stack) => self.inside,
             (Role::FromClient | Role::ToBackend, _) => self.outside,

@@ -2,13 +2,13 @@
 
 use crate::{Address, Family, Masquerade, Timeouts, TraceFilter, V4, V6};
 
-/// The Ethernet address of the gateway, which does not exist, that stands in for on-link frontends.
-pub const STAND_IN_MAC: [u8; 6] = [0x02, 0xeb, 0x9f, 0xeb, 0x9f, 0x01];
+/// The Ethernet address of the gateway, which does not exist, on the routes to on-link frontends.
+pub const DUMMY_GATEWAY_MAC: [u8; 6] = [0x02, 0xeb, 0x9f, 0xeb, 0x9f, 0x01];
 
 stored! {
     /// Value of `devices`, by interface index.
     pub struct Device {
-        /// Source NAT addresses, for kernels whose route lookup gives none (before Linux 6.7).
+        /// SNAT addresses, for kernels whose route lookup gives none (before Linux 6.7).
         pub source_v4: V4,
         pub source_v6: V6,
         /// For a veth, the id of its peer's namespace; otherwise [`NO_NAMESPACE`].
@@ -33,7 +33,7 @@ stored! {
         pub timeouts: Timeouts,
         /// Flows in each family.
         pub max_flows: u32,
-        /// The node's own ephemeral ports, which source NAT takes last.
+        /// The node's own ephemeral ports, which SNAT takes last.
         pub ephemeral_ports: [u16; 2],
         pub masquerade_all: bool,
         pub detects_pods_v4: bool,
@@ -44,7 +44,7 @@ stored! {
 
     /// What the socket hooks do. It is fixed when they are loaded.
     pub struct SocketHooks {
-        /// The cookie of the node's network namespace.
+        /// The cookie of the node's netns.
         pub node_namespace: u64,
         pub serve_node: bool,
         pub serve_pods: bool,

@@ -101,14 +101,14 @@ pub enum Socket {
     TimeWait,
 }
 
-pub const OWN_NAMESPACE: u64 = BPF_F_CURRENT_NETNS as u64;
+pub const OWN_NETNS: u64 = BPF_F_CURRENT_NETNS as u64;
 
-/// The socket that would receive a packet with this tuple in a network namespace.
+/// The socket that would receive a packet with this tuple in a netns.
 #[inline(always)]
-pub fn find_socket<A: Address>(context: *mut c_void, tuple: &Tuple<A>, namespace: u64) -> Socket {
+pub fn find_socket<A: Address>(context: *mut c_void, tuple: &Tuple<A>, netns: u64) -> Socket {
     match tuple.protocol {
-        Protocol::Tcp => look_up_socket::<A, true>(context, tuple, namespace),
-        Protocol::Udp => look_up_socket::<A, false>(context, tuple, namespace),
+        Protocol::Tcp => look_up_socket::<A, true>(context, tuple, netns),
+        Protocol::Udp => look_up_socket::<A, false>(context, tuple, netns),
         Protocol::Sctp => Socket::None,
     }
 }
@@ -118,7 +118,7 @@ pub fn find_socket<A: Address>(context: *mut c_void, tuple: &Tuple<A>, namespace
 fn look_up_socket<A: Address, const TCP: bool>(
     context: *mut c_void,
     tuple: &Tuple<A>,
-    namespace: u64,
+    netns: u64,
 ) -> Socket {
     #[repr(C)]
     struct Query<A>([A; 2], [u16; 2]);
@@ -137,7 +137,7 @@ fn look_up_socket<A: Address, const TCP: bool>(
     // SAFETY: `Query` has the layout of `bpf_sock_tuple` for its family, and a socket that is found
     // is read only before its release.
     let state = unsafe {
-        let socket = look_up(context, query, size, namespace, 0);
+        let socket = look_up(context, query, size, netns, 0);
         if socket.is_null() {
             return Socket::None;
         }

@@ -59,6 +59,12 @@ impl<V, const SIZE: usize> Lookup<u32, V> for PerCpuArray<V, SIZE> {
     }
 }
 
+/// Adds or replaces an entry. Passed by value, the key and the value would be copied on the stack.
+#[inline(always)]
+pub fn put<K, V, const SIZE: usize>(cache: &LruHashMap<K, V, SIZE>, key: &K, value: &V) -> bool {
+    cache.insert(key, value, 0).is_ok()
+}
+
 /// A counter that comes into being at zero.
 #[inline(always)]
 pub fn counter<K, const SIZE: usize>(
@@ -113,10 +119,10 @@ per_family! {
     addresses("addresses_v4", "addresses_v6"): Table<A, LocalAddress, 16384>;
     pod_ranges("pod_ranges_v4", "pod_ranges_v6"): LpmTrie<A, u8, 256>;
     flows("flows_v4", "flows_v6"): Table<Tuple<A>, Flow<A>>;
-    legs("legs_v4", "legs_v6"): Table<Tuple<A>, Leg<A>>;
+    nat_entries("legs_v4", "legs_v6"): Table<Tuple<A>, NatEntry<A>>;
     /// The two above as an earlier run left them, while their flows move over.
     old_flows("old_flows_v4", "old_flows_v6"): Table<Tuple<A>, Flow<A>>;
-    old_legs("old_legs_v4", "old_legs_v6"): Table<Tuple<A>, Leg<A>>;
+    old_nat_entries("old_legs_v4", "old_legs_v6"): Table<Tuple<A>, NatEntry<A>>;
     /// The newest flows' keys, in a ring. A full table makes room from these.
     newest("newest_v4", "newest_v6"): Array<Tuple<A>, { NEWEST_FLOWS as usize }>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
@@ -124,7 +130,7 @@ per_family! {
     /// Replies that the node or a pod waits for, and when it last asked.
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, 16384>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, 16384>;
-    relay("relay_v4", "relay_v6"): PerCpuArray<Relay<A>, 1>;
+    pending_snat("relay_v4", "relay_v6"): PerCpuArray<PendingSnat<A>, 1>;
 }
 
 /// Holds `tc_serve`.
@@ -140,7 +146,7 @@ pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 
 /// Spares most traffic the lookup in `legs_v*`. By [`Fingerprint::bucket`], two to a value.
 #[btf_map(name = "leg_counts")]
-pub static LEG_COUNTS: Array<[u32; 2], { LEG_BUCKETS as usize / 2 }> = Array::new();
+pub static ENTRY_COUNTS: Array<[u32; 2], { FILTER_BUCKETS as usize / 2 }> = Array::new();
 
 /// What the agent has found in conntrack and IPVS, by [`Reservation`].
 #[btf_map(name = "reservations")]

@@ -53,16 +53,24 @@ pub fn opened<A: Address>(key: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
     );
 }
 
-/// `onward` is what `tuple` becomes. Returns whether anyone is tracing it.
+/// `onward` is what `tuple` becomes.
+#[inline(always)]
+pub fn announce<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) {
+    if aya_log_ebpf::macro_support::level_enabled(aya_log_ebpf::macro_support::Level::Debug) {
+        log(tuple, onward, decision.outcome);
+    }
+    trace(tuple, onward, decision);
+}
+
+/// Returns whether anyone is tracing it.
 #[inline(never)]
-pub fn announce<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
+fn trace<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
     let &Decision {
         service,
         outcome,
         rule,
         path,
     } = decision;
-    log(tuple, onward, outcome);
     let Some(tracing) = TRACE_FILTER.find(&0) else {
         return false;
     };
@@ -96,7 +104,7 @@ pub fn announce<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Deci
 }
 
 /// The log level is a constant to the verifier, which removes all this when it is off.
-#[inline(always)]
+#[inline(never)]
 fn log<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, outcome: Counter) {
     macro_rules! log_as {
         ($family:ty, $show:expr) => {{

@@ -4,12 +4,11 @@ use core::ffi::c_void;
 use core::ptr;
 
 use aya_ebpf::helpers;
-use proxy_common::{Adoption, Family, Flow, State, TICK_SHIFT, Tuple, V4, V6, seconds_to_ticks};
+use proxy_common::{Flow, TICK_SHIFT, Tuple, seconds_to_ticks};
 
-use super::{inherit, table};
+use super::table;
 use crate::kernel;
-use crate::maps::{Lookup, Maps, SERVICES, SETTINGS};
-use crate::packet::{Bytes, Skb};
+use crate::maps::{Lookup, Maps, SETTINGS};
 
 /// `flow` must be in `flows_v*`.
 #[inline(never)]
@@ -54,7 +53,7 @@ fn deadline<A: Maps>(flow: &Flow<A>) -> u32 {
         let idle = settings
             .timeouts
             .seconds(flow.inside.protocol, flow.state.phase());
-        // The legs may have seen packets that they have not reported.
+        // The entries may have seen packets that they have not reported.
         idle.saturating_add(settings.timeouts.report_interval())
     });
     flow.last_seen.saturating_add(seconds_to_ticks(seconds))
@@ -66,40 +65,4 @@ fn wake_at<A>(flow: &mut Flow<A>, deadline: u32) -> bool {
     let nanoseconds = (u64::from(deadline.saturating_sub(kernel::now())) + 1) << TICK_SHIFT;
     // SAFETY: the verifier checks that the timer is in a map's value.
     unsafe { helpers::bpf_timer_start((&raw mut flow.timer).cast(), nanoseconds, 0) == 0 }
-}
-
-/// Takes charge of the flow that an [`Adoption`] names: moves it out of a retired table, runs its
-/// timer with this release's code and timeouts, and counts it if its Service now counts connections.
-#[inline(always)]
-pub fn adopt(input: Skb) -> Option<()> {
-    let family: u8 = input.read(core::mem::offset_of!(Adoption<V4>, family) as u32)?;
-    if family == Family::V4 as u8 {
-        adopt_in::<V4>(input)
-    } else {
-        adopt_in::<V6>(input)
-    }
-}
-
-#[inline(always)]
-fn adopt_in<A: Maps>(input: Skb) -> Option<()> {
-    let mut key = core::mem::MaybeUninit::<Tuple<A>>::uninit();
-    // SAFETY: the copy fills the key, which the agent wrote from a valid one.
-    let key = unsafe {
-        input.copy_out(
-            core::mem::offset_of!(Adoption<A>, key) as u32,
-            key.as_mut_ptr().cast(),
-            size_of::<Tuple<A>>() as u32,
-        )?;
-        key.assume_init_ref()
-    };
-    inherit::inherit(key);
-    let flow = A::flows().find(key)?;
-    if !flow.state.has(State::ENDING)
-        && SERVICES
-            .find(&flow.service)
-            .is_some_and(|service| service.counts_connections())
-    {
-        table::count_connection(flow);
-    }
-    start(flow).then_some(())
 }

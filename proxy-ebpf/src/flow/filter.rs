@@ -1,49 +1,52 @@
-//! A count of legs for each hash of a key. It costs no call to read, and so tells most packets
+//! A count of entries for each hash of a key. It costs no call to read, and so tells most packets
 //! cheaply that they have none.
 //!
 //! A count that is too high only costs a lookup, but one that is too low would lose packets. So a
-//! leg is counted before it is added, and counted off after it is removed.
+//! entry is counted before it is added, and counted off after it is removed.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use proxy_common::{Fingerprint, Leg, Tuple, legs_in};
+use proxy_common::{Fingerprint, NatEntry, Tuple, entries_in};
 
 use crate::kernel;
-use crate::maps::{LEG_COUNTS, Lookup, Maps};
+use crate::maps::{ENTRY_COUNTS, Lookup, Maps};
 
 #[inline(always)]
-pub fn may_have_leg<A: Maps>(key: &Tuple<A>) -> bool {
+pub fn may_have_entry<A: Maps>(key: &Tuple<A>) -> bool {
     let fingerprint = Fingerprint::of(key);
     word_of(fingerprint).is_none_or(|word| fingerprint.may_be_in(kernel::load(word)))
 }
 
-/// For a key that is unlikely to have a leg.
+/// For a key that is unlikely to have an entry.
 #[inline(always)]
-pub fn find_rare_leg<A: Maps>(key: &Tuple<A>) -> Option<&'static mut Leg<A>> {
-    may_have_leg(key).then(|| A::legs().find(key))?
+pub fn find_rare_entry<A: Maps>(key: &Tuple<A>) -> Option<&'static mut NatEntry<A>> {
+    may_have_entry(key).then(|| A::nat_entries().find(key))?
 }
 
 #[inline(always)]
-pub fn insert<A: Maps>(key: &Tuple<A>, leg: &Leg<A>) -> Result<(), i32> {
+pub fn insert<A: Maps>(key: &Tuple<A>, entry: &NatEntry<A>) -> Result<(), i32> {
     let fingerprint = Fingerprint::of(key);
     if let Some(word) = word_of(fingerprint) {
         kernel::add_to_word(word, fingerprint.share);
     }
-    A::legs()
-        .insert(key, leg, BPF_NOEXIST.into())
+    A::nat_entries()
+        .insert(key, entry, BPF_NOEXIST.into())
         .inspect_err(|_| count_off(key))
 }
 
 #[inline(always)]
 pub fn remove<A: Maps>(key: &Tuple<A>) -> bool {
-    A::legs().remove(key).inspect(|()| count_off(key)).is_ok()
+    A::nat_entries()
+        .remove(key)
+        .inspect(|()| count_off(key))
+        .is_ok()
 }
 
 #[inline(always)]
 pub fn count_off<A: Maps>(key: &Tuple<A>) {
     let fingerprint = Fingerprint::of(key);
-    // A count is at zero while it has a leg only if someone has replaced the map.
+    // A count is at zero while it has an entry only if someone has replaced the map.
     if let Some(word) = word_of(fingerprint)
-        && legs_in(*word) != 0
+        && entries_in(*word) != 0
     {
         kernel::add_to_word(word, fingerprint.share.wrapping_neg());
     }
@@ -51,6 +54,6 @@ pub fn count_off<A: Maps>(key: &Tuple<A>) {
 
 #[inline(always)]
 fn word_of(Fingerprint { bucket, .. }: Fingerprint) -> Option<&'static mut u32> {
-    let [even, odd] = LEG_COUNTS.find(&(bucket / 2))?;
+    let [even, odd] = ENTRY_COUNTS.find(&(bucket / 2))?;
     Some(if bucket & 1 == 0 { even } else { odd })
 }

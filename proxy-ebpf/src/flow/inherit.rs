@@ -8,11 +8,11 @@ use core::ptr;
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_NOEXIST;
-use proxy_common::{Family, Flow, Leg, Role, State, Tuple};
+use proxy_common::{Family, Flow, NatEntry, Role, State, Tuple};
 
 use super::{expiry, filter, table};
 use crate::kernel;
-use crate::maps::{self, Lookup, Maps};
+use crate::maps::{self, Lookup, Maps, SERVICES};
 
 /// The size of a value in `old_flows_v*`. Zero when there is nothing to inherit, and then the
 /// verifier removes all of this.
@@ -30,27 +30,41 @@ fn old_size<A: Maps>() -> usize {
     }) as usize
 }
 
-/// The leg with this key, in the table or still in the old one.
+/// The entry with this key, in the table or still in the old one.
 #[inline(always)]
-pub fn find_leg<A: Maps>(key: &Tuple<A>) -> Option<&'static mut Leg<A>> {
-    A::legs().find(key).or_else(|| {
+pub fn find_entry<A: Maps>(key: &Tuple<A>) -> Option<&'static mut NatEntry<A>> {
+    A::nat_entries().find(key).or_else(|| {
         if old_size::<A>() == 0 {
             return None;
         }
-        inherit(&A::old_legs().find(key)?.flow);
-        A::legs().find(key)
+        inherit(&A::old_nat_entries().find(key)?.flow);
+        A::nat_entries().find(key)
     })
 }
 
-/// Whether a flow that may not have moved yet has a leg with this key.
+/// Whether a flow that may not have moved yet has an entry with this key.
 #[inline(always)]
 pub fn is_reserved<A: Maps>(key: &Tuple<A>) -> bool {
-    old_size::<A>() != 0 && A::old_legs().holds(key)
+    old_size::<A>() != 0 && A::old_nat_entries().holds(key)
 }
 
-/// Its legs are made afresh, and it stays counted as it was.
+/// Takes charge of a flow: moves it out of a retired table, runs its timer with this release's code
+/// and timeouts, and counts it if its Service now counts connections.
 #[inline(always)]
-pub fn inherit<A: Maps>(key: &Tuple<A>) -> bool {
+pub fn adopt<A: Maps>(key: &Tuple<A>) -> Option<()> {
+    inherit(key);
+    let flow = A::flows().find(key)?;
+    let service = SERVICES.find(&flow.service);
+    if !flow.state.has(State::ENDING) && service.is_some_and(|service| service.counts_connections())
+    {
+        table::count_connection(flow);
+    }
+    expiry::start(flow).then_some(())
+}
+
+/// Its entries are made afresh, and it stays counted as it was.
+#[inline(always)]
+fn inherit<A: Maps>(key: &Tuple<A>) -> bool {
     old_size::<A>() != 0 && move_over(key)
 }
 
@@ -62,8 +76,8 @@ fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
     else {
         return false;
     };
-    // SAFETY: the flow is filled below and the leg by `add_leg`, and no flow is being opened yet.
-    let Some((flow, room)) = (unsafe { maps::scratch::<(Flow<A>, Leg<A>)>() }) else {
+    // SAFETY: the flow is filled below and the entry by `add_entry`, and no flow is being opened yet.
+    let Some((flow, room)) = (unsafe { maps::scratch::<(Flow<A>, NatEntry<A>)>() }) else {
         return false;
     };
     let (from, to) = (
@@ -85,14 +99,14 @@ fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
     // Another CPU may be doing the same, so what is there already is no failure.
     let is_first = A::flows().insert(key, flow, BPF_NOEXIST.into()).is_ok();
     for role in Role::ALL.into_iter().rev() {
-        if flow.has_leg(role) {
-            table::add_leg(key, flow, role, room);
+        if flow.has_entry(role) {
+            table::add_entry(key, flow, role, room);
         }
     }
     // Now the old timer will do nothing, and the flow will not move again once it has ended.
     if kernel::set_bits(&mut old.state.bits, State::ENDED) & State::ENDED == 0 {
         for role in Role::ALL {
-            count_off_old_leg(key, flow, role);
+            count_off_old_entry(key, flow, role);
         }
     }
     is_first
@@ -101,10 +115,10 @@ fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
             .is_some_and(|moved| expiry::start(moved))
 }
 
-/// The leg itself stays, since a packet on another CPU may be about to look for it.
+/// The entry itself stays, since a packet on another CPU may be about to look for it.
 #[inline(never)]
-fn count_off_old_leg<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) {
-    if flow.has_leg(role) {
-        filter::count_off(&flow.leg_key(key, role));
+fn count_off_old_entry<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) {
+    if flow.has_entry(role) {
+        filter::count_off(&flow.entry_key(key, role));
     }
 }

@@ -1,13 +1,15 @@
-//! The flow table: finding a packet's leg, and a flow's life from its first packet to its expiry.
+//! The flow table: finding a packet's NAT entry, and a flow's life from its first packet to its expiry.
 
+mod admit;
+mod clash;
 mod expiry;
 mod filter;
 mod inherit;
+mod open;
 mod table;
 mod track;
 
-pub use expiry::adopt;
-pub use filter::{find_rare_leg, may_have_leg};
-pub use inherit::is_reserved;
-pub use table::{Admission, add_leg, admit, end, insert, remove_leg};
-pub use track::{find, follow};
+pub use filter::may_have_entry;
+pub use inherit::{adopt, find_entry};
+pub use open::{Opening, may_matter, may_open, open};
+pub use track::{track, track_in_entry};

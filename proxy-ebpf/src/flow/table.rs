@@ -1,11 +1,10 @@
-//! Adding and removing flows, with the counts that follow them.
+//! A flow's NAT entries and the counts that follow it, and its removal.
 
-use aya_ebpf::bindings::BPF_NOEXIST;
-use proxy_common::{Counter, Flow, Leg, NEWEST_FLOWS, Role, Settings, State, Tuple};
+use proxy_common::{Flow, NatEntry, Role, State, Tuple};
 
-use super::{expiry, filter};
-use crate::maps::{self, FLOW_COUNTS, Lookup, Maps, RING_POSITIONS};
-use crate::{kernel, report};
+use super::filter;
+use crate::kernel;
+use crate::maps::{self, FLOW_COUNTS, Lookup, Maps};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admission {
@@ -17,7 +16,7 @@ pub enum Admission {
 
 impl Admission {
     #[inline(always)]
-    fn of(result: Result<(), i32>) -> Self {
+    pub fn of(result: Result<(), i32>) -> Self {
         const EEXIST: i32 = -17;
         match result {
             Ok(()) => Self::Added,
@@ -27,42 +26,17 @@ impl Admission {
     }
 }
 
-/// Whether there is room for one more flow. In a nearly full table each new flow takes the place
-/// of a recent one that is not a live connection, so a flood only displaces itself.
+/// Adds one entry of a flow, building it in `room`.
 #[inline(never)]
-pub fn admit<A: Maps>(key: &Tuple<A>, settings: &Settings) -> bool {
-    let family = A::FAMILY.index();
-    let (Some(count), Some(position)) = (FLOW_COUNTS.find(&family), RING_POSITIONS.find(&family))
-    else {
-        return false;
-    };
-    let reserve = (settings.max_flows / 8).max(1);
-    let index = kernel::add(position, 1) as u32 % reserve.min(NEWEST_FLOWS);
-    let Some(newest) = A::newest().find(&index) else {
-        return false;
-    };
-    let older = core::mem::replace(newest, *key);
-    if *count as i64 >= i64::from(settings.max_flows.saturating_sub(reserve))
-        && let Some(flow) = A::flows().find(&older)
-        && !flow.state.phase().is_live()
-        && end(&older, flow)
-    {
-        report::count(Counter::FlowsEvicted);
-    }
-    (*count as i64) < i64::from(settings.max_flows)
-}
-
-/// Adds one leg of a flow, building it in `room`.
-#[inline(never)]
-pub fn add_leg<A: Maps>(
+pub fn add_entry<A: Maps>(
     key: &Tuple<A>,
     flow: &Flow<A>,
     role: Role,
-    room: &mut Leg<A>,
+    room: &mut NatEntry<A>,
 ) -> Admission {
-    room.to = flow.leg_target(key, role);
+    room.to = flow.entry_target(key, role);
     room.flow = *key;
-    room.onward = if role.is_request() {
+    room.onward = if role.is_original() {
         flow.outside
     } else {
         room.to
@@ -72,33 +46,12 @@ pub fn add_leg<A: Maps>(
     (room.service, room.role, room.path, room.same_bridge) =
         (flow.service, role, flow.path, flow.same_bridge);
     (room.reported, room.sequence, room.has_sequence) = (0, 0, false);
-    Admission::of(filter::insert(&flow.leg_key(key, role), room))
+    Admission::of(filter::insert(&flow.entry_key(key, role), room))
 }
 
 #[inline(never)]
-pub fn remove_leg<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) -> bool {
-    flow.has_leg(role) && filter::remove(&flow.leg_key(key, role))
-}
-
-/// Adds the flow itself, and starts its timer.
-#[inline(never)]
-pub fn insert<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, counted: bool) -> Admission {
-    let admission = Admission::of(A::flows().insert(key, flow, BPF_NOEXIST.into()));
-    if admission != Admission::Added {
-        return admission;
-    }
-    let Some(stored) = A::flows().find(key) else {
-        return Admission::Full;
-    };
-    if !expiry::start(stored) {
-        let _ = A::flows().remove(key);
-        return Admission::Full;
-    }
-    count_flow::<A>(1);
-    if counted {
-        count_connection(stored);
-    }
-    Admission::Added
+pub fn remove_entry<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) -> bool {
+    flow.has_entry(role) && filter::remove(&flow.entry_key(key, role))
 }
 
 /// Removes a flow, unless another CPU is already doing so.
@@ -108,17 +61,17 @@ pub fn end<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>) -> bool {
         return false;
     }
     uncount_connection(flow);
-    // The client's leg goes first, so that no request is sent whose reply would find no leg.
-    remove_leg(key, flow, Role::FromClient);
-    remove_leg(key, flow, Role::ToBackend);
-    remove_leg(key, flow, Role::FromBackend);
-    remove_leg(key, flow, Role::ToClient);
+    // The client's entry goes first, so that no request is sent whose reply would find no entry.
+    remove_entry(key, flow, Role::FromClient);
+    remove_entry(key, flow, Role::ToBackend);
+    remove_entry(key, flow, Role::FromBackend);
+    remove_entry(key, flow, Role::ToClient);
     count_flow::<A>(-1);
     A::flows().remove(key).is_ok()
 }
 
 #[inline(always)]
-fn count_flow<A: Maps>(change: i64) {
+pub fn count_flow<A: Maps>(change: i64) {
     if let Some(count) = FLOW_COUNTS.find(&A::FAMILY.index()) {
         kernel::add(count, change);
     }

@@ -1,71 +1,70 @@
-//! Following a flow's state. Most packets touch only their leg, and report to the flow every few
+//! Following a flow's state. Most packets touch only their entry, and report to the flow every few
 //! seconds.
 
-use proxy_common::{BackendKey, Flow, Leg, Path, Protocol, Role, State, Tuple};
+use proxy_common::{BackendKey, Flow, NatEntry, Path, Protocol, Role, State, Tuple};
 
-use super::{expiry, filter, inherit, table};
+use super::{expiry, filter, table};
 use crate::kernel;
 use crate::maps::{Lookup, SERVICES};
-use crate::open::find_frontend;
-use crate::packet::{Context, Ip, Kind, Packet, Signal};
-use crate::stages::Stages;
+use crate::packet::{Context, Headers, Ip, Kind, Packet, Signal};
+use crate::service::find_frontend;
 
 /// How far from the highest sequence number a reset or a FIN is believed. A blind guess rarely is.
 const SEQUENCE_WINDOW: u32 = 1 << 22;
 /// How far one packet may move that number on: more than a burst of losses leaves out.
 const SEQUENCE_STEP: u32 = 1 << 24;
 
-/// The leg that translates this packet. A flow that the packet shows to be over is ended.
+/// Notes a packet in its entry, and returns whether that is enough. If not, it needs [`track`].
 #[inline(always)]
-pub fn find<C: Context, A: Stages<C>>(packet: &Packet<C, A>) -> Option<&'static mut Leg<A>> {
-    let leg = inherit::find_leg(&packet.tuple)?;
-    // A request or a reply may pass two legs, of which one is enough.
-    let is_tracked =
-        leg.role != Role::ToBackend && (leg.role != Role::FromBackend || leg.path != Path::Stack);
+pub fn track_in_entry<A: Ip>(packet: &Headers<A>, entry: &mut NatEntry<A>) -> bool {
+    // Each direction may have two entries, of which one is enough.
+    let is_tracked = entry.role != Role::ToBackend
+        && (entry.role != Role::FromBackend || entry.path != Path::Stack);
     if !is_tracked || packet.kind != Kind::Transport {
-        return Some(leg);
+        return true;
     }
-    if packet.signal == Signal::None {
-        if !leg.has_sequence || packet.sequence.wrapping_sub(leg.sequence) <= SEQUENCE_STEP {
-            (leg.sequence, leg.has_sequence) = (packet.sequence, true);
-        }
-        let now = kernel::jiffies();
-        let has_reported =
-            leg.reported != 0 && now.wrapping_sub(leg.reported) < kernel::PACE.load().report;
-        if has_reported && (leg.checked == now as u16 || !has_lost_backend(leg)) {
-            leg.checked = now as u16;
-            return Some(leg);
-        }
+    if packet.signal != Signal::None {
+        return false;
     }
-    A::follow(packet, leg).then_some(leg)
+    if !entry.has_sequence || packet.sequence.wrapping_sub(entry.sequence) <= SEQUENCE_STEP {
+        (entry.sequence, entry.has_sequence) = (packet.sequence, true);
+    }
+    let now = kernel::jiffies();
+    let has_reported =
+        entry.reported != 0 && now.wrapping_sub(entry.reported) < kernel::PACE.load().report;
+    let is_enough = has_reported && (entry.checked == now as u16 || !has_lost_backend(entry));
+    if is_enough {
+        entry.checked = now as u16;
+    }
+    is_enough
 }
 
 /// UDP has no end of its own, so requests check that their backend still serves, once a jiffy.
 #[inline(always)]
-fn has_lost_backend<A: Ip>(leg: &Leg<A>) -> bool {
-    leg.to.protocol == Protocol::Udp
-        && leg.role == Role::FromClient
-        && leg.service != 0
+fn has_lost_backend<A: Ip>(entry: &NatEntry<A>) -> bool {
+    entry.to.protocol == Protocol::Udp
+        && entry.role == Role::FromClient
+        && entry.service != 0
         && !A::members().holds(&BackendKey::new(
-            leg.service,
-            leg.to.destination,
-            leg.to.destination_port,
+            entry.service,
+            entry.to.destination,
+            entry.to.destination_port,
         ))
 }
 
-/// Tells a leg's flow of a packet. Fails if the flow is over.
+/// Tells an entry's flow of a packet. Fails if the flow is over.
 #[inline(always)]
-pub fn follow<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>) -> bool {
-    let Some(flow) = A::flows().find(&{ leg.flow }) else {
+pub fn track<C: Context, A: Ip>(packet: &Packet<C, A>, entry: &mut NatEntry<A>) -> bool {
+    let Some(flow) = A::flows().find(&{ entry.flow }) else {
         filter::remove(&{ packet.tuple });
         return false;
     };
-    if leg.role == Role::FromClient && (has_lost_backend(leg) || is_superseded(packet, flow)) {
+    if entry.role == Role::FromClient && (has_lost_backend(entry) || is_superseded(packet, flow)) {
         table::end(&{ packet.tuple }, flow);
         return false;
     }
-    (flow.last_seen, leg.reported) = (kernel::now(), kernel::jiffies());
-    report(packet, leg, flow)
+    (flow.last_seen, entry.reported) = (kernel::now(), kernel::jiffies());
+    report(packet, entry, flow)
 }
 
 /// Whether a request belongs to a new flow on this one's tuple.
@@ -83,23 +82,27 @@ fn is_superseded<C: Context, A: Ip>(packet: &Packet<C, A>, flow: &Flow<A>) -> bo
 }
 
 #[inline(never)]
-fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut Flow<A>) -> bool {
-    let request = leg.role == Role::FromClient;
-    let mut seen = if request { 0 } else { State::REPLIED };
+fn report<C: Context, A: Ip>(
+    packet: &Packet<C, A>,
+    entry: &mut NatEntry<A>,
+    flow: &mut Flow<A>,
+) -> bool {
+    let is_original = entry.role == Role::FromClient;
+    let mut seen = if is_original { 0 } else { State::REPLIED };
     // Routers fail over, and devices are made anew.
-    if request {
+    if is_original {
         flow.client = packet.way_back();
     } else {
-        (leg.fits, leg.next_hop) = (0, flow.client);
+        (entry.fits, entry.next_hop) = (0, flow.client);
     }
     let distance = packet
         .sequence
-        .wrapping_sub(leg.sequence)
+        .wrapping_sub(entry.sequence)
         .wrapping_add(SEQUENCE_WINDOW);
-    let plausible = !leg.has_sequence || distance <= 2 * SEQUENCE_WINDOW;
+    let plausible = !entry.has_sequence || distance <= 2 * SEQUENCE_WINDOW;
     match packet.signal {
         Signal::Fin if plausible => {
-            seen |= if request {
+            seen |= if is_original {
                 State::CLIENT_FIN
             } else {
                 State::BACKEND_FIN
@@ -111,15 +114,15 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
         Signal::Open if flow.state.has(State::CONFIRMED) => {}
         Signal::Open | Signal::Accept => {
             // An INIT's tag is the one that the other side will use.
-            (leg.sequence, leg.has_sequence) =
+            (entry.sequence, entry.has_sequence) =
                 (packet.sequence, packet.tuple.protocol == Protocol::Tcp);
-            if !request && flow.state.has(State::CONFIRMED) {
-                reopen(&leg.flow, flow);
+            if !is_original && flow.state.has(State::CONFIRMED) {
+                reopen(&entry.flow, flow);
             }
         }
         Signal::None => {}
     }
-    if request && packet.signal != Signal::Open && flow.state.has(State::REPLIED) {
+    if is_original && packet.signal != Signal::Open && flow.state.has(State::REPLIED) {
         seen |= State::CONFIRMED;
     }
     if seen & !flow.state.bits != 0 {
@@ -130,8 +133,8 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
         expiry::reconsider(flow);
     }
     // The handshake's last packet must not be missed: the connection may be silent after it.
-    if request && packet.tuple.protocol != Protocol::Udp && !flow.state.has(State::CONFIRMED) {
-        leg.reported = 0;
+    if is_original && packet.tuple.protocol != Protocol::Udp && !flow.state.has(State::CONFIRMED) {
+        entry.reported = 0;
     }
     true
 }
@@ -139,7 +142,7 @@ fn report<C: Context, A: Ip>(packet: &Packet<C, A>, leg: &mut Leg<A>, flow: &mut
 /// The backend has accepted a new connection on the tuple of one whose end we missed.
 #[inline(always)]
 fn reopen<A: Ip>(key: &Tuple<A>, flow: &mut Flow<A>) {
-    if let Some(requests) = A::legs().find(&{ *key }) {
+    if let Some(requests) = A::nat_entries().find(&{ *key }) {
         requests.has_sequence = false;
     }
     kernel::clear_bits(&mut flow.state.bits, State::ENDING);

@@ -3,18 +3,11 @@
 use core::ffi::c_void;
 
 use proxy_common::checksum::Sum;
-use proxy_common::{Macs, Protocol, Stored, V4, V6};
+use proxy_common::{Protocol, Stored};
 
-/// Types for which any bytes are a value.
-pub trait Plain: Copy {}
+use super::window::{Plain, Window};
 
-impl Plain for u8 {}
-impl Plain for u16 {}
-impl Plain for u32 {}
-impl Plain for Macs {}
-impl Plain for V4 {}
-impl Plain for V6 {}
-impl<T: Plain, const N: usize> Plain for [T; N] {}
+pub const ETHERNET_LEN: u32 = 14;
 
 /// How a rewrite changed what a TCP or UDP checksum covers.
 pub struct Change {
@@ -22,6 +15,16 @@ pub struct Change {
     pub ports: Sum,
     /// The IP header's own checksum has made up for the addresses.
     pub has_ip_checksum: bool,
+    pub protocol: Protocol,
+}
+
+/// In UDP zero means "no checksum", so a sum of zero is sent in its other form.
+#[inline(always)]
+pub fn patched(checksum: u16, change: Sum, protocol: Protocol) -> u16 {
+    match change.applied_to(checksum) {
+        0 if protocol == Protocol::Udp => u16::MAX,
+        checksum => checksum,
+    }
 }
 
 /// A way to a packet's bytes. Offsets count from the start of the frame.
@@ -32,24 +35,27 @@ pub trait Bytes: Copy {
     /// Whether the packet is at least this long.
     fn reaches(self, end: u32) -> bool;
 
-    /// The length of a packet that segmentation offload has made too long for its length field.
+    /// The length of a packet that GSO has made too long for its length field.
     #[inline(always)]
     fn oversize(self, _ip_start: u32) -> Option<u32> {
         None
     }
 
-    fn read<T: Plain>(self, offset: u32) -> Option<T>;
+    /// The part that lies in one piece.
+    fn window(self) -> Window;
 
-    fn write<T: Stored>(self, offset: u32, value: &T) -> Option<()>;
+    #[inline(always)]
+    fn read<T: Plain>(self, offset: u32) -> Option<T> {
+        self.window().read(offset)
+    }
+
+    #[inline(always)]
+    fn write<T: Stored>(self, offset: u32, value: &T) -> Option<()> {
+        self.window().write(offset, value)
+    }
 
     /// Brings the checksum at `offset`, now `old`, up to date.
-    fn patch_checksum(
-        self,
-        offset: u32,
-        old: u16,
-        change: &Change,
-        protocol: Protocol,
-    ) -> Option<()>;
+    fn patch_checksum(self, offset: u32, old: u16, change: &Change) -> Option<()>;
 }
 
 pub trait Context: Bytes {

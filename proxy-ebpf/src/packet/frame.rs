@@ -5,10 +5,8 @@ use core::ffi::c_void;
 use aya_ebpf::bindings::xdp_md;
 use aya_ebpf::programs::XdpContext;
 use aya_ebpf::{EbpfContext, helpers};
-use proxy_common::{Protocol, Stored};
 
-use super::context::{Bytes, Change, Context, Plain, field};
-use super::rewrite::patched;
+use super::context::{Bytes, Change, Context, field, patched};
 use super::window::Window;
 
 #[derive(Clone, Copy)]
@@ -19,15 +17,15 @@ impl Frame {
     pub fn new(context: &XdpContext) -> Self {
         Self(context.as_ptr().cast())
     }
+}
+
+impl Bytes for Frame {
+    const IS_DIRECT: bool = true;
 
     #[inline(always)]
     fn window(self) -> Window {
         Window(field!(self, data) as usize, field!(self, data_end) as usize)
     }
-}
-
-impl Bytes for Frame {
-    const IS_DIRECT: bool = true;
 
     /// Only a jumbo frame lies in several buffers.
     #[inline(always)]
@@ -38,26 +36,10 @@ impl Bytes for Frame {
     }
 
     #[inline(always)]
-    fn read<T: Plain>(self, offset: u32) -> Option<T> {
-        self.window().read(offset)
-    }
-
-    #[inline(always)]
-    fn write<T: Stored>(self, offset: u32, value: &T) -> Option<()> {
-        self.window().write(offset, value)
-    }
-
-    #[inline(always)]
-    fn patch_checksum(
-        self,
-        offset: u32,
-        old: u16,
-        change: &Change,
-        protocol: Protocol,
-    ) -> Option<()> {
+    fn patch_checksum(self, offset: u32, old: u16, change: &Change) -> Option<()> {
         self.write(
             offset,
-            &patched(old, change.pseudo_header.and(change.ports), protocol),
+            &patched(old, change.pseudo_header.and(change.ports), change.protocol),
         )
     }
 }

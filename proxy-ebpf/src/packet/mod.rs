@@ -1,125 +1,20 @@
-//! Reading and rewriting packets, in either family and either hook.
+//! Reading and writing packets, in either family and either hook.
 
 mod context;
+mod family;
 mod frame;
+mod headers;
 mod ip;
 mod parse;
-mod rewrite;
 mod skb;
+mod sock_addr;
 mod window;
 
-use core::ops::Deref;
-
-pub use context::{Bytes, Change, Context};
+pub use context::{Bytes, Change, Context, ETHERNET_LEN, patched};
+pub use family::Ip;
 pub use frame::Frame;
-pub use ip::{Fragment, Ip, IpHeader};
-use proxy_common::{Hop, Macs, Side, Tuple};
-pub use rewrite::ports;
-pub use skb::{InPlace, Mark, Skb};
-
-use crate::kernel::LOOPBACK;
-
-pub const ETHERNET_LEN: u32 = 14;
-
-/// A packet whose headers are whole and consistent.
-pub struct Packet<'a, C, A> {
-    pub context: C,
-    pub headers: &'a Headers<A>,
-}
-
-impl<C, A> Deref for Packet<'_, C, A> {
-    type Target = Headers<A>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Headers<A> {
-        self.headers
-    }
-}
-
-/// What we have read of a packet.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Headers<A> {
-    /// For an ICMP error, that of a reply to the packet it quotes: the error travels the same way.
-    pub tuple: Tuple<A>,
-    pub ip: IpHeader,
-    /// The header that an ICMP error quotes.
-    pub quote: IpHeader,
-    /// TCP's sequence number, or the tag that an SCTP INIT proposes.
-    pub sequence: u32,
-    pub transport_len: u32,
-    /// TCP's or UDP's, as it lies in memory.
-    pub checksum: u16,
-    pub kind: Kind,
-    pub signal: Signal,
-    /// TC could reach the headers directly.
-    pub in_place: bool,
-    _pad: [u8; 3],
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// TCP, UDP or SCTP, with its header.
-    Transport,
-    /// Its tuple lacks protocol and ports until they are looked up.
-    LaterFragment,
-    IcmpError,
-    IcmpRedirect,
-}
-
-/// What a packet means for its connection.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Signal {
-    None,
-    /// A bare SYN, or an INIT.
-    Open,
-    /// A SYN with an ACK.
-    Accept,
-    Fin,
-    Reset,
-}
-
-impl<C: Context, A: Ip> Packet<'_, C, A> {
-    /// Whether the stack has routed it already: it is on its way out, or on loopback.
-    #[inline(always)]
-    pub fn is_routed(&self) -> bool {
-        !C::IS_XDP && (self.tuple.side == Side::Egress || self.context.device() == LOOPBACK)
-    }
-
-    #[inline(always)]
-    pub fn has_ethernet(&self) -> bool {
-        self.ip.start != 0
-    }
-
-    /// Where this packet is, with the Ethernet addresses that an answer to it would have.
-    #[inline(always)]
-    pub fn way_back(&self) -> Hop {
-        let macs = if self.has_ethernet() {
-            self.context.read::<Macs>(0)
-        } else {
-            None
-        };
-        let Macs {
-            destination,
-            source,
-        } = macs.unwrap_or_default();
-        Hop {
-            device: self.context.device(),
-            macs: Macs {
-                destination: source,
-                source: destination,
-            },
-        }
-    }
-}
-
-impl<A: Ip> Packet<'_, Skb, A> {
-    /// The size of the largest IP packet that this one becomes on a wire.
-    #[inline(always)]
-    pub fn wire_len(&self) -> u32 {
-        match self.context.segment_size() {
-            0 => self.ip.len(),
-            segment => self.ip.transport - self.ip.start + self.transport_len + segment,
-        }
-    }
-}
+pub use headers::{Headers, Kind, Packet, Signal};
+pub use ip::{Fragment, IpHeader, write_ip_header};
+pub use parse::ICMP_HEADER_LEN;
+pub use skb::{InPlace, Skb, TcIndex};
+pub use sock_addr::{Call, Target};

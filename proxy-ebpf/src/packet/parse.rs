@@ -1,10 +1,13 @@
 //! From bytes to [`Headers`]. Whatever is not understood in full is left to the stack.
 
-use proxy_common::{Protocol, Side, Tuple};
+use proxy_common::{Family, Protocol, Side, Tuple};
 
-use super::{Bytes, Fragment, Headers, Ip, IpHeader, Kind, Signal};
+use super::context::Bytes;
+use super::family::Ip;
+use super::headers::{Headers, Kind, Signal};
+use super::ip::{Fragment, IpHeader};
 
-const ICMP_HEADER_LEN: u32 = 8;
+pub const ICMP_HEADER_LEN: u32 = 8;
 
 impl<A: Ip> Headers<A> {
     /// Nothing is read yet but that the IP header is at `start`.
@@ -12,11 +15,7 @@ impl<A: Ip> Headers<A> {
     pub fn unread(side: Side, start: u32) -> Self {
         Self {
             tuple: Tuple::towards(A::UNSPECIFIED, 0, Protocol::Udp).on(side),
-            ip: IpHeader {
-                start,
-                ..IpHeader::default()
-            },
-            quote: IpHeader::default(),
+            ip: IpHeader::at(start),
             sequence: 0,
             transport_len: 0,
             checksum: 0,
@@ -29,7 +28,16 @@ impl<A: Ip> Headers<A> {
 
     #[inline(always)]
     pub fn read<C: Bytes>(&mut self, context: C) -> Option<()> {
-        A::read_header(context, &mut self.ip, &mut self.tuple)?;
+        self.ip.read::<A>(context)?;
+        let addresses = self.ip.start + A::ADDRESSES;
+        match A::FAMILY {
+            Family::V4 => [self.tuple.source, self.tuple.destination] = context.read(addresses)?,
+            // One at a time, since all eight words at once would be spilled to the stack.
+            Family::V6 => {
+                self.tuple.source = context.read(addresses)?;
+                self.tuple.destination = context.read(addresses + size_of::<A>() as u32)?;
+            }
+        }
         self.ip.end = context.oversize(self.ip.start).unwrap_or(self.ip.end);
         if !context.reaches(self.ip.end) || self.ip.transport > self.ip.end {
             return None;
@@ -115,33 +123,33 @@ impl<A: Ip> Headers<A> {
         if self.ip.fragment != Fragment::Whole {
             return None;
         }
-        (self.kind, self.quote.start) = if icmp_type == A::REDIRECT {
+        let start;
+        (self.kind, start) = if icmp_type == A::REDIRECT {
             (
                 Kind::IcmpRedirect,
-                A::redirect_quote(context, self.ip.transport)?,
+                redirect_quote::<A>(context, self.ip.transport)?,
             )
         } else if A::is_icmp_error(icmp_type) {
             (Kind::IcmpError, self.ip.transport + ICMP_HEADER_LEN)
         } else {
             return None;
         };
-        self.read_quote(context)
+        self.read_quote(context, start)
     }
 
     /// Takes the tuple from the packet that an ICMP message quotes, which its receiver must have sent.
     #[inline(always)]
-    fn read_quote<C: Bytes>(&mut self, context: C) -> Option<()> {
-        let mut quoted = self.tuple;
-        A::read_header(context, &mut self.quote, &mut quoted)?;
-        let has_ports =
-            self.quote.fragment != Fragment::Later && self.quote.transport + 8 <= self.ip.end;
-        if !has_ports || !quoted.source.is(&self.tuple.destination) {
+    fn read_quote<C: Bytes>(&mut self, context: C, start: u32) -> Option<()> {
+        let mut quote = IpHeader::at(start);
+        quote.read::<A>(context)?;
+        let has_ports = quote.fragment != Fragment::Later && quote.transport + 8 <= self.ip.end;
+        let (tuple, addresses) = (&mut self.tuple, start + A::ADDRESSES);
+        if !has_ports || !tuple.destination.is(&context.read(addresses)?) {
             return None;
         }
-        quoted.protocol = Protocol::from_number(self.quote.protocol)?;
-        (quoted.source_port, quoted.destination_port) =
-            split_ports(context.read(self.quote.transport)?);
-        self.tuple = quoted.reply(quoted.side);
+        tuple.source = context.read(addresses + size_of::<A>() as u32)?;
+        tuple.protocol = Protocol::from_number(quote.protocol)?;
+        (tuple.destination_port, tuple.source_port) = split_ports(context.read(quote.transport)?);
         Some(())
     }
 }
@@ -150,4 +158,21 @@ impl<A: Ip> Headers<A> {
 fn split_ports(ports: u32) -> (u16, u16) {
     let ports = u32::from_be(ports);
     ((ports >> 16) as u16, ports as u16)
+}
+
+/// Where the packet quoted by the redirect at `icmp` starts.
+#[inline(always)]
+fn redirect_quote<A: Ip>(context: impl Bytes, icmp: u32) -> Option<u32> {
+    const TARGET_LINK_ADDRESS: u8 = 2;
+    if A::FAMILY == Family::V4 {
+        return Some(icmp + ICMP_HEADER_LEN);
+    }
+    let options = icmp + 40;
+    let [option, units] = context.read::<[u8; 2]>(options)?;
+    let skipped = if option == TARGET_LINK_ADDRESS {
+        8 * u32::from(units)
+    } else {
+        0
+    };
+    Some(options + skipped + 8)
 }

@@ -9,8 +9,8 @@ use aya_ebpf::{EbpfContext, helpers};
 use proxy_common::checksum::Sum;
 use proxy_common::{Macs, Protocol, Stored};
 
-use super::context::{Bytes, Change, Context, Plain, field};
-use super::window::Window;
+use super::context::{Bytes, Change, Context, ETHERNET_LEN, field};
+use super::window::{Plain, Window};
 
 #[inline(always)]
 fn succeeded(result: i64) -> Option<()> {
@@ -22,11 +22,11 @@ const PACKET_HOST: u32 = 0;
 #[derive(Clone, Copy)]
 pub struct Skb(pub *mut __sk_buff);
 
-/// What one of our programs tells the next that sees the same packet. It travels in `tc_index`,
-/// which unlike the firewall mark has no other user on a node.
-pub struct Mark;
+/// What one of our programs tells the next that sees the same packet. Unlike the firewall mark,
+/// `tc_index` has no other user on a node.
+pub struct TcIndex;
 
-impl Mark {
+impl TcIndex {
     pub const NONE: u32 = 0;
     /// Translated, and on its way out: no further egress hook may take it for new.
     pub const SENT: u32 = 0xeaf1;
@@ -34,8 +34,8 @@ impl Mark {
     pub const INJECTED: u32 = 0xeaf2;
     /// Translated, and on its first of two turns through loopback.
     pub const LOOPING: u32 = 0xeaf3;
-    /// Translated, with a note left for the egress hook: see `tc::relay`.
-    pub const RELAYED: u32 = 0xeaf4;
+    /// Translated, with a note left for the egress hook: see `nat::pending_snat`.
+    pub const SNAT_PENDING: u32 = 0xeaf4;
     /// A clone that is to become the held fragment whose index is in the low byte.
     pub const REPLAY: u32 = 0xeb00;
 }
@@ -58,14 +58,14 @@ impl Skb {
     }
 
     #[inline(always)]
-    pub fn mark(self) -> u32 {
+    pub fn tc_index(self) -> u32 {
         field!(self, tc_index)
     }
 
     #[inline(always)]
-    pub fn set_mark(self, mark: u32) {
+    pub fn set_tc_index(self, value: u32) {
         // SAFETY: the context is valid while the program runs, and TC may write this field.
-        unsafe { (&raw mut (*self.0).tc_index).write_volatile(mark) }
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(value) }
     }
 
     /// A word that lasts across a tail call.
@@ -108,7 +108,7 @@ impl Skb {
     pub fn add_ethernet(self) -> Option<()> {
         let ether_type = self.ether_type().to_be();
         // SAFETY: no pointer into the packet is held.
-        succeeded(unsafe { helpers::bpf_skb_change_head(self.0, super::ETHERNET_LEN, 0) })?;
+        succeeded(unsafe { helpers::bpf_skb_change_head(self.0, ETHERNET_LEN, 0) })?;
         self.store(size_of::<Macs>() as u32, ether_type.as_bytes(), 0)
     }
 
@@ -122,7 +122,7 @@ impl Skb {
 
     /// The payload of each segment, if the packet is to be cut into several; otherwise zero.
     #[inline(always)]
-    pub fn segment_size(self) -> u32 {
+    pub fn gso_size(self) -> u32 {
         field!(self, gso_size)
     }
 
@@ -135,7 +135,7 @@ impl Skb {
         succeeded(unsafe { helpers::bpf_skb_load_bytes(self.raw(), offset, to.cast(), len) })
     }
 
-    /// Keeps the sum that a network card may have taken of the whole packet in step.
+    /// Keeps the sum that a NIC may have taken of the whole packet in step.
     #[inline(always)]
     pub fn write_bytes(self, offset: u32, bytes: &[u8]) -> Option<()> {
         self.store(offset, bytes, BPF_F_RECOMPUTE_CSUM)
@@ -191,7 +191,12 @@ impl Bytes for Skb {
     #[inline(always)]
     fn oversize(self, ip_start: u32) -> Option<u32> {
         let len = field!(self, len);
-        (len - ip_start > u32::from(u16::MAX) && self.segment_size() != 0).then_some(len)
+        (len - ip_start > u32::from(u16::MAX) && self.gso_size() != 0).then_some(len)
+    }
+
+    #[inline(always)]
+    fn window(self) -> Window {
+        Window(field!(self, data) as usize, field!(self, data_end) as usize)
     }
 
     #[inline(always)]
@@ -209,17 +214,16 @@ impl Bytes for Skb {
         self.write_bytes(offset, value.as_bytes())
     }
 
-    /// Only the kernel knows whether the field is final or left for a network card to finish.
+    /// Only the kernel knows whether the field is final or left for a NIC to finish.
     #[inline(always)]
-    fn patch_checksum(
-        self,
-        offset: u32,
-        _old: u16,
-        change: &Change,
-        protocol: Protocol,
-    ) -> Option<()> {
-        self.add_to_checksum(offset, change.pseudo_header, protocol, BPF_F_PSEUDO_HDR)?;
-        self.add_to_checksum(offset, change.ports, protocol, 0)?;
+    fn patch_checksum(self, offset: u32, _old: u16, change: &Change) -> Option<()> {
+        self.add_to_checksum(
+            offset,
+            change.pseudo_header,
+            change.protocol,
+            BPF_F_PSEUDO_HDR,
+        )?;
+        self.add_to_checksum(offset, change.ports, change.protocol, 0)?;
         // That leaves the whole packet's sum alone, but `write_bytes` did not.
         self.take_from_packet_sum(change.ports);
         Some(())
@@ -249,16 +253,6 @@ impl Context for Skb {
 #[derive(Clone, Copy)]
 pub struct InPlace(pub Skb);
 
-impl InPlace {
-    #[inline(always)]
-    fn window(self) -> Window {
-        Window(
-            field!(self.0, data) as usize,
-            field!(self.0, data_end) as usize,
-        )
-    }
-}
-
 impl Bytes for InPlace {
     const IS_DIRECT: bool = true;
 
@@ -273,31 +267,20 @@ impl Bytes for InPlace {
     }
 
     #[inline(always)]
-    fn read<T: Plain>(self, offset: u32) -> Option<T> {
-        self.window().read(offset)
-    }
-
-    #[inline(always)]
-    fn write<T: Stored>(self, offset: u32, value: &T) -> Option<()> {
-        self.window().write(offset, value)
+    fn window(self) -> Window {
+        self.0.window()
     }
 
     /// Writes what an unfinished checksum needs. The kernel then corrects a final one, and leaves
     /// an unfinished one alone: one call, where [`Skb`] makes two.
     #[inline(always)]
-    fn patch_checksum(
-        self,
-        offset: u32,
-        old: u16,
-        change: &Change,
-        protocol: Protocol,
-    ) -> Option<()> {
+    fn patch_checksum(self, offset: u32, old: u16, change: &Change) -> Option<()> {
         let pseudo_header = change.pseudo_header;
         self.write(offset, &pseudo_header.plus(old.into()).to_u16())?;
         self.0.add_to_checksum(
             offset,
             pseudo_header.and(pseudo_header).and(change.ports),
-            protocol,
+            change.protocol,
             0,
         )?;
         // In IPv4 two checksums make up for the addresses, which is one too many.

@@ -4,9 +4,18 @@
 
 use core::arch::asm;
 
-use proxy_common::Stored;
+use proxy_common::{Macs, Stored, V4, V6};
 
-use super::context::Plain;
+/// Types for which any bytes are a value.
+pub trait Plain: Copy {}
+
+impl Plain for u8 {}
+impl Plain for u16 {}
+impl Plain for u32 {}
+impl Plain for Macs {}
+impl Plain for V4 {}
+impl Plain for V6 {}
+impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 /// Further in, the verifier would lose track of an offset.
 const REACH: u32 = 0xff;

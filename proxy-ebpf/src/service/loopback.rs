@@ -3,9 +3,8 @@
 use aya_ebpf::EbpfContext;
 use proxy_common::{Address, Counter, Protocol, Tuple, V4, V6};
 
-use super::{Call, Target};
-use crate::kernel::{self, OWN_NAMESPACE, Socket};
-use crate::packet::Ip;
+use crate::kernel::{self, OWN_NETNS, Socket};
+use crate::packet::{Call, Ip, Target};
 use crate::report;
 
 const LOCALHOST: V4 = V4 {
@@ -34,5 +33,5 @@ fn listens<S: Address, A: Address>(call: &Call<S>, address: A, port: u16) -> boo
         source: address,
         ..Tuple::towards(address, port, Protocol::Tcp)
     };
-    kernel::find_socket(call.context().as_ptr(), &tuple, OWN_NAMESPACE) != Socket::None
+    kernel::find_socket(call.context().as_ptr(), &tuple, OWN_NETNS) != Socket::None
 }

@@ -1,59 +1,42 @@
 //! The socket hooks, which change where a TCP `connect` goes so that no packet needs translating.
 //! They are a short cut: whatever they leave alone, TC serves.
 
-mod call;
-mod loopback;
-mod service;
-
+use aya_ebpf::macros::cgroup_sock_addr;
+use aya_ebpf::programs::SockAddrContext;
 use aya_ebpf::{Global, helpers};
 use proxy_common::{Address, Redirection, SocketHooks, V4, V6};
 
-pub use self::call::Call;
 use crate::maps::REDIRECTIONS;
+use crate::packet::{Call, Target};
+use crate::service::{self, Connection, loopback};
 
 #[unsafe(no_mangle)]
 static SOCKET_HOOKS: Global<SocketHooks> = Global::new(SocketHooks::NONE);
 
 const PROCEED: i32 = 1;
 
-/// An address and port, with IPv4 as a mapped address whichever the socket's family.
-#[derive(Clone, Copy)]
-pub struct Target {
-    address: V6,
-    port: u16,
+#[cgroup_sock_addr(connect4)]
+fn socket_connect4(context: SockAddrContext) -> i32 {
+    connect(Call::<V4>::new(context))
 }
 
-enum Connection {
-    Unchanged,
-    Redirected,
-    Refused,
+#[cgroup_sock_addr(connect6)]
+fn socket_connect6(context: SockAddrContext) -> i32 {
+    connect(Call::<V6>::new(context))
 }
 
-const MAPPED: u32 = 0xffff_u32.to_be();
+#[cgroup_sock_addr(getpeername4)]
+fn socket_peer4(context: SockAddrContext) -> i32 {
+    peer_name(Call::<V4>::new(context))
+}
 
-impl Target {
-    #[inline(always)]
-    fn new<A: Address>(address: A, port: u16) -> Self {
-        let words = if A::WORDS == 1 {
-            [0, 0, MAPPED, address.word(0)]
-        } else {
-            address.words()
-        };
-        Self {
-            address: V6::from_words(words),
-            port,
-        }
-    }
-
-    #[inline(always)]
-    fn v4(&self) -> Option<V4> {
-        let [first, second, third, last] = self.address.words();
-        (first | second == 0 && third == MAPPED).then(|| V4::from_words([last, 0, 0, 0]))
-    }
+#[cgroup_sock_addr(getpeername6)]
+fn socket_peer6(context: SockAddrContext) -> i32 {
+    peer_name(Call::<V6>::new(context))
 }
 
 #[inline(always)]
-pub fn connect<A: Address>(call: Call<A>) -> i32 {
+fn connect<A: Address>(call: Call<A>) -> i32 {
     const ECONNREFUSED: i32 = 111;
     if !call.is_tcp() {
         return PROCEED;
@@ -97,7 +80,7 @@ pub fn connect<A: Address>(call: Call<A>) -> i32 {
 
 /// Shows `getpeername` the address that the application asked for.
 #[inline(always)]
-pub fn peer_name<A: Address>(call: Call<A>) -> i32 {
+fn peer_name<A: Address>(call: Call<A>) -> i32 {
     // SAFETY: a pointer that is not null is valid while the program runs.
     if let Some(redirection) = unsafe { REDIRECTIONS.get_ptr_mut(call.context()).as_ref() } {
         // A socket can be disconnected, and connected elsewhere.

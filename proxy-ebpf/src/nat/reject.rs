@@ -1,4 +1,4 @@
-//! Turning a packet into the answer to it: a TCP reset or an ICMP error.
+//! Rejecting a packet, by turning it into the answer: a TCP reset or an ICMP error.
 
 use core::ptr;
 
@@ -6,15 +6,16 @@ use aya_ebpf::helpers;
 use proxy_common::checksum::Sum;
 use proxy_common::{Protocol, Side};
 
-use super::DROP;
-use super::send::{Exit, leave};
+use super::redirect::{DROP, Exit, leave};
+use super::rewrite::ports;
 use crate::kernel::LOOPBACK;
 use crate::maps;
-use crate::packet::{Bytes, Change, Headers, Ip, Kind, Packet, Signal, Skb, ports};
+use crate::packet::{
+    Bytes, Change, Headers, ICMP_HEADER_LEN, Ip, Kind, Packet, Signal, Skb, write_ip_header,
+};
 
 /// How much of a packet an error quotes: enough for any header that names a connection.
 const QUOTE_LEN: usize = 256;
-const ICMP_HEADER_LEN: u32 = 8;
 const TCP_HEADER_LEN: u32 = 20;
 
 #[inline(always)]
@@ -44,7 +45,7 @@ fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
             [ports, context.read(ip.transport + 8)?, 0, RST.to_be(), 0]
         };
         context.resize(ip.transport + TCP_HEADER_LEN)?;
-        A::write_header(
+        write_ip_header(
             context,
             ip.start,
             &[tuple.destination, tuple.source],
@@ -65,8 +66,8 @@ fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
                 pseudo_header,
                 ports: Sum::of(&header),
                 has_ip_checksum: false,
+                protocol: Protocol::Tcp,
             },
-            Protocol::Tcp,
         )
     };
     write().map_or(DROP, |()| send_back(packet))
@@ -113,7 +114,7 @@ pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail:
 
         context.resize(ip.start + len)?;
         context.grow_network_header(A::HEADER_LEN + ICMP_HEADER_LEN)?;
-        A::write_header(
+        write_ip_header(
             context,
             ip.start,
             &[tuple.destination, tuple.source],

@@ -7,13 +7,13 @@ use core::ops::ControlFlow::{Break, Continue};
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
 use proxy_common::{
-    Datagram, DatagramKey, HELD_FRAGMENT_BYTES, HELD_FRAGMENTS_LEN, Leg, Protocol, Side,
+    Datagram, DatagramKey, HELD_FRAGMENT_BYTES, HELD_FRAGMENTS_LEN, NatEntry, Protocol, Side,
     seconds_to_ticks,
 };
 
 use crate::kernel;
-use crate::maps::{HELD_FRAGMENTS, Lookup, RING_POSITIONS};
-use crate::packet::{Fragment, Headers, Ip, Mark, Packet, Skb};
+use crate::maps::{self, HELD_FRAGMENTS, Lookup, RING_POSITIONS};
+use crate::packet::{Fragment, Headers, Ip, Packet, Skb, TcIndex};
 
 /// Short, because a busy sender soon uses an id again.
 const LIFETIME: u32 = seconds_to_ticks(5);
@@ -21,10 +21,18 @@ const RING: u32 = 2;
 /// A 64 KiB datagram at IPv6's smallest MTU.
 const MOST_PER_DATAGRAM: u32 = 56;
 
+/// Reads any packet. Fails for one that is none of our business.
+#[inline(always)]
+pub fn read_headers<A: Ip>(skb: Skb, headers: &mut Headers<A>) -> bool {
+    headers.read(skb).is_some()
+        && (headers.ip.fragment == Fragment::Whole || identify(skb, headers))
+}
+
 /// Completes a later fragment's tuple, or remembers a first one's. Fails if there is none to go by.
 #[inline(never)]
-pub fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
-    let (key, now) = (key(packet), kernel::now());
+fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
+    let now = kernel::now();
+    let key = key(packet);
     let known = A::datagrams()
         .find(&key)
         .filter(|datagram| now.wrapping_sub(datagram.seen) <= LIFETIME);
@@ -48,7 +56,7 @@ pub fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
     } else if packet.ip.fragment_protocol == A::ICMP || hold(skb, packet, &mut datagram).is_none() {
         return false;
     }
-    A::datagrams().insert(key, datagram, 0).is_ok() && first
+    maps::put(A::datagrams(), &key, &datagram) && first
 }
 
 #[inline(always)]
@@ -64,12 +72,14 @@ fn hold<A: Ip>(skb: Skb, packet: &Headers<A>, datagram: &mut Datagram) -> Option
 
 /// Sends a clone of this first fragment through our hook for each one held, marked to become it.
 #[inline(never)]
-pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
+pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool {
     let Some(datagram) = A::datagrams().find(&key(packet)) else {
         return false;
     };
     // If no address changes, the originals were right as they were.
-    if leg.to.source.is(&packet.tuple.source) && leg.to.destination.is(&packet.tuple.destination) {
+    if entry.to.source.is(&packet.tuple.source)
+        && entry.to.destination.is(&packet.tuple.destination)
+    {
         return false;
     }
     let skb = packet.context;
@@ -87,9 +97,9 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
             return Break(());
         };
         datagram.held = held.previous;
-        skb.set_mark(Mark::REPLAY | index);
+        skb.set_tc_index(TcIndex::REPLAY | index);
         let sent = skb.clone_to(flags.into());
-        skb.set_mark(Mark::NONE);
+        skb.set_tc_index(TcIndex::NONE);
         if sent.is_some() {
             Continue(())
         } else {
@@ -101,7 +111,7 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, leg: &Leg<A>) -> bool {
 
 #[inline(never)]
 pub fn become_held(skb: Skb, index: u32, link_len: u32) -> bool {
-    skb.set_mark(Mark::NONE);
+    skb.set_tc_index(TcIndex::NONE);
     let replace = || {
         let held = HELD_FRAGMENTS.find(&index)?;
         let len = checked_len(held.len)?;

@@ -4,9 +4,48 @@ use core::marker::PhantomData;
 
 use aya_ebpf::programs::SockAddrContext;
 use aya_ebpf::{EbpfContext, helpers};
-use proxy_common::{Address, Family, Protocol};
+use proxy_common::{Address, Family, Protocol, V4, V6};
 
-use super::Target;
+/// An address and port, with IPv4 as a mapped address whichever the socket's family.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub address: V6,
+    pub port: u16,
+}
+
+const MAPPED: u32 = 0xffff_u32.to_be();
+
+impl Target {
+    #[inline(always)]
+    pub fn new<A: Address>(address: A, port: u16) -> Self {
+        let words = if A::WORDS == 1 {
+            [0, 0, MAPPED, address.word(0)]
+        } else {
+            address.words()
+        };
+        Self {
+            address: V6::from_words(words),
+            port,
+        }
+    }
+
+    /// The address as [`Self::new`] was given it.
+    #[inline(always)]
+    pub fn address_in<A: Address>(&self) -> A {
+        let words = self.address.words();
+        A::from_words(if A::WORDS == 1 {
+            [words[3], 0, 0, 0]
+        } else {
+            words
+        })
+    }
+
+    #[inline(always)]
+    pub fn v4(&self) -> Option<V4> {
+        let [first, second, third, last] = self.address.words();
+        (first | second == 0 && third == MAPPED).then(|| V4::from_words([last, 0, 0, 0]))
+    }
+}
 
 pub struct Call<A> {
     context: SockAddrContext,
@@ -104,9 +143,8 @@ impl<A: Address> Call<A> {
         only != 0
     }
 
-    /// The cookie of the socket's network namespace.
     #[inline(always)]
-    pub fn namespace(&self) -> u64 {
+    pub fn netns_cookie(&self) -> u64 {
         // SAFETY: the helper only reads the context.
         unsafe { helpers::bpf_get_netns_cookie(self.context.as_ptr()) }
     }

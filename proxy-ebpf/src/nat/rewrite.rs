@@ -5,8 +5,10 @@ use core::ops::ControlFlow;
 use proxy_common::checksum::{CRC_ONE_BYTE, Sum, crc_multiply};
 use proxy_common::{Address, Family, Protocol, Tuple};
 
-use super::context::Change;
-use super::{Bytes, Fragment, Headers, Ip, Kind, Packet, Skb};
+use crate::packet::{
+    Bytes, Change, Fragment, Headers, ICMP_HEADER_LEN, Ip, IpHeader, Kind, Packet, Skb, patched,
+};
+use crate::spill::add_up;
 use crate::{kernel, maps};
 
 impl<A: Ip> Packet<'_, Skb, A> {
@@ -48,23 +50,21 @@ impl<A: Ip> Headers<A> {
     fn write_tuple<B: Bytes>(&self, bytes: B, to: &Tuple<A>, hops: u8) -> Option<()> {
         let Self { tuple, ip, .. } = self;
         let change = Change {
-            pseudo_header: address_change(tuple, to),
-            ports: Sum::default().replacing(ports(tuple), ports(to)),
+            pseudo_header: add_up(address_change(tuple, to)),
+            ports: add_up(Sum::default().replacing(ports(tuple), ports(to))),
             has_ip_checksum: A::FAMILY == Family::V4,
+            protocol: tuple.protocol,
         };
         bytes.write(ip.start + A::ADDRESSES, to.addresses())?;
-        A::patch_header(bytes, ip, change.pseudo_header, hops)?;
+        ip.patch::<A>(bytes, change.pseudo_header, hops)?;
         if !B::IS_DIRECT && self.kind == Kind::LaterFragment {
             return Some(());
         }
         bytes.write(ip.transport, &ports(to))?;
         match checksum_offset(tuple.protocol) {
-            Some(offset) if self.has_checksum() => bytes.patch_checksum(
-                ip.transport + offset,
-                self.checksum,
-                &change,
-                tuple.protocol,
-            ),
+            Some(offset) if self.has_checksum() => {
+                bytes.patch_checksum(ip.transport + offset, self.checksum, &change)
+            }
             _ => Some(()),
         }
     }
@@ -76,7 +76,7 @@ impl<A: Ip> Headers<A> {
     }
 
     /// Whether the checksum holds only the pseudo-header's sum, as a virtual device leaves it for
-    /// a network card to finish. XDP is not told, and would make it wrong.
+    /// a NIC to finish. XDP is not told, and would make it wrong.
     #[inline(always)]
     pub fn checksum_looks_unfinished(&self) -> bool {
         let payload_len = self.ip.end - self.ip.transport;
@@ -115,7 +115,7 @@ fn rewrite_error<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>, hops: u8) -> boo
         // As with netfilter, a router behind the translation is hidden like the end that it serves.
         (tuple.source.is(&to.source) || replace_address(context, source, &to.source, &mut outer))
             .then_some(())?;
-        A::patch_header(context, ip, outer, hops)?;
+        ip.patch::<A>(context, outer, hops)?;
         let covered = if A::ICMP_HAS_PSEUDO_HEADER {
             body.and(outer)
         } else {
@@ -132,19 +132,16 @@ fn rewrite_error<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>, hops: u8) -> boo
 /// The quoted packet went the other way. Sets `body` to the change in the error's body.
 #[inline(never)]
 fn rewrite_quote<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>, body: &mut Sum) -> bool {
-    let (
-        context,
-        Headers {
-            tuple, ip, quote, ..
-        },
-    ) = (packet.context, packet.headers);
+    let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let mut write = || {
+        let mut quote = IpHeader::at(ip.transport + ICMP_HEADER_LEN);
+        quote.read::<A>(context)?;
         let source = quote.start + A::ADDRESSES;
         replace_address(context, source, &to.destination, body).then_some(())?;
         replace_address(context, source + size_of::<A>() as u32, &to.source, body).then_some(())?;
         context.write(quote.transport, &ports(to).rotate_left(16))?;
         let ends = body.replacing(ports(tuple), ports(to));
-        *body = ends.and(A::patch_header(context, quote, *body, 0)?);
+        *body = ends.and(quote.patch::<A>(context, *body, 0)?);
         if let Some(offset) = checksum_offset(tuple.protocol).map(|offset| quote.transport + offset)
             && offset + 2 <= ip.end
         {
@@ -217,15 +214,6 @@ fn patch_crc<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
 #[inline(never)]
 fn multiply(left: u32, right: u32) -> u32 {
     crc_multiply(left, right)
-}
-
-/// In UDP zero means "no checksum", so a sum of zero is sent in its other form.
-#[inline(always)]
-pub fn patched(checksum: u16, change: Sum, protocol: Protocol) -> u16 {
-    match change.applied_to(checksum) {
-        0 if protocol == Protocol::Udp => u16::MAX,
-        checksum => checksum,
-    }
 }
 
 #[inline(always)]

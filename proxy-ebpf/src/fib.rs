@@ -1,4 +1,4 @@
-//! Asking the kernel's routing tables.
+//! Asking the FIB, the kernel's routing tables.
 
 use core::ptr;
 
@@ -14,11 +14,11 @@ use crate::packet::{Context, Ip};
 
 /// Set by the agent where a lookup can return a source address: from Linux 6.7.
 #[unsafe(no_mangle)]
-static ROUTES_GIVE_SOURCE: Global<u8> = Global::new(0);
+static FIB_GIVES_SOURCE: Global<u8> = Global::new(0);
 
 /// The kernel's `bpf_fib_lookup`, without its unions: a question on the way in, and then its answer.
 #[repr(C)]
-pub struct Route {
+pub struct FibLookup {
     family: u8,
     protocol: u8,
     ports: [u16; 2],
@@ -33,7 +33,7 @@ pub struct Route {
     destination_mac: [u8; 6],
 }
 
-const _: () = assert!(size_of::<Route>() == size_of::<bpf_fib_lookup>());
+const _: () = assert!(size_of::<FibLookup>() == size_of::<bpf_fib_lookup>());
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
@@ -52,7 +52,7 @@ impl Reach {
     }
 }
 
-impl Route {
+impl FibLookup {
     /// The question for a packet of `len` bytes that came in on `device`.
     #[inline(always)]
     pub fn of<A: Ip>(tuple: &Tuple<A>, device: u32, len: u32) -> Self {
@@ -87,7 +87,7 @@ impl Route {
     pub fn look_up_with_source<C: Context>(&mut self, context: C) -> Reach {
         self.ask(
             context,
-            if ROUTES_GIVE_SOURCE.load() == 0 {
+            if FIB_GIVES_SOURCE.load() == 0 {
                 0
             } else {
                 BPF_FIB_LOOKUP_SRC
@@ -98,7 +98,7 @@ impl Route {
     /// The address that the node would send from on this route.
     #[inline(always)]
     pub fn source<A: Ip>(&self, reach: Reach) -> Option<A> {
-        if ROUTES_GIVE_SOURCE.load() != 0 && reach.has_device() {
+        if FIB_GIVES_SOURCE.load() != 0 && reach.has_device() {
             return Some(A::from_words(self.source));
         }
         DEVICES
@@ -117,7 +117,7 @@ impl Route {
 
     #[inline(always)]
     fn ask<C: Context>(&mut self, context: C, flags: u32) -> Reach {
-        // SAFETY: `Route` has the layout of `bpf_fib_lookup`, and any bytes are valid for it.
+        // SAFETY: `FibLookup` has the layout of `bpf_fib_lookup`, and any bytes are valid for it.
         let result = unsafe {
             helpers::bpf_fib_lookup(
                 context.raw(),

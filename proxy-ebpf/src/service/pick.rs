@@ -6,6 +6,7 @@ use proxy_common::*;
 
 use crate::kernel;
 use crate::maps::{self, CURSORS, Lookup, MAGLEV, Maps, SERVICES};
+use crate::spill::copy;
 
 /// One choice in the making. For a search by load it must be in a map: see [`kernel::repeat`].
 pub struct Pick<A> {
@@ -25,25 +26,17 @@ pub struct Pick<A> {
 }
 
 impl<A: Maps> Pick<A> {
+    /// One that has yet to [`Self::begin`].
     #[inline(always)]
-    pub fn new(id: ServiceId, service: &Service) -> Self {
-        let backend = Slot {
-            address: A::UNSPECIFIED,
-            port: 0,
-            weight: 0,
-            cumulative_weight: 0,
-        };
-        Self {
-            id,
-            service: *service,
-            client: A::UNSPECIFIED,
-            set: SetKind::Cluster,
-            backend,
-            load: 0,
-            lowest_cost: 0,
-            low: 0,
-            high: 0,
-        }
+    pub fn empty() -> Self {
+        // SAFETY: it holds numbers, booleans, and enums whose first variants are zero.
+        unsafe { core::mem::zeroed() }
+    }
+
+    #[inline(always)]
+    pub fn begin(&mut self, id: ServiceId, service: &Service) {
+        self.id = id;
+        copy(&mut self.service, service);
     }
 
     /// [`Self::choose`] for a Service that does not [`Service::needs_packets`].
@@ -54,7 +47,7 @@ impl<A: Maps> Pick<A> {
     }
 
     /// Sets `backend`. Fails only if the set was emptied meanwhile.
-    #[inline(never)]
+    #[inline(always)]
     pub fn choose(&mut self, may_overflow: bool) -> bool {
         if self.service.affinity_seconds != 0 && self.recall(may_overflow) {
             return true;
@@ -83,24 +76,29 @@ impl<A: Maps> Pick<A> {
             self.least_loaded(Scheduler::LeastConnections);
         }
         if self.service.affinity_seconds != 0 {
-            let Slot { address, port, .. } = self.backend;
-            let affinity = Affinity {
-                address,
-                port,
-                _pad: [0; 2],
-                last_used: kernel::now(),
-            };
-            // If it fails, the client is only picked for again.
-            let _ = A::affinity().insert(
-                AffinityKey {
-                    service: self.id,
-                    client: self.client,
-                },
-                affinity,
-                0,
-            );
+            self.remember();
         }
         true
+    }
+
+    #[inline(never)]
+    fn remember(&self) {
+        let Slot { address, port, .. } = self.backend;
+        let affinity = Affinity {
+            address,
+            port,
+            _pad: [0; 2],
+            last_used: kernel::now(),
+        };
+        // If it fails, the client is only picked for again.
+        maps::put(
+            A::affinity(),
+            &AffinityKey {
+                service: self.id,
+                client: self.client,
+            },
+            &affinity,
+        );
     }
 
     /// The backend that this client had, if that is recent and the client may still use it.
@@ -161,7 +159,7 @@ impl<A: Maps> Pick<A> {
         let Some(service) = SERVICES.find(&self.id) else {
             return false;
         };
-        self.service = *service;
+        copy(&mut self.service, service);
         if self.members().count == 0 && self.set == SetKind::Overflow {
             self.set = SetKind::Local;
         }

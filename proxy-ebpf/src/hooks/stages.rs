@@ -5,19 +5,35 @@
 //! cannot be generic, so this file names one for each stage, hook and family.
 //!
 //! Linux 6.1 takes no map key from behind the arguments of a global function, so a stage copies such
-//! a key first, as `&{ leg.flow }` does.
+//! a key first, as `&{ entry.flow }` does.
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
-use proxy_common::{Leg, V4, V6};
+use proxy_common::{NatEntry, V4, V6};
 
-use crate::open::Opening;
+use crate::flow::{self, Opening};
+use crate::nat::{fragment, translate};
 use crate::packet::{Context, Frame, Headers, Ip, Packet, Skb};
-use crate::{flow, open, tc};
 
 pub trait Stages<C: Context>: Ip {
-    fn follow(packet: &Packet<C, Self>, leg: &mut Leg<Self>) -> bool;
+    fn track(packet: &Packet<C, Self>, entry: &mut NatEntry<Self>) -> bool;
 
-    fn open(packet: &Packet<C, Self>) -> Opening;
+    fn open_new(packet: &Packet<C, Self>) -> Opening;
+
+    /// The entry that translates this packet. A flow that the packet shows to be over is ended.
+    #[inline(always)]
+    fn find(packet: &Packet<C, Self>) -> Option<&'static mut NatEntry<Self>> {
+        let entry = flow::find_entry(&packet.tuple)?;
+        (flow::track_in_entry(packet, entry) || Self::track(packet, entry)).then_some(entry)
+    }
+
+    #[inline(always)]
+    fn open(packet: &Packet<C, Self>) -> Opening {
+        if flow::may_open(packet) {
+            Self::open_new(packet)
+        } else {
+            Opening::NotOurs
+        }
+    }
 }
 
 /// For the packets that TC cannot read or rewrite in place. XDP leaves those to TC.
@@ -26,7 +42,7 @@ pub trait TcStages: Stages<Skb> {
     fn read(skb: Skb, headers: &mut Headers<Self>) -> bool;
 
     /// Returns the verdict.
-    fn send(packet: &Packet<Skb, Self>, leg: &Leg<Self>) -> i32;
+    fn translate(packet: &Packet<Skb, Self>, entry: &NatEntry<Self>) -> i32;
 }
 
 /// The verifier takes each pointer argument of a global function for one that may be null.
@@ -44,23 +60,23 @@ macro_rules! stages {
     ($name:literal, $context:ident($raw:ident), $family:ident) => {
         impl Stages<$context> for $family {
             #[inline(always)]
-            fn follow(packet: &Packet<$context, Self>, leg: &mut Leg<Self>) -> bool {
-                #[unsafe(export_name = concat!($name, "_follow"))]
+            fn track(packet: &Packet<$context, Self>, entry: &mut NatEntry<Self>) -> bool {
+                #[unsafe(export_name = concat!($name, "_track"))]
                 #[inline(never)]
-                extern "C" fn follow(raw: *mut $raw, headers: *const Headers<$family>, leg: *mut Leg<$family>) -> bool {
+                extern "C" fn track(raw: *mut $raw, headers: *const Headers<$family>, entry: *mut NatEntry<$family>) -> bool {
                     let packet = Packet { context: $context(raw), headers: borrow!(headers.as_ref() else false) };
-                    flow::follow(&packet, borrow!(leg.as_mut() else false))
+                    flow::track(&packet, borrow!(entry.as_mut() else false))
                 }
-                follow(packet.context.0, packet.headers, leg)
+                track(packet.context.0, packet.headers, entry)
             }
 
             #[inline(always)]
-            fn open(packet: &Packet<$context, Self>) -> Opening {
+            fn open_new(packet: &Packet<$context, Self>) -> Opening {
                 #[unsafe(export_name = concat!($name, "_open"))]
                 #[inline(never)]
                 extern "C" fn open(raw: *mut $raw, headers: *const Headers<$family>) -> Opening {
                     let headers = borrow!(headers.as_ref() else Opening::NotOurs);
-                    open::open_new(&Packet { context: $context(raw), headers })
+                    flow::open(&Packet { context: $context(raw), headers })
                 }
                 open(packet.context.0, packet.headers)
             }
@@ -76,20 +92,20 @@ macro_rules! tc_stages {
                 #[unsafe(export_name = concat!($name, "_read"))]
                 #[inline(never)]
                 extern "C" fn read(raw: *mut __sk_buff, headers: *mut Headers<$family>) -> bool {
-                    tc::read(Skb(raw), borrow!(headers.as_mut() else false))
+                    fragment::read_headers(Skb(raw), borrow!(headers.as_mut() else false))
                 }
                 read(skb.0, headers)
             }
 
             #[inline(always)]
-            fn send(packet: &Packet<Skb, Self>, leg: &Leg<Self>) -> i32 {
-                #[unsafe(export_name = concat!($name, "_send"))]
+            fn translate(packet: &Packet<Skb, Self>, entry: &NatEntry<Self>) -> i32 {
+                #[unsafe(export_name = concat!($name, "_translate"))]
                 #[inline(never)]
-                extern "C" fn send(raw: *mut __sk_buff, headers: *const Headers<$family>, leg: *const Leg<$family>) -> i32 {
+                extern "C" fn translate(raw: *mut __sk_buff, headers: *const Headers<$family>, entry: *const NatEntry<$family>) -> i32 {
                     let packet = Packet { context: Skb(raw), headers: borrow!(headers.as_ref() else 0) };
-                    tc::send(&packet, borrow!(leg.as_ref() else 0))
+                    translate::translate(&packet, borrow!(entry.as_ref() else 0))
                 }
-                send(packet.context.0, packet.headers, leg)
+                translate(packet.context.0, packet.headers, entry)
             }
         }
     };

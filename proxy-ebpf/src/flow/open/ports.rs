@@ -1,4 +1,4 @@
-//! Finding source ports that make a flow's tuples unique. Adding the leg for the replies to a
+//! Finding source ports that make a flow's tuples unique. Adding the entry for the replies to a
 //! tuple is what claims it.
 
 use core::ffi::c_void;
@@ -10,12 +10,15 @@ use proxy_common::{
     seconds_to_ticks,
 };
 
-use super::Draft;
-use crate::flow::{self, Admission};
-use crate::kernel::{self, OWN_NAMESPACE, Socket};
+use super::draft::Draft;
+use crate::flow::clash::is_ephemeral;
+use crate::flow::table::{self, Admission};
+use crate::flow::{filter, inherit};
+use crate::kernel::{self, OWN_NETNS, Socket};
 use crate::maps::{Lookup, RESERVATIONS};
 use crate::packet::{Context, Ip, Packet};
 use crate::report;
+use crate::spill::copy;
 
 /// With 1 port in 200 free, this many random tries fail once in 30,000 times.
 const TRIES: u32 = 2048;
@@ -25,53 +28,38 @@ const POLITE_TRIES: u32 = 32;
 const DESPERATE_TRIES: u32 = 128;
 const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
-pub struct Search<A> {
-    /// The replies' key under the port being tried.
-    reply: Tuple<A>,
-    role: Role,
-    result: Admission,
-}
-
-#[inline(always)]
-pub fn is_ephemeral(port: u16, settings: &Settings) -> bool {
-    (settings.ephemeral_ports[0]..=settings.ephemeral_ports[1]).contains(&port)
-}
-
 impl<A: Ip> Draft<A> {
-    /// Adds every leg but the client's, or none.
+    /// Adds every entry but the client's, or none.
     #[inline(always)]
-    pub(super) fn claim_ports<C: Context>(
-        &mut self,
-        packet: &Packet<C, A>,
-        settings: &Settings,
-    ) -> bool {
+    pub fn claim_ports<C: Context>(&mut self, packet: &Packet<C, A>, settings: &Settings) -> bool {
         let key = &packet.tuple;
-        if self.flow.has_leg(Role::ToClient) && !self.claim(packet, Role::ToClient, settings) {
+        if self.flow.has_entry(Role::ToClient) && !self.claim(packet, Role::ToClient, settings) {
             return false;
         }
         self.flow.outside.source_port = self.flow.inside.source_port;
-        if !self.flow.has_leg(Role::FromBackend) {
+        if !self.flow.has_entry(Role::FromBackend) {
             return true;
         }
         let claimed = if self.flow.same_bridge {
-            flow::add_leg(key, &self.flow, Role::FromBackend, &mut self.leg) == Admission::Added
+            table::add_entry(key, &self.flow, Role::FromBackend, &mut self.entry)
+                == Admission::Added
         } else {
             self.claim(packet, Role::FromBackend, settings)
         };
         if claimed {
-            if !self.flow.has_leg(Role::ToBackend)
-                || flow::add_leg(key, &self.flow, Role::ToBackend, &mut self.leg)
+            if !self.flow.has_entry(Role::ToBackend)
+                || table::add_entry(key, &self.flow, Role::ToBackend, &mut self.entry)
                     == Admission::Added
             {
                 return true;
             }
-            flow::remove_leg(key, &self.flow, Role::FromBackend);
+            table::remove_entry(key, &self.flow, Role::FromBackend);
         }
-        flow::remove_leg(key, &self.flow, Role::ToClient);
+        table::remove_entry(key, &self.flow, Role::ToClient);
         false
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn claim<C: Context>(
         &mut self,
         packet: &Packet<C, A>,
@@ -111,10 +99,10 @@ impl<A: Ip> Draft<A> {
             return Continue(());
         }
         if attempt >= POLITE_TRIES {
-            reclaim(&self.search.reply, attempt);
+            reclaim(&self.search.reply, &mut self.evicted, attempt);
         }
         self.search.result =
-            flow::add_leg(&packet.tuple, &self.flow, self.search.role, &mut self.leg);
+            table::add_entry(&packet.tuple, &self.flow, self.search.role, &mut self.entry);
         if self.search.result == Admission::Taken {
             Continue(())
         } else {
@@ -130,10 +118,10 @@ impl<A: Ip> Draft<A> {
         } else {
             self.flow.outside.source_port = port;
         }
-        self.search.reply = self.flow.leg_key(key, self.search.role);
+        self.search.reply = self.flow.entry_key(key, self.search.role);
     }
 
-    /// Whether something other than a flow's reply leg stands in the way of this tuple.
+    /// Whether something other than a flow's reply entry stands in the way of this tuple.
     #[inline(never)]
     fn is_used_by_others<C: Context>(
         &self,
@@ -144,7 +132,7 @@ impl<A: Ip> Draft<A> {
         let (reply, context) = (&self.search.reply, packet.context.raw());
         let is_own_reply =
             reply.source_port == reply.destination_port && reply.source.is(&reply.destination);
-        if is_own_reply || flow::is_reserved(reply) {
+        if is_own_reply || inherit::is_reserved(reply) {
             return true;
         }
         if self.search.role == Role::ToClient {
@@ -153,12 +141,12 @@ impl<A: Ip> Draft<A> {
                 return true;
             }
             // The pod may have a connection of its own to the backend, or be a flow's backend itself.
-            let namespace = self.device.peer_namespace;
-            return flow::find_rare_leg(&reply.reply(Side::Egress)).is_some()
-                || (namespace != NO_NAMESPACE
+            let netns = self.device.peer_namespace;
+            return is_a_backends_reply(reply)
+                || (netns != NO_NAMESPACE
                     && self.flow.path == Path::Stack
                     && matches!(
-                        kernel::find_socket(context, reply, namespace.into()),
+                        kernel::find_socket(context, reply, netns.into()),
                         Socket::Connected | Socket::TimeWait
                     ))
                 || self.backend_has_connection(context);
@@ -166,7 +154,7 @@ impl<A: Ip> Draft<A> {
         if is_held_by_netfilter(reply) {
             return true;
         }
-        match kernel::find_socket(context, reply, OWN_NAMESPACE) {
+        match kernel::find_socket(context, reply, OWN_NETNS) {
             Socket::Connected | Socket::TimeWait => true,
             Socket::Listening if !own_port => true,
             _ => attempt < DESPERATE_TRIES && A::expected().holds(reply),
@@ -177,11 +165,17 @@ impl<A: Ip> Draft<A> {
     /// socket is no sign of one: it may be waiting for this client's expired flow.
     #[inline(always)]
     fn backend_has_connection(&self, context: *mut c_void) -> bool {
-        let (request, namespace) = (&self.flow.inside, self.backend_namespace);
+        let (request, netns) = (&self.flow.inside, self.backend_netns);
         request.protocol == Protocol::Tcp
-            && namespace != NO_NAMESPACE.into()
-            && kernel::find_socket(context, request, namespace) == Socket::Connected
+            && netns != NO_NAMESPACE.into()
+            && kernel::find_socket(context, request, netns) == Socket::Connected
     }
+}
+
+/// Its own frame keeps a tuple off the deepest stack.
+#[inline(never)]
+fn is_a_backends_reply<A: Ip>(reply: &Tuple<A>) -> bool {
+    filter::find_rare_entry(&reply.reply(Side::Egress)).is_some()
 }
 
 /// As of the agent's last look. The connections since then are in `expected_v*`.
@@ -205,19 +199,20 @@ fn random_port(original: u16, attempt: u32) -> u16 {
 }
 
 /// Ends the flow that holds a tuple, if no connection is lost by that.
-#[inline(never)]
-fn reclaim<A: Ip>(reply: &Tuple<A>, attempt: u32) -> bool {
-    let Some(key) = A::legs().find(reply).map(|leg| leg.flow) else {
+#[inline(always)]
+fn reclaim<A: Ip>(reply: &Tuple<A>, key: &mut Tuple<A>, attempt: u32) -> bool {
+    let Some(entry) = A::nat_entries().find(reply) else {
         return false;
     };
-    let Some(flow) = A::flows().find(&key) else {
+    copy(key, &entry.flow);
+    let Some(flow) = A::flows().find(key) else {
         return false;
     };
     let phase = flow.state.phase();
     let stalled = kernel::now().saturating_sub(flow.last_seen) > seconds_to_ticks(5);
     let ended = !phase.is_live()
         && (phase.is_over() || stalled || attempt >= DESPERATE_TRIES)
-        && flow::end(&key, flow);
+        && table::end(key, flow);
     if ended {
         report::count(Counter::FlowsEvicted);
     }

@@ -1,0 +1,114 @@
+//! Traffic that is for no Service, but whose tuple clashes with a flow's.
+
+use proxy_common::{Flow, Path, Protocol, Role, Settings, Side, Tuple, seconds_to_ticks};
+
+use super::{filter, table};
+use crate::maps::{Lookup, SETTINGS};
+use crate::packet::{Context, Headers, Ip, Packet};
+use crate::spill::copy;
+use crate::{kernel, service};
+
+/// Whether a new connection uses the very tuple that one of our flows was translated to. Its
+/// replies would then be translated too, so it gets a flow of its own, with another port.
+#[inline(always)]
+pub fn clashes<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    let clashes = has_live_owner(packet);
+    if !clashes && packet.is_routed() {
+        expect_reply(packet);
+    }
+    clashes
+}
+
+/// Whether a flow would take this packet's replies. One that is over is ended instead.
+#[inline(never)]
+fn has_live_owner<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    let mut key = reply_key(packet);
+    let Some(entry) = filter::find_rare_entry(&key) else {
+        return false;
+    };
+    let takes_its_replies = if packet.is_routed() {
+        // On a bridge's flow this is the flow's own request.
+        entry.role == Role::FromBackend && !entry.same_bridge
+    } else {
+        entry.role == Role::ToClient
+            && entry.path == Path::Stack
+            && entry.next_hop.device == packet.context.device()
+    };
+    // A copy, since the entry that holds it may be about to go.
+    copy(&mut key, &entry.flow);
+    let end_if_over = |flow: &mut Flow<A>| flow.state.phase().is_over() && table::end(&key, flow);
+    takes_its_replies && !A::flows().find(&key).is_some_and(end_if_over)
+}
+
+/// False if [`clashes`] would certainly neither find nor remember anything. It makes no call.
+#[inline(always)]
+pub fn may_clash<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    let reply = reply_key(packet);
+    filter::may_have_entry(&reply) || (packet.is_routed() && has_risky_port(&reply))
+}
+
+/// What a reply to this packet would be looked up by, on this device.
+#[inline(always)]
+fn reply_key<C: Context, A: Ip>(packet: &Packet<C, A>) -> Tuple<A> {
+    let side = if packet.is_routed() {
+        Side::Ingress
+    } else {
+        Side::Egress
+    };
+    packet.tuple.reply(side)
+}
+
+/// Remembers a reply that we could take for ours: one to a frontend's port, or to a port that
+/// SNAT may choose. A CNI's masquerade sends from both.
+#[inline(never)]
+fn expect_reply<A: Ip>(request: &Headers<A>) {
+    let reply = &request.tuple.reply(Side::Ingress);
+    let at_risk = has_risky_port(reply)
+        && match reply.protocol {
+            Protocol::Udp => {
+                service::frontend_at(&reply.destination, reply.destination_port, Protocol::Udp)
+                    .is_some()
+            }
+            _ => A::addresses().holds(&reply.destination),
+        };
+    if at_risk {
+        let now = kernel::now();
+        match A::expected().find(reply) {
+            Some(asked) => *asked = now,
+            None => drop(A::expected().insert(reply, now, 0)),
+        }
+    }
+}
+
+#[inline(always)]
+fn has_risky_port<A>(reply: &Tuple<A>) -> bool {
+    let port = reply.destination_port;
+    match reply.protocol {
+        Protocol::Udp => service::is_frontend_port(port),
+        _ => SETTINGS
+            .find(&0)
+            .is_some_and(|settings| !is_ephemeral(port, settings)),
+    }
+}
+
+/// Whether UDP to a frontend's port answers something that went out from that port.
+#[inline(always)]
+pub fn is_expected_reply<A: Ip>(tuple: &Tuple<A>) -> bool {
+    if tuple.protocol != Protocol::Udp {
+        return false;
+    }
+    let (Some(asked), Some(settings)) = (A::expected().find(tuple), SETTINGS.find(&0)) else {
+        return false;
+    };
+    let now = kernel::now();
+    let fresh = now.saturating_sub(*asked) <= seconds_to_ticks(settings.timeouts.udp_stream);
+    if fresh {
+        *asked = now;
+    }
+    fresh
+}
+
+#[inline(always)]
+pub fn is_ephemeral(port: u16, settings: &Settings) -> bool {
+    (settings.ephemeral_ports[0]..=settings.ephemeral_ports[1]).contains(&port)
+}

@@ -1,0 +1,106 @@
+//! Whether a Service takes a new flow, and with which backend.
+
+use proxy_common::*;
+
+use super::draft::{Draft, Opening};
+use crate::flow::clash;
+use crate::kernel::{self, LOOPBACK, OWN_NETNS, Socket};
+use crate::maps::{self, Lookup, SERVICES};
+use crate::packet::{Context, Ip, Packet};
+use crate::service::is_in_source_ranges;
+
+impl<A: Ip> Draft<A> {
+    #[inline(never)]
+    pub fn choose_backend<C: Context>(
+        &mut self,
+        packet: &Packet<C, A>,
+        frontend: &Frontend,
+        settings: &Settings,
+    ) -> Opening {
+        let (tuple, frontend) = (&packet.tuple, *frontend);
+        if clash::is_expected_reply(tuple)
+            || (frontend.kind == FrontendKind::ClusterIp && has_local_listener(packet))
+        {
+            return Opening::NotOurs;
+        }
+        let Some(service) = SERVICES.find(&frontend.service) else {
+            return Opening::NotOurs;
+        };
+        self.flow.service = frontend.service;
+        self.pick.begin(frontend.service, service);
+        if frontend.restricted && !is_in_source_ranges(frontend.service, &tuple.source) {
+            self.failure = Counter::SourceNotAllowed;
+            return Opening::Drop;
+        }
+        let opening = self.apply_policy(self.classify(packet), &frontend, settings);
+        if opening != Opening::Opened {
+            return opening;
+        }
+        self.pick.client = tuple.source;
+        if !self.pick.choose(self.rule == Rule::PreferLocal) {
+            self.failure = Counter::NoEndpoints;
+            return Opening::Drop;
+        }
+        if self.rule == Rule::PreferLocal && self.pick.set == SetKind::Local {
+            self.snat = false;
+        }
+        self.counted = self.pick.service.counts_connections();
+        (
+            self.flow.inside.destination,
+            self.flow.inside.destination_port,
+        ) = (self.pick.backend.address, self.pick.backend.port);
+        Opening::Opened
+    }
+
+    #[inline(never)]
+    fn classify<C: Context>(&self, packet: &Packet<C, A>) -> Client {
+        let source = &packet.tuple.source;
+        if self.flow.client.device == LOOPBACK
+            || (packet.is_routed() && A::addresses().holds(source))
+        {
+            Client::Node
+        } else if (self.device.leads_to_pods && !packet.is_routed())
+            || maps::covers(A::pod_ranges(), *source)
+        {
+            Client::Pod
+        } else {
+            Client::Outside
+        }
+    }
+
+    #[inline(never)]
+    fn apply_policy(
+        &mut self,
+        client: Client,
+        frontend: &Frontend,
+        settings: &Settings,
+    ) -> Opening {
+        let (outcome, rule) = decide(
+            frontend,
+            &self.pick.service,
+            client,
+            settings.masquerade(A::FAMILY),
+        );
+        self.rule = rule;
+        self.failure = match rule {
+            Rule::NotAnEntryNode => Counter::NotAnEntryNode,
+            Rule::NoLocalEndpoints => Counter::NoLocalEndpoints,
+            _ => Counter::NoEndpoints,
+        };
+        match outcome {
+            Outcome::Serve { set, source_nat } => {
+                (self.pick.set, self.snat) = (set, source_nat);
+                Opening::Opened
+            }
+            Outcome::Refuse => Opening::Refuse,
+            Outcome::Drop => Opening::Drop,
+        }
+    }
+}
+
+/// A ClusterIP that is bound on this node, as by NodeLocal DNSCache, is left to its listener.
+#[inline(always)]
+fn has_local_listener<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    A::addresses().holds(&packet.tuple.destination)
+        && kernel::find_socket(packet.context.raw(), &packet.tuple, OWN_NETNS) != Socket::None
+}

@@ -1,0 +1,89 @@
+//! A flow in the making, which each step of opening it adds to.
+
+use proxy_common::*;
+
+use crate::flow::table::Admission;
+use crate::kernel::{self, LOOPBACK};
+use crate::maps::{DEVICES, Lookup};
+use crate::packet::{Context, Ip, Packet};
+use crate::service::Pick;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Opening {
+    /// The packet has an entry now.
+    Opened,
+    NotOurs,
+    Refuse,
+    Drop,
+}
+
+/// It is too large for the stack, and so lies in `scratch`.
+pub struct Draft<A> {
+    pub flow: Flow<A>,
+    pub entry: NatEntry<A>,
+    pub pick: Pick<A>,
+    pub search: PortSearch<A>,
+    /// The key of a flow that may have to give way.
+    pub evicted: Tuple<A>,
+    pub device: Device,
+    /// Where the backend's sockets are, if that is on this node and known.
+    pub backend_netns: u64,
+    pub rule: Rule,
+    pub snat: bool,
+    /// The backend may see the client's own port.
+    pub keeps_port: bool,
+    pub counted: bool,
+    /// The packet goes from one port of a bridge to another, and is not routed.
+    pub is_bridged: bool,
+    /// Why there is no flow, if that is the outcome.
+    pub failure: Counter,
+}
+
+pub struct PortSearch<A> {
+    /// The replies' key under the port being tried.
+    pub reply: Tuple<A>,
+    pub role: Role,
+    pub result: Admission,
+}
+
+impl<A: Ip> Draft<A> {
+    /// Starts with a flow that changes nothing. Fails if the node would not pass the packet on.
+    #[inline(never)]
+    pub fn begin<C: Context>(&mut self, packet: &Packet<C, A>) -> bool {
+        let (tuple, flow) = (&packet.tuple, &mut self.flow);
+        let now = kernel::now();
+        (flow.inside, flow.outside) = (*tuple, *tuple);
+        flow.client = packet.way_back();
+        (flow.service, flow.state, flow.initial_sequence) = (0, State::default(), packet.sequence);
+        (flow.opened, flow.last_seen, flow.due) = (now, now, now);
+        flow.path = if packet.is_routed() {
+            Path::Rerouted
+        } else {
+            Path::Stack
+        };
+        (flow.same_bridge, flow._pad) = (false, [0; 6]);
+        (self.rule, self.snat, self.counted) = (Rule::ClusterPolicy, false, false);
+        (self.keeps_port, self.is_bridged) = (true, false);
+        self.backend_netns = NO_NAMESPACE.into();
+
+        let Some(device) = DEVICES.find(&flow.client.device) else {
+            return false;
+        };
+        self.device = *device;
+        if flow.client.device == LOOPBACK {
+            return true;
+        }
+        let mac = |mac: [u8; 6]| {
+            u64::from_ne_bytes([mac[0], mac[1], mac[2], mac[3], mac[4], mac[5], 0, 0])
+        };
+        let for_us = packet.is_routed()
+            || packet.context.is_for_host()
+            || mac(flow.client.macs.source) == mac(self.device.mac);
+        self.is_bridged = !for_us;
+        (for_us || self.device.bridge != 0)
+            && tuple.source.is_unicast()
+            && !tuple.source.is_loopback()
+            && !tuple.destination.is_loopback()
+    }
+}

@@ -1,0 +1,76 @@
+//! A packet that belongs to no flow: is it for a Service, and which way shall its flow go?
+
+mod backend;
+mod commit;
+mod draft;
+mod path;
+mod ports;
+
+use proxy_common::Protocol;
+
+use self::draft::Draft;
+pub use self::draft::Opening;
+use super::clash;
+use crate::maps::{self, Lookup, SETTINGS};
+use crate::packet::{Context, Headers, Ip, Kind, Packet, Signal};
+use crate::report;
+use crate::service::{frontend_at, is_frontend_port};
+use crate::spill::copy;
+
+/// False if [`open`] would certainly do nothing for this whole packet. It makes no call.
+#[inline(always)]
+pub fn may_matter<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+    may_open(packet)
+        && (is_frontend_port(packet.tuple.destination_port) || clash::may_clash(packet))
+}
+
+/// Only the first packet may: a reply to the node's own connection can arrive on a NodePort's number.
+#[inline(always)]
+pub fn may_open<A>(headers: &Headers<A>) -> bool {
+    headers.kind == Kind::Transport
+        && (headers.signal == Signal::Open || headers.tuple.protocol == Protocol::Udp)
+}
+
+#[inline(always)]
+pub fn open<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
+    let tuple = &packet.tuple;
+    let frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
+    if frontend.is_none() && (C::IS_XDP || !clash::clashes(packet)) {
+        return Opening::NotOurs;
+    }
+    // SAFETY: each step below writes the fields that the later ones read.
+    let room = unsafe { maps::scratch::<(Headers<A>, Draft<A>)>() };
+    let (Some((headers, draft)), Some(settings)) = (room, SETTINGS.find(&0)) else {
+        return Opening::NotOurs;
+    };
+    // Its tuple becomes a map's key: see `stages`.
+    copy(headers, packet.headers);
+    let packet = &Packet {
+        context: packet.context,
+        headers,
+    };
+    if !draft.begin(packet) {
+        return Opening::NotOurs;
+    }
+    let mut opening = match frontend {
+        Some(frontend) if !settings.draining && !draft.is_bridged => {
+            draft.choose_backend(packet, frontend, settings)
+        }
+        Some(_) => Opening::NotOurs,
+        None => Opening::Opened,
+    };
+    if opening == Opening::Opened && !(draft.choose_path(packet) && draft.commit(packet, settings))
+    {
+        opening = Opening::Drop;
+    }
+    match opening {
+        Opening::NotOurs => {}
+        Opening::Opened => report::opened(tuple, &draft.flow, draft.rule),
+        // XDP leaves these to TC, which will count them.
+        Opening::Refuse | Opening::Drop if C::IS_XDP => {}
+        Opening::Refuse | Opening::Drop => {
+            report::dropped(tuple, draft.flow.service, draft.failure)
+        }
+    }
+    opening
+}

@@ -1,0 +1,12 @@
+//! Rewriting a packet as its NAT entry says, and sending it on.
+
+pub mod dummy_gateway;
+pub mod express;
+pub mod fragment;
+pub mod pending_snat;
+pub mod redirect;
+pub mod reject;
+mod rewrite;
+pub mod translate;
+
+pub use redirect::{DROP, NEXT};

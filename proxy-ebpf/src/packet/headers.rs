@@ -1,0 +1,112 @@
+//! A packet as the other modules see it.
+
+use core::ops::Deref;
+
+use proxy_common::{Hop, Macs, Side, Tuple};
+
+use super::context::Context;
+use super::family::Ip;
+use super::ip::IpHeader;
+use super::skb::Skb;
+use crate::kernel::LOOPBACK;
+
+/// A packet whose headers are whole and consistent.
+pub struct Packet<'a, C, A> {
+    pub context: C,
+    pub headers: &'a Headers<A>,
+}
+
+impl<C, A> Deref for Packet<'_, C, A> {
+    type Target = Headers<A>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Headers<A> {
+        self.headers
+    }
+}
+
+/// What we have read of a packet.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Headers<A> {
+    /// For an ICMP error, that of a reply to the packet it quotes: the error travels the same way.
+    pub tuple: Tuple<A>,
+    pub ip: IpHeader,
+    /// TCP's sequence number, or the tag that an SCTP INIT proposes.
+    pub sequence: u32,
+    pub transport_len: u32,
+    /// TCP's or UDP's, as it lies in memory.
+    pub checksum: u16,
+    pub kind: Kind,
+    pub signal: Signal,
+    /// TC could reach the headers directly.
+    pub in_place: bool,
+    pub _pad: [u8; 3],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// TCP, UDP or SCTP, with its header.
+    Transport,
+    /// Its tuple lacks protocol and ports until they are looked up.
+    LaterFragment,
+    IcmpError,
+    IcmpRedirect,
+}
+
+/// What a packet means for its connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Signal {
+    None,
+    /// A bare SYN, or an INIT.
+    Open,
+    /// A SYN with an ACK.
+    Accept,
+    Fin,
+    Reset,
+}
+
+impl<C: Context, A: Ip> Packet<'_, C, A> {
+    /// Whether the stack has routed it already: it is on its way out, or on loopback.
+    #[inline(always)]
+    pub fn is_routed(&self) -> bool {
+        !C::IS_XDP && (self.tuple.side == Side::Egress || self.context.device() == LOOPBACK)
+    }
+
+    #[inline(always)]
+    pub fn has_ethernet(&self) -> bool {
+        self.ip.start != 0
+    }
+
+    /// Where this packet is, with the Ethernet addresses that an answer to it would have.
+    #[inline(always)]
+    pub fn way_back(&self) -> Hop {
+        let macs = if self.has_ethernet() {
+            self.context.read::<Macs>(0)
+        } else {
+            None
+        };
+        let Macs {
+            destination,
+            source,
+        } = macs.unwrap_or_default();
+        Hop {
+            device: self.context.device(),
+            macs: Macs {
+                destination: source,
+                source: destination,
+            },
+        }
+    }
+}
+
+impl<A: Ip> Packet<'_, Skb, A> {
+    /// The size of the largest IP packet that this one becomes on a wire.
+    #[inline(always)]
+    pub fn wire_len(&self) -> u32 {
+        match self.context.gso_size() {
+            0 => self.ip.len(),
+            segment => self.ip.transport - self.ip.start + self.transport_len + segment,
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Finding the Service that a connection is for, and picking its backend.
+
+mod connect;
+mod frontend;
+pub mod loopback;
+mod pick;
+
+pub use connect::{Connection, connect};
+pub use frontend::{find_frontend, frontend_at, is_frontend_port, is_in_source_ranges};
+pub use pick::Pick;
