@@ -12,7 +12,7 @@ matrix!(everywhere: stopping_and_starting_loses_nothing);
 matrix!(each_cni: a_pod_made_while_the_agent_is_down_is_served);
 matrix!(tc_and_xdp: a_kill_during_the_start_loses_nothing, flows_survive_a_resize, endpoint_churn_loses_nothing);
 matrix!(once:
-    a_resize_leaves_each_leg_counted_once,
+    a_resize_leaves_each_nat_entry_counted_once,
     changes_made_meanwhile_are_applied,
     a_backend_made_meanwhile_gets_no_connection_before_its_programs,
     a_start_during_an_api_outage_loses_nothing(cluster()),
@@ -105,7 +105,7 @@ fn flows_survive_a_resize(lab: &Lab) -> Result<()> {
 }
 
 /// A count that stayed behind would cost other traffic its early exit.
-fn a_resize_leaves_each_leg_counted_once(lab: &Lab) -> Result<()> {
+fn a_resize_leaves_each_nat_entry_counted_once(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let _held = Held::open_all(&paths(lab, &busy_service(lab)?))?;
     restart(lab, Signal::TERM, &["--max-flows=400000"])?;
@@ -115,9 +115,12 @@ fn a_resize_leaves_each_leg_counted_once(lab: &Lab) -> Result<()> {
         Ok(node.sh(script)?.trim().parse()?)
     };
     eventually(|| {
-        let legs = query("legs_v4", "length")? + query("legs_v6", "length")?;
+        let entries = query("legs_v4", "length")? + query("legs_v6", "length")?;
         let counted = query("leg_counts", "map(.value[] % 16777216) | add")?;
-        ensure!(legs > 0 && counted == legs, "{counted} for {legs} legs");
+        ensure!(
+            entries > 0 && counted == entries,
+            "{counted} for {entries} entries"
+        );
         Ok(())
     })
 }

@@ -1,24 +1,23 @@
-//! Decides when the engine runs: at once for each update, and by the clock for retries and checks.
+//! The update thread, which owns the engine: it runs that for each update, and lends it to others.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use proxy_common::{Counter, ServiceId};
+use proxy_common::Counter;
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::JoinSet;
-use tokio::time::{Instant, Interval, MissedTickBehavior};
+use tokio::time::{Interval, MissedTickBehavior};
 
 use super::engine::Engine;
-use super::inquiry::Inquiry;
 use super::memory;
-use crate::datapath::{self, Reading};
+use super::query::Query;
+use super::service_maps::ServiceMaps;
+use crate::datapath;
+use crate::datapath::reconcile::Reconciler;
 use crate::events::{Report, Subject};
 use crate::model::Reason;
 use crate::source::Update;
 
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LONGEST_RETRY: Duration = Duration::from_secs(10);
 const FLOW_CHECK_PERIOD: Duration = Duration::from_secs(5);
 /// The API server keeps an Event for an hour by default.
 const EVENT_PERIOD: Duration = Duration::from_secs(20 * 60);
@@ -26,10 +25,10 @@ const EVENT_PERIOD: Duration = Duration::from_secs(20 * 60);
 pub struct Driver {
     pub engine: Engine,
     pub updates: mpsc::Receiver<Update>,
-    pub inquiries: mpsc::Receiver<Inquiry>,
+    pub queries: mpsc::Receiver<Query>,
     pub pin_path: PathBuf,
     pub node_name: String,
-    pub sync_period: Duration,
+    pub reconciler: Reconciler,
 }
 
 impl Driver {
@@ -40,54 +39,37 @@ impl Driver {
         while !self.engine.is_listed() {
             tokio::select! {
                 update = self.updates.recv() => self.engine.receive(update.context("the source has ended")?),
-                Some(inquiry) = self.inquiries.recv() => drop(inquiry),
+                Some(query) = self.queries.recv() => drop(query),
             }
         }
         // A flow needs our programs at both of its ends, and a port that conntrack does not hold.
         datapath_ready
             .await
             .context("the programs were not attached")?;
-        self.sync();
-        self.engine.health.applied();
+        self.engine.sync();
         tracing::info!("serving");
         memory::release();
 
-        let mut retry = Retry::default();
-        let mut check = JoinSet::<Result<Reading>>::new();
-        let [mut checks, mut flow_checks, mut repeats] =
-            [self.sync_period, FLOW_CHECK_PERIOD, EVENT_PERIOD].map(every);
+        let (lender, mut jobs) = mpsc::channel(1);
+        let mut service_maps = self.reconciler.start(ServiceMaps(lender))?;
+        let [mut flow_checks, mut repeats] = [FLOW_CHECK_PERIOD, EVENT_PERIOD].map(every);
         loop {
-            let retry_at = retry.deadline(|| !self.engine.programmer.owed().is_empty());
+            let owed_before = self.engine.programmer.owes();
             tokio::select! {
                 update = self.updates.recv() => match update {
                     Some(update) => self.receive(update),
                     None => return Ok(()),
                 },
-                () = sleep_until(retry_at) => {
-                    retry.back_off();
-                    self.engine.take_up_owed();
-                }
-                Some(reading) = check.join_next() => self.finish_check(reading?),
-                _ = checks.tick(), if check.is_empty() => {
-                    let reader = self.engine.programmer.start_check();
-                    check.spawn_blocking(|| reader.read());
-                    continue;
-                }
-                _ = flow_checks.tick() => {
-                    self.check_flows(&mut refused_flows);
-                    continue;
-                }
-                _ = repeats.tick() => {
-                    self.engine.reporter.repeat();
-                    continue;
-                }
-                Some(inquiry) = self.inquiries.recv() => {
-                    inquiry.answer(&self.engine.model);
-                    continue;
-                }
+                Some(job) = jobs.recv() => job(&mut self.engine),
+                Some(query) = self.queries.recv() => query.answer(&self.engine.model),
+                _ = flow_checks.tick() => self.check_flows(&mut refused_flows),
+                _ = repeats.tick() => self.engine.reporter.repeat(),
+                error = service_maps.crashed() => return Err(error),
             }
-            self.sync();
-            self.engine.health.applied();
+            // Later failures wait for the retry that is due anyway.
+            if !owed_before && self.engine.programmer.owes() {
+                service_maps.wake();
+            }
         }
     }
 
@@ -99,31 +81,7 @@ impl Driver {
                 self.engine.receive(update);
             }
         }
-    }
-
-    fn sync(&mut self) {
-        let began_counting = self.engine.sync();
-        if !began_counting.is_empty() {
-            self.count_connections(began_counting);
-        }
-    }
-
-    fn count_connections(&self, ports: Vec<ServiceId>) {
-        let pin_path = self.pin_path.clone();
-        tokio::task::spawn_blocking(move || {
-            if let Err(error) = datapath::count_connections(&pin_path, &ports) {
-                tracing::warn!("connections that are already open are not counted: {error:#}");
-            }
-        });
-    }
-
-    fn finish_check(&mut self, reading: Result<Reading>) {
-        if let Err(error) = reading.and_then(|reading| self.engine.programmer.finish_check(reading))
-        {
-            tracing::warn!("cannot check the maps for drift: {error:#}");
-        }
-        self.engine.take_up_owed();
-        tokio::task::spawn_blocking(memory::release);
+        self.engine.sync();
     }
 
     /// Reports a full flow table for as long as the datapath goes on refusing flows.
@@ -141,38 +99,6 @@ impl Driver {
         self.engine
             .reporter
             .report(Report::new(subject, "", problems));
-    }
-}
-
-/// When to try the owed writes again: soon at first, and less often while they go on failing.
-#[derive(Default)]
-struct Retry {
-    attempts: u32,
-    at: Option<Instant>,
-}
-
-impl Retry {
-    fn deadline(&mut self, is_owed: impl FnOnce() -> bool) -> Option<Instant> {
-        if self.at.is_none() {
-            if is_owed() {
-                let pause = FIRST_RETRY.saturating_mul(2_u32.saturating_pow(self.attempts));
-                self.at = Some(Instant::now() + pause.min(LONGEST_RETRY));
-            } else {
-                self.attempts = 0;
-            }
-        }
-        self.at
-    }
-
-    fn back_off(&mut self) {
-        (self.attempts, self.at) = (self.attempts.saturating_add(1), None);
-    }
-}
-
-async fn sleep_until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep_until(deadline).await,
-        None => std::future::pending().await,
     }
 }
 

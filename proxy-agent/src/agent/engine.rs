@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use prometheus_client::registry::Registry;
-use proxy_common::{Family, ServiceId};
+use proxy_common::Family;
 use tokio::sync::watch;
 
 use super::metrics::Metrics;
@@ -144,8 +144,8 @@ impl Engine {
         self.due.extend(self.programmer.owed());
     }
 
-    /// Writes all that is due. Returns the ports that have begun to count connections.
-    pub fn sync(&mut self) -> Vec<ServiceId> {
+    /// Writes all that is due.
+    pub fn sync(&mut self) {
         let started = Instant::now();
         let names = self.take_due();
         let mut problems: BTreeMap<ObjectName, Vec<Problem>> = BTreeMap::new();
@@ -189,7 +189,7 @@ impl Engine {
             self.reporter
                 .report(Report::new(Subject::Service(name.clone()), uid, problems));
         }
-        applied.began_counting
+        self.health.applied();
     }
 
     fn take_due(&mut self) -> BTreeSet<ObjectName> {

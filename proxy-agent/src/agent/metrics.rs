@@ -8,10 +8,11 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::{Metric, Registry};
+use prometheus_client::registry::Registry;
 use proxy_common::{Family, FrontendKind};
 
 use crate::model::{ObjectName, ServicePort, Slice};
+use crate::registry::{add, add_as};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Timestamps = family::Family<Labels<1>, Gauge<f64, AtomicU64>>;
@@ -45,12 +46,11 @@ impl Changes {
     fn register(registry: &mut Registry, what: &str) -> Self {
         let name = format!("kubeproxy_sync_proxy_rules_{what}_changes");
         Self {
-            total: add(registry, &name, "Changes received", Counter::default()),
+            total: add(registry, &name, "Changes received"),
             pending: add(
                 registry,
                 &format!("{name}_pending"),
                 "Changes not in the maps yet",
-                Gauge::default(),
             ),
         }
     }
@@ -73,39 +73,37 @@ impl Metrics {
                 registry,
                 "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds",
                 "When a change last arrived",
-                Timestamps::default(),
             ),
             last_synced: add(
                 registry,
                 "kubeproxy_sync_proxy_rules_last_timestamp_seconds",
                 "When the maps were last brought up to date",
-                Timestamps::default(),
             ),
-            sync: add(
+            sync: add_as(
                 registry,
                 "kubeproxy_sync_proxy_rules_duration_seconds",
                 "Time to bring the maps up to date",
                 sync_buckets(),
             ),
-            full_sync: add(
+            full_sync: add_as(
                 registry,
                 "kubeproxy_sync_full_proxy_rules_duration_seconds",
                 "Time to write every Service",
                 sync_buckets(),
             ),
-            partial_sync: add(
+            partial_sync: add_as(
                 registry,
                 "kubeproxy_sync_partial_proxy_rules_duration_seconds",
                 "Time to write the Services that changed",
                 sync_buckets(),
             ),
-            programming: add(
+            programming: add_as(
                 registry,
                 "kubeproxy_network_programming_duration_seconds",
                 "Time from a Pod's or Service's change to the maps",
                 Durations::new_with_constructor(programming_histogram),
             ),
-            update: add(
+            update: add_as(
                 registry,
                 "ebpf_proxy_update_duration_seconds",
                 "Time from a watch event to the maps",
@@ -115,7 +113,6 @@ impl Metrics {
                 registry,
                 "kubeproxy_sync_proxy_rules_no_local_endpoints_total",
                 "Service ports with a Local traffic policy whose endpoints are all elsewhere",
-                family::Family::default(),
             ),
             lacking: HashMap::new(),
             started: SystemTime::now(),
@@ -208,11 +205,6 @@ fn programming_histogram() -> Histogram {
         .chain((60..120).step_by(5))
         .chain((120..=300).step_by(30));
     Histogram::new([0.25, 0.5].into_iter().chain(seconds.map(f64::from)))
-}
-
-fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(name, help, metric.clone());
-    metric
 }
 
 fn label(family: Family) -> (&'static str, &'static str) {

@@ -2,9 +2,10 @@
 
 mod driver;
 mod engine;
-pub mod inquiry;
 pub mod memory;
 mod metrics;
+pub(crate) mod query;
+mod service_maps;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -19,11 +20,12 @@ use tokio::task::{JoinSet, spawn_blocking};
 use self::driver::Driver;
 use self::engine::Engine;
 use crate::config::{Config, Source};
-use crate::conntrack::reservations;
-use crate::datapath::{self, Datapath, Programmer, on_link};
+use crate::datapath::reconcile::{Reconciler, on_link, reservations};
+use crate::datapath::{self, Datapath, Programmer};
 use crate::events::{Outbox, Reporter};
 use crate::health::Health;
 use crate::http;
+pub use crate::released::inquiry;
 use crate::source::{self, Sink, api::Freshness, files::Files};
 use crate::takeover::Takeover;
 
@@ -49,15 +51,15 @@ pub async fn run(config: &Config) -> Result<Infallible> {
     let reporter = Reporter::new(outbox, &mut registry);
     let engine = Engine::new(config, programmer, reporter, health.clone(), &mut registry);
     let mut network = engine.network();
-    let (inquirer, inquiries) = mpsc::channel(1);
+    let (querier, queries) = mpsc::channel(1);
     let (tell_ready, datapath_ready) = oneshot::channel();
     let driver = Driver {
         engine,
         updates,
-        inquiries,
+        queries,
         pin_path: pin_path.clone(),
         node_name: config.node_name.clone(),
-        sync_period: config.sync_period,
+        reconciler: Reconciler::new(config.sync_period, repairs.clone()),
     };
     let driver = spawn_driver(driver, datapath_ready)?;
 
@@ -82,7 +84,7 @@ pub async fn run(config: &Config) -> Result<Infallible> {
         Some(result) = source.join_next() => result.context("the source has crashed")?,
         result = http::serve(config, health.clone(), registry) => result,
         result = takeover.finish(health) => result,
-        never = inquiry::serve(pin_path, inquirer) => Ok(never),
+        never = query::serve(pin_path, querier) => Ok(never),
         result = driver => {
             result.context("the update loop has crashed")??;
             bail!("the source has ended")

@@ -1,19 +1,19 @@
-//! A `KubeProxyConfiguration`, read into settings and written from them.
+//! A `KubeProxyConfiguration`, read into settings.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::note::Note;
 use super::setting::{Kind, Setting};
-use super::values::Values;
-use super::{Note, parse, table};
+use super::table;
 use crate::document;
 
 /// A ConfigMap holds no more.
 pub const MAX_MIB: u64 = 1;
-const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
-const KIND: &str = "KubeProxyConfiguration";
+pub const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
+pub const KIND: &str = "KubeProxyConfiguration";
 /// The fields that the `nftables` section has too, and that `mode` chooses between.
 const PER_MODE: [(&str, &str); 4] = [
     ("iptables.masqueradeAll", "nftables.masqueradeAll"),
@@ -169,26 +169,4 @@ fn is_section(path: &str) -> bool {
             .is_some_and(|rest| rest.starts_with('.'))
     };
     path == "nftables" || table::all().any(below)
-}
-
-/// A file that gives the same settings as `values`.
-pub fn render(values: &Values) -> Result<String> {
-    let nftables = values.text(&table::MODE) == "nftables";
-    let mut root = json!({"apiVersion": API_VERSION, "kind": KIND});
-    for setting in table::KUBE_PROXYS
-        .iter()
-        .filter(|setting| !setting.field.is_empty())
-    {
-        let text = values.text(setting);
-        let path = path_of(setting, nftables);
-        *path
-            .split('.')
-            .fold(&mut root, |section, key| &mut section[key]) = match setting.kind {
-            Kind::Switch => values.switch(setting).into(),
-            Kind::Integer(..) => values.integer::<i64>(setting)?.into(),
-            Kind::List(_) => parse::list(text).collect(),
-            _ => text.into(),
-        };
-    }
-    Ok(serde_saphyr::to_string(&root)?)
 }

@@ -2,7 +2,9 @@
 
 mod file;
 mod flags;
+mod note;
 pub mod parse;
+mod render;
 mod resolve;
 mod setting;
 pub(crate) mod table;
@@ -18,17 +20,18 @@ use std::time::Duration;
 use proxy_common::Scheduler;
 
 pub use self::flags::{Flags, normalize};
+pub use self::note::Note;
 pub use self::table::DEFAULT_PIN_PATH;
-pub use self::values::Note;
 pub use self::watch::changed;
-use crate::{conntrack, datapath, logging};
+use crate::datapath::host::sysctls;
+use crate::{datapath, logging};
 
 /// What the flags and the file ask of this process.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Startup {
     pub action: Action,
     pub config: Config,
-    pub conntrack: conntrack::Settings,
+    pub conntrack: sysctls::Settings,
     pub logging: logging::Settings,
     pub oom_score: i32,
     /// The `--config` file.

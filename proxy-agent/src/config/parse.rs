@@ -23,32 +23,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     })
 }
 
+/// kube's parser also takes an empty text, a last 0 with no unit, and more than Go's 64 bits.
 fn go_duration(text: &str) -> Option<Duration> {
-    let mut rest = text.strip_prefix('+').unwrap_or(text);
-    if rest == "0" {
-        return Some(Duration::ZERO);
-    }
-    let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
-    let mut nanoseconds = 0.0;
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|c| !is_numeric(c))?);
-        let (unit, tail) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));
-        let scale = match unit {
-            "ns" => 1.0,
-            "us" | "\u{b5}s" | "\u{3bc}s" => 1e3,
-            "ms" => 1e6,
-            "s" => 1e9,
-            "m" => 60e9,
-            "h" => 3600e9,
-            _ => return None,
-        };
-        nanoseconds += number.parse::<f64>().ok()? * scale;
-        if tail.is_empty() {
-            let fits = nanoseconds < i64::MAX as f64;
-            return fits.then(|| Duration::from_nanos(nanoseconds.round() as u64));
-        }
-        rest = tail;
-    }
+    let parsed: kube::core::Duration = text.parse().ok()?;
+    let is_whole = matches!(text, "0" | "+0") || text.ends_with(char::is_alphabetic);
+    let fits = i64::try_from(Duration::from(parsed).as_nanos()).is_ok();
+    (is_whole && fits && !parsed.is_negative()).then(|| parsed.into())
 }
 
 /// The choice with this name.

@@ -6,12 +6,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use proxy_common::Scheduler;
 
+use super::render::render;
 use super::setting::Setting;
 use super::table::*;
 use super::values::Values;
-use super::{Action, Config, Flags, Note, Servers, Source, Startup, file, parse};
+use super::{Action, Config, Flags, Note, Servers, Source, Startup, parse};
+use crate::datapath::host::sysctls;
 use crate::datapath::{self, Limits, NodePortAddresses, PodDetection, SocketLb, XdpMode};
-use crate::{conntrack, logging};
+use crate::logging;
 
 /// kube-proxy's mode. It changes nothing in the datapath, but says which settings apply.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -80,7 +82,7 @@ fn action(values: &Values) -> Result<Action> {
     Ok(match values.optional(&WRITE_CONFIG_TO) {
         Some(path) => Action::WriteConfig {
             path,
-            text: file::render(values)?,
+            text: render(values)?,
         },
         None if values.switch(&CLEANUP) => Action::Cleanup,
         None if values.switch(&INIT_ONLY) => Action::InitOnly,
@@ -230,8 +232,8 @@ fn servers(values: &Values, mode: Mode, bind_address: IpAddr) -> Result<Servers>
     })
 }
 
-fn conntrack(values: &Values) -> Result<conntrack::Settings> {
-    Ok(conntrack::Settings {
+fn conntrack(values: &Values) -> Result<sysctls::Settings> {
+    Ok(sysctls::Settings {
         root: values.text(&HOST_ROOT).into(),
         max_per_core: values.integer(&MAX_PER_CORE)?,
         min: values.integer(&CONNTRACK_MIN)?,

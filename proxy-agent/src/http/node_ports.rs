@@ -121,7 +121,7 @@ fn within(ranges: &[IpNet], local: &[IpAddr]) -> Vec<IpAddr> {
 }
 
 fn local_addresses() -> Vec<IpAddr> {
-    let addresses = crate::interfaces::addresses()
+    let addresses = crate::datapath::host::interfaces::addresses()
         .inspect_err(|error| warn!(%error, "cannot list this node's addresses"));
     addresses
         .into_iter()

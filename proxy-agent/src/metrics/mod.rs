@@ -18,7 +18,7 @@ pub fn register(registry: &mut Registry, options: &Options) {
         pin_path: options.pin_path.clone(),
         max_flows: options.limits.flows,
     }));
-    registry.register_collector(Box::new(process::Process::starting_now()));
+    registry.register_collector(Box::new(process::Process));
 }
 
 pub fn encode(registry: &Registry) -> Result<String, fmt::Error> {

@@ -1,6 +1,7 @@
 //! The `process_` metrics that every Prometheus client library has, and the build's version.
 
-use std::{fmt, fs};
+use std::fmt;
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
 use nix::time::{ClockId, clock_gettime};
@@ -12,22 +13,12 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use super::{labelled, single};
 
 #[derive(Debug)]
-pub struct Process {
-    started: f64,
-}
-
-impl Process {
-    pub fn starting_now() -> Self {
-        Self {
-            started: jiff::Timestamp::now().as_duration().as_secs_f64(),
-        }
-    }
-}
+pub struct Process;
 
 impl Collector for Process {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         if let Ok(cpu) = clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID) {
-            let seconds = ConstCounter::new(std::time::Duration::from(cpu).as_secs_f64());
+            let seconds = ConstCounter::new(Duration::from(cpu).as_secs_f64());
             single(
                 &mut encoder,
                 "process_cpu_seconds",
@@ -35,40 +26,8 @@ impl Collector for Process {
                 seconds,
             )?;
         }
-        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let open_files = fs::read_dir("/proc/self/fd").ok().map(Iterator::count);
-        let file_limit = getrlimit(Resource::RLIMIT_NOFILE).ok();
-        let gauges = [
-            (
-                "process_resident_memory_bytes",
-                "Resident memory, without the maps",
-                bytes(&status, "VmRSS:"),
-            ),
-            (
-                "process_virtual_memory_bytes",
-                "Virtual memory",
-                bytes(&status, "VmSize:"),
-            ),
-            (
-                "process_open_fds",
-                "Open file descriptors",
-                open_files.map(|count| count as f64),
-            ),
-            (
-                "process_max_fds",
-                "The limit on file descriptors",
-                file_limit.map(|(soft, _)| soft as f64),
-            ),
-            (
-                "process_start_time_seconds",
-                "When the process started, in Unix time",
-                Some(self.started),
-            ),
-        ];
-        for (name, help, value) in gauges {
-            if let Some(value) = value {
-                single(&mut encoder, name, help, ConstGauge::new(value))?;
-            }
+        for (name, help, value) in gauges().into_iter().flatten() {
+            single(&mut encoder, name, help, ConstGauge::new(value as f64))?;
         }
         let version = [(env!("CARGO_PKG_VERSION"), ConstGauge::new(1_i64))];
         labelled(
@@ -81,8 +40,27 @@ impl Collector for Process {
     }
 }
 
-/// Reads a line such as `VmRSS:  1024 kB`.
-fn bytes(status: &str, key: &str) -> Option<f64> {
-    let line = status.lines().find_map(|line| line.strip_prefix(key))?;
-    Some(line.split_whitespace().next()?.parse::<f64>().ok()? * 1024.0)
+fn gauges() -> anyhow::Result<[(&'static str, &'static str, u64); 5]> {
+    let process = procfs::process::Process::myself()?;
+    let (stat, (max_fds, _)) = (process.stat()?, getrlimit(Resource::RLIMIT_NOFILE)?);
+    let started = procfs::boot_time_secs()? + stat.starttime / procfs::ticks_per_second();
+    Ok([
+        (
+            "process_resident_memory_bytes",
+            "Resident memory, without the maps",
+            stat.rss * procfs::page_size(),
+        ),
+        ("process_virtual_memory_bytes", "Virtual memory", stat.vsize),
+        (
+            "process_open_fds",
+            "Open file descriptors",
+            process.fd_count()? as u64,
+        ),
+        ("process_max_fds", "The limit on file descriptors", max_fds),
+        (
+            "process_start_time_seconds",
+            "When the process started, in Unix time",
+            started,
+        ),
+    ])
 }

@@ -38,8 +38,8 @@ impl Claims {
                 .0
                 .entry(frontend)
                 .or_insert_with(|| Vec::with_capacity(1));
-            affected.extend(claims.iter().map(|rival| rival.service.clone()));
-            claims.insert(claims.partition_point(|rival| *rival < claim), claim);
+            affected.extend(claims.iter().map(|other| other.service.clone()));
+            claims.insert(claims.partition_point(|other| *other < claim), claim);
         }
     }
 
@@ -52,7 +52,7 @@ impl Claims {
         for (frontend, _) in wanted_by(service) {
             if let Entry::Occupied(mut claims) = self.0.entry(frontend) {
                 claims.get_mut().retain(|claim| claim.service != *name);
-                affected.extend(claims.get().iter().map(|rival| rival.service.clone()));
+                affected.extend(claims.get().iter().map(|other| other.service.clone()));
                 if claims.get().is_empty() {
                     claims.remove();
                 }

@@ -130,7 +130,7 @@ impl Planner {
     /// Whether `seen` differs from the mirror in anything but the `touched` ports.
     pub fn differs_from(&self, seen: &Self, touched: &HashSet<ServiceId>) -> bool {
         let ports = self.differences(seen).map(|(_, id)| id);
-        let mut ids = ports.chain(self.new_litter(seen));
+        let mut ids = ports.chain(self.new_orphans(seen));
         ids.any(|id| !touched.contains(&id))
     }
 
@@ -140,7 +140,7 @@ impl Planner {
         let mut seen = Self::recover(maps, [self.ledger.last_id])?;
         let differences = self.differences(&seen).map(|(name, _)| name.clone());
         let drifted: BTreeSet<_> = differences.collect();
-        let count = drifted.len() + self.new_litter(&seen).count();
+        let count = drifted.len() + self.new_orphans(&seen).count();
         seen.owed = &self.owed | &drifted;
         seen.ledger.touched = self.ledger.touched.take();
         *self = seen;
@@ -155,9 +155,9 @@ impl Planner {
         v4.chain(self.v6.differences(&seen.v6, &seen.ledger))
     }
 
-    fn new_litter(&self, seen: &Self) -> impl Iterator<Item = ServiceId> {
-        let litter = seen.ledger.litter.iter();
-        let new = litter.filter(|(entry, _)| !self.ledger.litter.contains_key(entry));
+    fn new_orphans(&self, seen: &Self) -> impl Iterator<Item = ServiceId> {
+        let orphans = seen.ledger.orphans.iter();
+        let new = orphans.filter(|(entry, _)| !self.ledger.orphans.contains_key(entry));
         new.map(|(_, &id)| id)
     }
 }

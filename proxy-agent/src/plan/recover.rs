@@ -1,4 +1,4 @@
-//! Rebuilds the mirror from whatever the maps hold. What belongs to no port becomes litter.
+//! Rebuilds the mirror from whatever the maps hold. What belongs to no port is an orphan.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,7 +14,7 @@ use super::name::decode_name;
 use super::port::Port;
 use super::ranges::{self, Ranges};
 use super::set::has_table;
-use super::writer::{Ledger, Litter};
+use super::writer::{Ledger, Orphans};
 use super::{Map, Maps, Planner, maglev};
 use crate::model::{ObjectName, PortName};
 
@@ -22,7 +22,7 @@ use crate::model::{ObjectName, PortName};
 pub fn recover(maps: &dyn Maps, held: impl IntoIterator<Item = ServiceId>) -> io::Result<Planner> {
     let mut reader = Reader {
         maps,
-        litter: Litter::new(),
+        orphans: Orphans::new(),
     };
     let (mut v4, mut v6) = (Found::<V4>::default(), Found::<V6>::default());
     let mut ids: Vec<_> = held.into_iter().collect();
@@ -39,7 +39,7 @@ pub fn recover(maps: &dyn Maps, held: impl IntoIterator<Item = ServiceId>) -> io
         ids.push(id);
         if names.peek().is_some_and(|(next, _)| *next == name) {
             let key = (Map::Names, id.to_ne_bytes().into());
-            reader.litter.insert(key, id);
+            reader.orphans.insert(key, id);
         } else if name.1.family == Family::V4 {
             v4.add(id, name);
         } else {
@@ -61,9 +61,9 @@ pub fn recover(maps: &dyn Maps, held: impl IntoIterator<Item = ServiceId>) -> io
             ledger.marked_ports.extend(u16::try_from(port));
         }
     })?;
-    ids.extend(reader.litter.values());
+    ids.extend(reader.orphans.values());
     ledger.last_id = before_widest_gap(ids);
-    ledger.litter = reader.litter;
+    ledger.orphans = reader.orphans;
     Ok(Planner {
         v4,
         v6,
@@ -91,14 +91,14 @@ type Taken<T = ()> = Result<T, ServiceId>;
 
 struct Reader<'a> {
     maps: &'a dyn Maps,
-    litter: Litter,
+    orphans: Orphans,
 }
 
 impl Reader<'_> {
     fn raw(&mut self, map: Map, mut take: impl FnMut(&[u8], &[u8]) -> Taken) -> io::Result<()> {
         self.maps.scan(map, &mut |key, value| {
             if let Err(id) = take(key, value) {
-                self.litter.insert((map, key.into()), id);
+                self.orphans.insert((map, key.into()), id);
             }
         })
     }

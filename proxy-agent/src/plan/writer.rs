@@ -11,11 +11,11 @@ pub type Written<T = ()> = Result<T, WriteError>;
 
 /// Entries that no Service needs, in the order in which they can go, each with the id that it
 /// bears, or zero.
-pub type Litter = BTreeMap<(Map, Box<[u8]>), ServiceId>;
+pub type Orphans = BTreeMap<(Map, Box<[u8]>), ServiceId>;
 
 #[derive(Default)]
 pub struct Ledger {
-    pub litter: Litter,
+    pub orphans: Orphans,
     /// The ports that are set in `frontend_ports`. None is ever cleared, since it is only a filter.
     pub marked_ports: HashSet<u16>,
     pub last_id: ServiceId,
@@ -51,8 +51,8 @@ impl<'a> Writer<'a> {
 
     pub fn put(&mut self, owner: ServiceId, map: Map, key: &[u8], value: &impl Stored) -> Written {
         self.record(owner, map, self.maps.put(map, key, value.as_bytes()))?;
-        if !self.ledger.litter.is_empty() {
-            self.ledger.litter.remove(&(map, key.into()));
+        if !self.ledger.orphans.is_empty() {
+            self.ledger.orphans.remove(&(map, key.into()));
         }
         Ok(())
     }
@@ -64,16 +64,16 @@ impl<'a> Writer<'a> {
     /// Deletes an entry that nothing refers to: now, or else in a later sweep.
     pub fn discard(&mut self, owner: ServiceId, map: Map, key: &[u8]) {
         if let Err(error) = self.delete(owner, map, key) {
-            self.ledger.litter.insert((map, key.into()), owner);
+            self.ledger.orphans.insert((map, key.into()), owner);
             self.note(error);
         }
     }
 
     /// Stops at a failure, because what is left may refer to the entries after it.
     pub fn sweep(&mut self) -> Written {
-        while let Some(((map, key), owner)) = self.ledger.litter.pop_first() {
+        while let Some(((map, key), owner)) = self.ledger.orphans.pop_first() {
             if let Err(error) = self.delete(owner, map, &key) {
-                self.ledger.litter.insert((map, key), owner);
+                self.ledger.orphans.insert((map, key), owner);
                 return Err(error);
             }
         }

@@ -9,15 +9,16 @@ use std::net::{IpAddr, SocketAddr};
 
 use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
 use netlink_packet_netfilter::nftables::{
-    Bitwise, DataAttribute, Expressions, InetHookNumber, ListAttribute, Lookup, Meta, MetaKey,
-    NfTablesMessage, Payload, Register, SetAttribute, SetElementAttribute, SetElementList,
-    SetElementMessage, SetMessage,
+    DataAttribute, Expressions, InetHookNumber, ListAttribute, Lookup, MetaKey, NfTablesMessage,
+    Payload, Register, SetAttribute, SetElementAttribute, SetElementList, SetElementMessage,
+    SetMessage,
 };
 use proxy_common::{Family, Protocol};
 use rtnetlink::packet_core::NLM_F_CREATE;
 
-use super::keeper::{self, TABLE, equals, expression};
-use super::nftables::{MESSAGES_PER_BATCH, commit};
+use super::nat_table::TABLE;
+use crate::datapath::host::netfilter::expression::{equals, expression, load, mask, meta};
+use crate::datapath::host::netfilter::nftables::{MESSAGES_PER_BATCH, base_chain, commit};
 
 /// Where IPVS takes the node's own packets.
 const IPVS_PRIORITY: i32 = libc::NF_IP_PRI_NAT_DST + 2;
@@ -41,18 +42,26 @@ struct Services {
     port_register: Register,
 }
 
-/// Adds the chains to the keeper's table, or renews them.
+/// Adds the chains to `nat_table`, or renews them.
 pub fn add(services: &[SocketAddr]) -> io::Result<()> {
     let sets = Family::ALL.map(Services::of);
     let hide = sets.iter().map(|set| flip_reset(SYN, set.lookup()));
     let reveal = [flip_reset(SYN | RST, Vec::new())];
     let chain = |name, priority, rules| {
-        keeper::chain(name, "filter", InetHookNumber::LocalOut, priority, rules)
+        base_chain(
+            TABLE,
+            name,
+            "filter",
+            InetHookNumber::LocalOut,
+            priority,
+            rules,
+        )
     };
     let messages = (sets.iter().map(Services::declare))
         .chain(chain("before-ipvs", IPVS_PRIORITY - 1, hide.collect()))
         .chain(chain("after-ipvs", IPVS_PRIORITY + 1, reveal.into()))
-        .chain(keeper::chain(
+        .chain(base_chain(
+            TABLE,
             "no-masquerade",
             "nat",
             InetHookNumber::PostRouting,
@@ -172,30 +181,4 @@ fn element(service: &SocketAddr) -> NfTablesMessage {
         SetElementList::Elements(vec![ListAttribute::Element(vec![key])]),
     ];
     NfTablesMessage::NewSetElement(SetElementMessage { attributes })
-}
-
-fn meta(key: MetaKey) -> Expressions {
-    Expressions::Meta(vec![
-        Meta::Key(key),
-        Meta::DestinationRegister(Register::Reg1),
-    ])
-}
-
-fn load(base: u32, offset: u32, len: u32, register: Register) -> Expressions {
-    Expressions::Payload(vec![
-        Payload::DestinationRegister(register),
-        Payload::Base(base),
-        Payload::Offset(offset),
-        Payload::Len(len),
-    ])
-}
-
-fn mask(keep: u8, flip: u8) -> Expressions {
-    Expressions::Bitwise(vec![
-        Bitwise::SourceRegister(Register::Reg1),
-        Bitwise::DestinationRegister(Register::Reg1),
-        Bitwise::Length(1),
-        Bitwise::Mask(DataAttribute::Value(vec![keep])),
-        Bitwise::Xor(DataAttribute::Value(vec![flip])),
-    ])
 }

@@ -6,15 +6,14 @@ use netlink_packet_netfilter::conntrack::Status;
 use proxy_common::Protocol;
 
 use super::frontends::Frontends;
-use crate::conntrack::entries;
-use crate::datapath::unless_gone;
-use crate::netlink::Netlink;
+use crate::datapath::host::netfilter::conntrack;
+use crate::datapath::host::netlink::{Netlink, unless_gone};
 
 /// A UDP flow never ends by itself, and its entry would rewrite the replies of the flow that we
 /// open for the same socket. Returns how many there were.
 pub fn flush_udp(frontends: &Frontends) -> io::Result<usize> {
     let mut deletions = Vec::new();
-    entries::each_with(Status::DstNat, |entry| {
+    conntrack::each_with(Status::DstNat, |entry| {
         if entry.request().is_some_and(|request| {
             request.protocol == Protocol::Udp
                 && frontends.contains(request.destination, Protocol::Udp as u8)
@@ -24,7 +23,7 @@ pub fn flush_udp(frontends: &Frontends) -> io::Result<usize> {
     })?;
     let (count, mut netlink) = (deletions.len(), Netlink::netfilter()?);
     for deletion in deletions {
-        unless_gone(netlink.request(deletion).map(drop))?;
+        unless_gone(netlink.change(deletion, 0))?;
     }
     Ok(count)
 }
@@ -32,7 +31,7 @@ pub fn flush_udp(frontends: &Frontends) -> io::Result<usize> {
 /// Counts those of Services that are gone by now too, and so cannot leave out the CNI's host ports.
 pub fn open_connections() -> io::Result<usize> {
     let mut count = 0;
-    entries::each_with(Status::DstNat, |entry| {
+    conntrack::each_with(Status::DstNat, |entry| {
         let is_connection = entry
             .request()
             .is_some_and(|request| request.protocol != Protocol::Udp);

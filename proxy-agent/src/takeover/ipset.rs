@@ -6,7 +6,9 @@ use netlink_packet_netfilter::NetfilterProtoFamily::IPv4;
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterSubsystem};
 use rtnetlink::packet_core::{DefaultNla, NLA_F_NET_BYTEORDER};
 
-use crate::netlink::{Netlink, netfilter_message, unless_absent, value_of};
+use crate::datapath::host::netlink::{
+    NETFILTER_HEADER_LEN, Netlink, netfilter_message, unless_absent,
+};
 
 const DESTROY: u8 = 3;
 const LIST: u8 = 7;
@@ -29,15 +31,12 @@ const STEMS: [&str; 7] = [
 /// A set that some rule still uses is refused by the kernel, and stays.
 pub fn destroy_unused() -> io::Result<()> {
     let mut netlink = Netlink::netfilter()?;
-    let mut names = Vec::new();
     let names_only = DefaultNla::new(FLAGS | NLA_F_NET_BYTEORDER, NAMES_ONLY.to_be_bytes().into());
-    unless_absent(netlink.dump(message(LIST, names_only), |reply| {
-        if let NetfilterMessageInner::Other { attributes, .. } = reply.inner {
-            names.extend(value_of(&attributes, SET_NAME).filter(|name| is_kube_proxys(name)));
+    for set in unless_absent(netlink.list(message(LIST, names_only)))? {
+        let name = set.attributes(NETFILTER_HEADER_LEN).bytes(SET_NAME);
+        if let Some(name) = name.filter(|name| is_kube_proxys(name)) {
+            let _ = netlink.change(message(DESTROY, DefaultNla::new(SET_NAME, name.into())), 0);
         }
-    }))?;
-    for name in names {
-        let _ = netlink.request(message(DESTROY, DefaultNla::new(SET_NAME, name)));
     }
     Ok(())
 }

@@ -11,14 +11,14 @@ use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
 use rtnetlink::packet_route::link::LinkMessage;
-use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
+use rtnetlink::sys::protocols::NETLINK_GENERIC;
 
+use super::bypass;
 use super::frontends::Frontends;
-use super::{bypass, sockets};
-use crate::conntrack::ipvs::{VirtualService, connections, has_device, services};
-use crate::datapath::unless_gone;
-use crate::interfaces::{self, IPVS_DEVICE};
-use crate::netlink::{Generic, Netlink, value_of};
+use crate::datapath::host::interfaces::{self, IPVS_DEVICE};
+use crate::datapath::host::netfilter::ipvs::{VirtualService, connections, has_device, services};
+use crate::datapath::host::netlink::{Netlink, Raw, unless_gone};
+use crate::datapath::host::proc_net;
 
 /// Leaves the node's own new connections to our programs.
 pub fn bypass(frontends: &Frontends) -> io::Result<()> {
@@ -42,7 +42,7 @@ pub fn retire(frontends: &Frontends) -> io::Result<u64> {
     delete_services(&idle)?;
 
     // While an address is bound, the node's own sockets for it take it as their source.
-    let mut sources = sockets::source_addresses()?;
+    let mut sources = proc_net::source_addresses()?;
     sources.retain(|source| bound.contains(source));
     let open = sources.len() as u64 + busy.iter().map(|service| connections[service]).sum::<u64>();
     if open == 0 {
@@ -86,23 +86,19 @@ fn kube_proxys_services(
 fn delete_device(device: u32) -> io::Result<()> {
     let mut link = LinkMessage::default();
     link.header.index = device;
-    let deleted = Netlink::open(NETLINK_ROUTE)?.request(RouteNetlinkMessage::DelLink(link));
-    unless_gone(deleted.map(drop))
+    let deleted = Netlink::route()?.change(RouteNetlinkMessage::DelLink(link), 0);
+    unless_gone(deleted)
 }
 
 fn unbind(device: u32, addresses: HashSet<IpAddr>) -> io::Result<()> {
-    let mut route = Netlink::open(NETLINK_ROUTE)?;
+    let mut route = Netlink::route()?;
     for address in addresses {
         let mut message = AddressMessage::default();
         message.header.index = device;
         message.header.family = (family(address) as u8).into();
         message.header.prefix_len = ipnet::IpNet::from(address).prefix_len();
         message.attributes.push(AddressAttribute::Local(address));
-        unless_gone(
-            route
-                .request(RouteNetlinkMessage::DelAddress(message))
-                .map(drop),
-        )?;
+        unless_gone(route.change(RouteNetlinkMessage::DelAddress(message), 0))?;
     }
     Ok(())
 }
@@ -134,16 +130,8 @@ fn delete_services(services: &[VirtualService]) -> io::Result<()> {
     let mut netlink = Netlink::open(NETLINK_GENERIC)?;
     let ipvs = generic_family(&mut netlink)?;
     for service in services {
-        let attributes = vec![DefaultNla::new(SERVICE | NLA_F_NESTED, identity(service))];
-        unless_gone(
-            netlink
-                .request(Generic {
-                    family: ipvs,
-                    command: DEL_SERVICE,
-                    attributes,
-                })
-                .map(drop),
-        )?;
+        let service = DefaultNla::new(SERVICE | NLA_F_NESTED, identity(service));
+        unless_gone(netlink.change(generic(ipvs, DEL_SERVICE, service), 0))?;
     }
     Ok(())
 }
@@ -165,24 +153,34 @@ fn identity(service: &VirtualService) -> Vec<u8> {
         .zip(values)
         .map(|(kind, value)| DefaultNla::new(kind, value))
         .collect();
-    let mut bytes = vec![0; attributes.as_slice().buffer_len()];
-    attributes.as_slice().emit(&mut bytes);
+    emit(&attributes)
+}
+
+fn emit(attributes: &[DefaultNla]) -> Vec<u8> {
+    let mut bytes = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut bytes);
     bytes
 }
 
+/// A message of generic netlink, whose header is the command, a version and two reserved bytes.
+fn generic(family: u16, command: u8, attribute: DefaultNla) -> Raw {
+    Raw {
+        kind: family,
+        payload: [vec![command, 1, 0, 0], emit(&[attribute])].concat(),
+    }
+}
+
 fn generic_family(netlink: &mut Netlink) -> io::Result<u16> {
-    let reply = netlink.request(Generic {
-        family: libc::GENL_ID_CTRL as u16,
-        command: libc::CTRL_CMD_GETFAMILY as u8,
-        attributes: vec![DefaultNla::new(
-            libc::CTRL_ATTR_FAMILY_NAME as u16,
-            b"IPVS\0".into(),
-        )],
-    })?;
+    let name = DefaultNla::new(libc::CTRL_ATTR_FAMILY_NAME as u16, b"IPVS\0".into());
+    let reply = netlink.request(generic(
+        libc::GENL_ID_CTRL as u16,
+        libc::CTRL_CMD_GETFAMILY as u8,
+        name,
+    ))?;
     let id = reply.and_then(|reply| {
-        value_of(&reply.attributes, libc::CTRL_ATTR_FAMILY_ID as u16)?
-            .try_into()
-            .ok()
+        reply
+            .attributes(size_of::<libc::genlmsghdr>())
+            .array(libc::CTRL_ATTR_FAMILY_ID as u16)
     });
     id.map(u16::from_ne_bytes)
         .ok_or_else(|| io::Error::other("the kernel gave no netlink family for IPVS"))

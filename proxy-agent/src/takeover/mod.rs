@@ -6,34 +6,31 @@ mod frontends;
 mod inherited;
 mod ipset;
 mod ipvs;
-mod keeper;
 mod legacy;
+mod nat_table;
 mod nftables;
 mod running;
-mod sockets;
 
 use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::stream;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
 use self::frontends::Frontends;
 use crate::config::Config;
-use crate::conntrack::ipvs::has_device;
-use crate::conntrack::reservations;
+use crate::datapath::host::interfaces::IPVS_DEVICE;
+use crate::datapath::host::netfilter::ipvs::has_device;
+use crate::datapath::reconcile::{Cause, Outcome, Reconciler, Resource, reservations, retry};
 use crate::health::Health;
-use crate::interfaces::IPVS_DEVICE;
 
-/// Another program may change a table between our reading and our writing it.
-const ATTEMPTS: u32 = 5;
-/// Looking for inherited connections reads all of conntrack, so it is done less and less often.
-const PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(60)];
+/// The kernel frees deleted rules in the background, and only then the IP sets that they used.
+const RULES_FREED: Duration = Duration::from_millis(500);
 
 pub struct Takeover {
     pin_path: PathBuf,
@@ -46,7 +43,7 @@ impl Takeover {
     pub fn check(config: &Config) -> Result<Self> {
         refuse_if_running(config)?;
         let (leftovers, unfinished) =
-            match leftovers().and_then(|found| Ok((found, keeper::exists()?))) {
+            match leftovers().and_then(|found| Ok((found, nat_table::exists()?))) {
                 // The datapath needs the same privilege, and says so better.
                 Err(error) if error.raw_os_error() == Some(libc::EPERM) => (Vec::new(), false),
                 result => result.context("cannot look for kube-proxy's rules")?,
@@ -68,7 +65,12 @@ impl Takeover {
         if self.owed {
             health.synced().await;
             let frontends = spawn_blocking(move || take_over(&self.pin_path)).await??;
-            see_out(Arc::new(frontends)).await?;
+            sleep(RULES_FREED).await;
+            let reconciler = Reconciler::new(Inherited::LONGEST_PAUSE, Default::default());
+            return reconciler
+                .start(Inherited(frontends))?
+                .wake_on(stream::pending())
+                .await;
         }
         std::future::pending().await
     }
@@ -97,7 +99,8 @@ pub fn remove_now(config: &Config) -> Result<()> {
 
 /// Removes what an unfinished takeover keeps on the node.
 pub fn abandon() -> Result<()> {
-    keeper::delete().with_context(|| format!("cannot delete nftables table inet {}", keeper::TABLE))
+    nat_table::delete()
+        .with_context(|| format!("cannot delete nftables table inet {}", nat_table::TABLE))
 }
 
 fn rules() -> io::Result<Vec<String>> {
@@ -106,7 +109,7 @@ fn rules() -> io::Result<Vec<String>> {
 
 fn leftovers() -> io::Result<Vec<String>> {
     let mut found = rules()?;
-    if has_device() && !keeper::exists()? {
+    if has_device() && !nat_table::exists()? {
         found.push(format!("IPVS device {IPVS_DEVICE}"));
     }
     Ok(found)
@@ -118,7 +121,7 @@ fn take_over(pin_path: &Path) -> Result<Frontends> {
         warn!("a new flow may take the port of one of kube-proxy's connections: {error:#}");
     }
     let frontends = Frontends::read(pin_path)?;
-    if let Err(error) = keeper::add() {
+    if let Err(error) = nat_table::add() {
         // Legacy tables keep their NAT hooks even when empty.
         let needed = !nftables::leftovers()?.is_empty();
         ensure!(
@@ -139,47 +142,42 @@ fn take_over(pin_path: &Path) -> Result<Frontends> {
     Ok(frontends)
 }
 
+/// Another program may change a table between our reading and our writing it.
 fn remove_rules() -> Result<()> {
-    let mut outcome = Ok(());
-    for _ in 0..ATTEMPTS {
-        outcome = nftables::remove_leftovers().and_then(|()| legacy::remove_leftovers());
-        if outcome.is_ok() && rules()?.is_empty() {
-            return Ok(());
-        }
-        std::thread::sleep(PAUSES[0]);
-    }
-    outcome.context("cannot remove kube-proxy's rules")?;
-    bail!(
-        "kube-proxy's rules keep coming back ({}): is it still running?",
-        rules()?.join("; ")
-    )
+    retry(|| {
+        let removed = nftables::remove_leftovers().and_then(|()| legacy::remove_leftovers());
+        removed.context("cannot remove kube-proxy's rules")?;
+        let left = rules()?;
+        ensure!(
+            left.is_empty(),
+            "kube-proxy's rules keep coming back ({}): is it still running?",
+            left.join("; ")
+        );
+        Ok(())
+    })
 }
 
-async fn see_out(frontends: Arc<Frontends>) -> Result<()> {
-    let [mut pause, longest] = PAUSES;
-    loop {
-        sleep(pause).await;
-        pause = longest.min(pause * 2);
-        let frontends = frontends.clone();
-        match spawn_blocking(move || release(&frontends)).await? {
-            Ok(0) => break,
-            Ok(connections) => debug!(
+/// What stays on the node for the connections from kube-proxy's time.
+struct Inherited(Frontends);
+
+impl Resource for Inherited {
+    const NAME: &str = "kube-proxy's connections";
+    /// A pass reads all of conntrack.
+    const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+    type Desired = ();
+
+    fn reconcile(&mut self, _: Cause) -> Result<Outcome<()>> {
+        ipset::destroy_unused()?;
+        let connections = ipvs::retire(&self.0)? + inherited::open_connections()? as u64;
+        if connections != 0 {
+            debug!(
                 connections,
                 "connections from kube-proxy's time are still open"
-            ),
-            Err(error) => warn!(%error, "cannot check on kube-proxy's connections; will try again"),
+            );
+            return Ok(Outcome::Pending);
         }
+        nat_table::delete()?;
+        info!("the takeover is complete: no connection from kube-proxy's time is left");
+        Ok(Outcome::Done)
     }
-    info!("the takeover is complete: no connection from kube-proxy's time is left");
-    Ok(())
-}
-
-/// Removes what no inherited connection needs any more, and returns how many are open.
-fn release(frontends: &Frontends) -> io::Result<u64> {
-    ipset::destroy_unused()?;
-    let open = ipvs::retire(frontends)? + inherited::open_connections()? as u64;
-    if open == 0 {
-        keeper::delete()?;
-    }
-    Ok(open)
 }

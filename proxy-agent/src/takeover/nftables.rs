@@ -3,24 +3,19 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use netlink_packet_netfilter::NetfilterProtoFamily::{self, IPv4, IPv6, Unspec};
+use netlink_packet_netfilter::NetfilterProtoFamily::{self, IPv4, IPv6};
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, DataAttribute, ExpressionAttribute, Expressions, Immediate,
-    ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute, TableMessage,
-    VerdictAttribute,
+    ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, VerdictAttribute,
 };
-use netlink_packet_netfilter::none::ControlMessage;
-use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner};
-use rtnetlink::packet_core::NLM_F_ACK;
 
 use super::chains::{self, Removal};
-use crate::datapath::unless_gone;
-use crate::netlink::{Netlink, attribute, netfilter_message, unless_absent};
+use crate::datapath::host::netfilter::nftables::{
+    MESSAGES_PER_BATCH, commit, delete_table, dump, has_table, rule,
+};
+use crate::datapath::host::netlink::{attribute, unless_absent};
 
 const KUBE_PROXY_TABLE: &str = "kube-proxy";
-/// Few enough for a socket's default buffer.
-pub const MESSAGES_PER_BATCH: usize = 1000;
-
 /// Descriptions of what kube-proxy has left.
 pub fn leftovers() -> io::Result<Vec<String>> {
     let mut found = Vec::new();
@@ -46,23 +41,6 @@ pub fn remove_leftovers() -> io::Result<()> {
                 remove_chains(family, &table, &names)?;
             }
         }
-    }
-    Ok(())
-}
-
-pub fn has_table(family: NetfilterProtoFamily, name: &str) -> io::Result<bool> {
-    let request = netfilter_message(family, NfTablesMessage::GetTable(table(name)));
-    let reply = Netlink::netfilter().and_then(|mut netlink| netlink.request(request));
-    Ok(unless_absent(reply)?.is_some())
-}
-
-pub fn delete_table(family: NetfilterProtoFamily, name: &str) -> io::Result<()> {
-    if has_table(family, name)? {
-        unless_gone(commit(
-            family,
-            vec![NfTablesMessage::DeleteTable(table(name))],
-            0,
-        ))?;
     }
     Ok(())
 }
@@ -137,59 +115,4 @@ fn jump_target(rule: &RuleMessage) -> Option<&String> {
         return None;
     };
     attribute!(verdict, VerdictAttribute::Chain)
-}
-
-pub fn table(name: &str) -> TableMessage {
-    TableMessage {
-        attributes: vec![TableAttribute::Name(name.into())],
-    }
-}
-
-/// With no `detail`, every rule of the chain.
-pub fn rule(table: &str, chain: &str, detail: Option<RuleAttribute>) -> RuleMessage {
-    let place = [
-        RuleAttribute::Table(table.into()),
-        RuleAttribute::Chain(chain.into()),
-    ];
-    RuleMessage {
-        attributes: place.into_iter().chain(detail).collect(),
-    }
-}
-
-fn dump(
-    family: NetfilterProtoFamily,
-    request: NfTablesMessage,
-    mut visit: impl FnMut(NfTablesMessage),
-) -> io::Result<()> {
-    Netlink::netfilter()?.dump(netfilter_message(family, request), |reply| {
-        if let NetfilterMessageInner::NfTables(message) = reply.inner {
-            visit(message);
-        }
-    })
-}
-
-/// Applies all of `messages` or none.
-pub fn commit(
-    family: NetfilterProtoFamily,
-    messages: Vec<NfTablesMessage>,
-    flags: u16,
-) -> io::Result<()> {
-    let bracket = |message: ControlMessage| {
-        let header = NetfilterHeader::new(Unspec, 0, libc::NFNL_SUBSYS_NFTABLES as u16);
-        (NetfilterMessage::new(header, message), 0)
-    };
-    // Errors are always reported, and come before this one acknowledgement.
-    let count = messages.len();
-    let body = messages.into_iter().zip(1..).map(|(message, number)| {
-        let acknowledge = if number == count { NLM_F_ACK } else { 0 };
-        (netfilter_message(family, message), flags | acknowledge)
-    });
-    let mut netlink = Netlink::netfilter()?;
-    netlink.send(
-        [bracket(ControlMessage::BatchBegin)]
-            .into_iter()
-            .chain(body)
-            .chain([bracket(ControlMessage::BatchEnd)]),
-    )?;
-    netlink.receive(drop::<NetfilterMessage>)
 }

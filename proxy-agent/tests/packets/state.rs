@@ -200,15 +200,15 @@ fn idle_flows_expire_with_no_agent_while_a_busy_one_stays() {
         Family::ALL.map(|family| rig.flows(family)) == [0, 0]
     });
     assert_eq!(rig.open_connections(), 0);
-    for legs in ["legs_v4", "legs_v6"] {
-        eventually("no leg is left", || {
-            rig.shell(&format!("bpftool -j map dump pinned $PINS/{legs}"))
+    for entries in ["legs_v4", "legs_v6"] {
+        eventually("no NAT entry is left", || {
+            rig.shell(&format!("bpftool -j map dump pinned $PINS/{entries}"))
                 .trim()
                 == "[]"
         });
     }
     let counts = Table::<u32, u64>::open(&rig.network.pin_path, "leg_counts").unwrap();
-    eventually("no leg is counted", || {
+    eventually("no NAT entry is counted", || {
         let counts = counts.entries().unwrap();
         counts.iter().all(|&(_, count)| count == 0)
     });

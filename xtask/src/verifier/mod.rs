@@ -103,7 +103,10 @@ fn steps(ebpf: &mut Ebpf, name: &str) -> Result<u32> {
     if let Err(error) = loaded {
         // The log can run to megabytes, and ends with the reason.
         let log = error.to_string();
-        let lines: Vec<_> = log.lines().collect();
+        let lines: Vec<_> = log
+            .lines()
+            .filter(|line| !line.starts_with("subprog "))
+            .collect();
         bail!(lines[lines.len().saturating_sub(30)..].join("\n"));
     }
     let steps = program.info()?.verified_instruction_count();

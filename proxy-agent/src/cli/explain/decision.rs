@@ -11,7 +11,7 @@ use proxy_common::{
 
 use super::explanation::{Explanation, LeftOut, Verdict, describe_exclusion, describe_rule};
 use super::pick::Picker;
-use crate::agent::inquiry;
+use crate::agent::query;
 use crate::cli::output::{frontend_type, word};
 use crate::datapath::{self, Entry, Prefix, StoredAddress, Table};
 use crate::model::{ObjectName, PortName};
@@ -128,7 +128,7 @@ impl Connection<'_> {
         rule: Rule,
         story: &mut Explanation,
     ) {
-        match inquiry::ask(self.pin_path, name, port, set) {
+        match query::ask(self.pin_path, name, port, set) {
             Ok(answer) if rule == Rule::NotAnEntryNode => {
                 story
                     .reason

@@ -1,0 +1,163 @@
+//! How `explain` asks the running agent for what the maps do not hold: why an endpoint is left out.
+//!
+//! The socket is abstract, so it needs no writable directory. Such a socket has no permissions, so
+//! each side checks who the other is.
+
+use std::convert::Infallible;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use proxy_common::SetKind;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::model::{Exclusion, Model, ObjectName, PortName};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_QUESTION_BYTES: u64 = 4096;
+
+#[derive(Serialize, Deserialize)]
+struct Question {
+    namespace: String,
+    name: String,
+    /// As [`port_key`] gives it.
+    port: (String, u8, u8),
+    set: u8,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Answer {
+    pub left_out: Vec<(SocketAddr, Exclusion)>,
+    pub closed_because: Option<String>,
+}
+
+pub struct Query {
+    question: Question,
+    reply: oneshot::Sender<Answer>,
+}
+
+impl Query {
+    /// Gives no answer about a port that the model does not have.
+    pub fn answer(self, model: &Model) {
+        if let Some(answer) = self.question.answer(model) {
+            // The asker may have given up.
+            let _ = self.reply.send(answer);
+        }
+    }
+}
+
+impl Question {
+    fn answer(&self, model: &Model) -> Option<Answer> {
+        let name = ObjectName::new(&self.namespace, &self.name);
+        let view = model.view(&name)?;
+        let evaluation = view.evaluate();
+        let port = evaluation
+            .ports
+            .iter()
+            .find(|port| port_key(&port.name) == self.port)?;
+        let set = SetKind::ALL
+            .into_iter()
+            .find(|&set| set as u8 == self.set)?;
+        Some(Answer {
+            left_out: view.left_out(&port.name, set),
+            closed_because: evaluation.closed_because.map(str::to_owned),
+        })
+    }
+}
+
+fn port_key(port: &PortName) -> (String, u8, u8) {
+    (
+        port.name.to_string(),
+        port.protocol as u8,
+        port.family as u8,
+    )
+}
+
+/// Asks the agent that serves `pin_path`.
+pub fn ask(pin_path: &Path, service: &ObjectName, port: &PortName, set: SetKind) -> Result<Answer> {
+    let mut stream = net::UnixStream::connect_addr(&address(pin_path)?)
+        .context("no agent is running in this network namespace")?;
+    ensure!(is_trusted(&stream), "another user holds the agent's socket");
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.write_all(&serde_json::to_vec(&Question {
+        namespace: service.namespace().to_owned(),
+        name: service.name().to_owned(),
+        port: port_key(port),
+        set: set as u8,
+    })?)?;
+    stream.shutdown(Shutdown::Write)?;
+    let mut bytes = Vec::new();
+    stream
+        .read_to_end(&mut bytes)
+        .context("the agent does not answer")?;
+    ensure!(!bytes.is_empty(), "the agent has not seen this Service yet");
+    Ok(serde_json::from_slice(&bytes)?)
+}
+
+/// Services are served without the socket, so a failure is only logged.
+pub async fn serve(pin_path: &Path, queries: mpsc::Sender<Query>) -> Infallible {
+    let listener = match listen(pin_path) {
+        Ok(listener) => listener,
+        Err(error) => {
+            tracing::warn!("`explain` will not show endpoints that are left out: {error}");
+            return std::future::pending().await;
+        }
+    };
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) if is_trusted(&stream) => {
+                tokio::spawn(tokio::time::timeout(
+                    TIMEOUT,
+                    converse(stream, queries.clone()),
+                ));
+            }
+            Ok(_) => {}
+            // Out of file descriptors, which trying again at once would not cure.
+            Err(_) => tokio::time::sleep(TIMEOUT).await,
+        }
+    }
+}
+
+fn listen(pin_path: &Path) -> io::Result<UnixListener> {
+    let listener = net::UnixListener::bind_addr(&address(pin_path)?)?;
+    listener.set_nonblocking(true)?;
+    UnixListener::from_std(listener)
+}
+
+async fn converse(mut stream: UnixStream, queries: mpsc::Sender<Query>) -> Result<()> {
+    let mut bytes = Vec::new();
+    (&mut stream)
+        .take(MAX_QUESTION_BYTES)
+        .read_to_end(&mut bytes)
+        .await?;
+    let question = serde_json::from_slice(&bytes)?;
+    let (reply, answer) = oneshot::channel();
+    queries.send(Query { question, reply }).await?;
+    Ok(stream
+        .write_all(&serde_json::to_vec(&answer.await?)?)
+        .await?)
+}
+
+/// Named after the directory's inode, which is the same wherever it is mounted.
+fn address(pin_path: &Path) -> io::Result<net::SocketAddr> {
+    let directory = pin_path.metadata()?;
+    net::SocketAddr::from_abstract_name(format!(
+        "ebpf-proxy/{}/{}",
+        directory.dev(),
+        directory.ino()
+    ))
+}
+
+fn is_trusted(stream: &impl std::os::fd::AsFd) -> bool {
+    let trusted = [0, nix::unistd::geteuid().as_raw()];
+    getsockopt(stream, PeerCredentials).is_ok_and(|peer| trusted.contains(&peer.uid()))
+}

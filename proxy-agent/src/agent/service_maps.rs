@@ -1,0 +1,65 @@
+//! The Service maps as the reconciler sees them: writes that are owed, and drift. The writing
+//! itself stays on the update thread.
+
+use anyhow::{Context, Result};
+use tokio::sync::{mpsc, oneshot};
+
+use super::engine::Engine;
+use super::memory;
+use crate::datapath::reconcile::{Cause, Outcome, Resource};
+
+pub type Job = Box<dyn FnOnce(&mut Engine) + Send>;
+
+pub struct ServiceMaps(pub mpsc::Sender<Job>);
+
+impl Resource for ServiceMaps {
+    const NAME: &str = "the Service maps";
+    type Desired = ();
+
+    fn reconcile(&mut self, cause: Cause) -> Result<Outcome<()>> {
+        let checked = (cause == Cause::Period).then(|| self.check_for_drift());
+        let is_owed = self.with_engine(move |engine| {
+            if cause == Cause::Period || engine.programmer.owes() {
+                engine.take_up_owed();
+                engine.sync();
+            }
+            engine.programmer.owes()
+        })?;
+        checked.transpose()?;
+        // Each failure has had its Event, and the programmer counts its own repairs.
+        Ok(if is_owed {
+            Outcome::Pending
+        } else {
+            Outcome::InSync {
+                desired: (),
+                writes: 0,
+            }
+        })
+    }
+}
+
+impl ServiceMaps {
+    /// Reads the maps on this thread, while updates go on.
+    fn check_for_drift(&self) -> Result<()> {
+        let reading = self
+            .with_engine(|engine| engine.programmer.start_check())?
+            .read()?;
+        self.with_engine(|engine| engine.programmer.finish_check(reading))??;
+        memory::release();
+        Ok(())
+    }
+
+    fn with_engine<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (tell, result) = oneshot::channel();
+        // If this fails, the job is dropped and so is `tell`.
+        let _ = self
+            .0
+            .blocking_send(Box::new(|engine| drop(tell.send(work(engine)))));
+        result
+            .blocking_recv()
+            .context("the update thread has ended")
+    }
+}

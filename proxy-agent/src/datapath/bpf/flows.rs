@@ -1,0 +1,109 @@
+//! What the agent does to the flow table, which is otherwise the programs' own.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use aya::maps::{MapData, MapType};
+use proxy_common::{Adoption, Flow, Protocol, ServiceId, Stored, Tuple, V4, V6};
+use zerocopy::TryFromBytes;
+
+use super::pins::ADOPT_PROGRAM;
+use super::sys::{self, RawMap};
+use super::table::{StoredAddress, Table};
+
+fn table<A: StoredAddress>(pin_path: &Path) -> Result<Table<Tuple<A>, Flow<A>>> {
+    Table::open_family(pin_path, "flows", A::FAMILY)
+}
+
+fn count<A: StoredAddress>(pin_path: &Path, counts: impl Fn(&Flow<A>) -> bool) -> Result<usize> {
+    let mut count = 0;
+    table::<A>(pin_path)?.scan(|_, flow| count += usize::from(counts(&flow)))?;
+    Ok(count)
+}
+
+/// Flows that would be cut if the programs were detached now.
+pub fn live_flows(pin_path: &Path) -> Result<usize> {
+    fn is_live<A>(flow: &Flow<A>) -> bool {
+        // UDP has no connection to lose: whoever comes after us serves its next datagram.
+        flow.inside.protocol != Protocol::Udp && !flow.state.phase().is_over()
+    }
+    Ok(count::<V4>(pin_path, is_live)? + count::<V6>(pin_path, is_live)?)
+}
+
+/// Counts the open flows of Service ports that have just begun to count their connections.
+pub fn count_connections(pin_path: &Path, services: &[ServiceId]) -> Result<()> {
+    let services: std::collections::HashSet<_> = services.iter().collect();
+    adopt(pin_path, &|service| services.contains(&service))
+}
+
+/// Gives the wanted flows this run's timer code and timeouts, and counts them if their Service does.
+pub fn adopt(pin_path: &Path, wanted: &dyn Fn(ServiceId) -> bool) -> Result<()> {
+    fn adopt_family<A: StoredAddress>(
+        pin_path: &Path,
+        wanted: &dyn Fn(ServiceId) -> bool,
+    ) -> Result<()> {
+        let mut program = AdoptFlow::open(pin_path)?;
+        table::<A>(pin_path)?.scan(|key, flow| {
+            if wanted(flow.service) {
+                program.run(key);
+            }
+        })?;
+        program.finish()
+    }
+    adopt_family::<V4>(pin_path, wanted)?;
+    adopt_family::<V6>(pin_path, wanted)
+}
+
+/// Moves every flow out of the tables pinned in `retired`, whose values may have an older layout.
+pub fn inherit_all(pin_path: &Path, retired: &Path) -> Result<()> {
+    fn inherit_family<A: StoredAddress>(pin_path: &Path, retired: &Path) -> Result<()> {
+        let path = retired.join(format!("flows_v{}", A::FAMILY as u8));
+        let mut program = AdoptFlow::open(pin_path)?;
+        if path.exists() {
+            RawMap::of(&MapData::from_pin(path)?)?.visit(MapType::Hash, |key, _| {
+                if let Ok(key) = Tuple::<A>::try_read_from_bytes(key) {
+                    program.run(key);
+                }
+            })?;
+        }
+        program.finish()
+    }
+    inherit_family::<V4>(pin_path, retired)?;
+    inherit_family::<V6>(pin_path, retired)
+}
+
+/// The program `adopt_flow`, run on one flow after another, with the first failure.
+struct AdoptFlow {
+    program: OwnedFd,
+    outcome: io::Result<u32>,
+}
+
+impl AdoptFlow {
+    fn open(pin_path: &Path) -> Result<Self> {
+        let program = sys::open_pin(&pin_path.join(ADOPT_PROGRAM))
+            .context("cannot open the program adopt_flow")?;
+        Ok(Self {
+            program,
+            outcome: Ok(0),
+        })
+    }
+
+    fn run<A: StoredAddress>(&mut self, key: Tuple<A>) {
+        if self.outcome.is_ok() {
+            let input = Adoption {
+                _header: [0; 15],
+                family: A::FAMILY,
+                key,
+            };
+            self.outcome = sys::run_program(self.program.as_fd(), input.as_bytes());
+        }
+    }
+
+    fn finish(self) -> Result<()> {
+        self.outcome
+            .map(drop)
+            .context("cannot run the program adopt_flow")
+    }
+}

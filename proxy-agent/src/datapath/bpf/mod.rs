@@ -1,0 +1,12 @@
+//! Our side of the kernel: the object, its maps, pins and links, and the `bpf` system call.
+
+pub mod clsact;
+pub mod flows;
+pub mod link;
+pub mod migrate;
+pub mod object;
+pub mod pins;
+pub mod service_maps;
+pub mod state;
+pub mod sys;
+pub mod table;

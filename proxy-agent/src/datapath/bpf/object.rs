@@ -1,0 +1,320 @@
+//! The embedded eBPF object: its maps, sized and pinned, and its programs, verified when needed.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::MapData;
+use aya::programs::{self, ProgramError};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use aya_obj::EbpfSectionKind;
+use nix::time::ClockId;
+use proxy_common::{Pace, SocketHooks, Stored, Timeouts};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tracing::{debug, warn};
+
+use super::migrate::{self, Migration, Shape};
+use super::pins::{ADOPT_PROGRAM, Pins};
+use super::sys::{self, RawMap};
+use crate::datapath::host::kernel::kernel_is_at_least;
+use crate::datapath::options::{Limits, Options, XdpMode};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
+
+/// Maps that hold nothing for a later run.
+const UNPINNED: [&str; 4] = ["scratch", "relay", "old_flows", "old_legs"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Program {
+    TcIngress,
+    TcEgress,
+    TcIngressRaw,
+    TcEgressRaw,
+    /// What the four above call.
+    TcServe,
+    Xdp,
+    AdoptFlow,
+    Connect4,
+    Connect6,
+    PeerName4,
+    PeerName6,
+}
+
+impl Program {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TcIngress => "tc_ingress",
+            Self::TcEgress => "tc_egress",
+            Self::TcIngressRaw => "tc_ingress_raw",
+            Self::TcEgressRaw => "tc_egress_raw",
+            Self::TcServe => "tc_serve",
+            Self::Xdp => "xdp_uplink",
+            Self::AdoptFlow => ADOPT_PROGRAM,
+            Self::Connect4 => "socket_connect4",
+            Self::Connect6 => "socket_connect6",
+            Self::PeerName4 => "socket_peer4",
+            Self::PeerName6 => "socket_peer6",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Loaded<'a> {
+    pub fd: BorrowedFd<'a>,
+    pub id: u32,
+    pub name: &'static str,
+}
+
+pub struct Object {
+    ebpf: Ebpf,
+    pinned: Vec<(String, MapData)>,
+    programs: HashMap<Program, (OwnedFd, u32)>,
+    log: Option<EbpfLogger<&'static dyn log::Log>>,
+}
+
+impl Object {
+    pub fn load(options: &Options, socket_hooks: &SocketHooks, pins: &Pins) -> Result<Self> {
+        let shapes = shapes(&options.limits)?;
+        let migration = Migration::plan(pins, &shapes)?;
+        let log_level = if options.debug_log {
+            aya_log::Level::Debug as u8
+        } else {
+            0
+        };
+        let fib_gives_source = u8::from(kernel_is_at_least(6, 7));
+        let pace = pace(&options.timeouts)?;
+        let mut loader = loader();
+        loader.override_global(aya_log::LEVEL, &log_level, true);
+        loader.override_global("FIB_GIVES_SOURCE", &fib_gives_source, true);
+        loader.override_global("PACE", pace.as_bytes(), true);
+        loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
+        loader.override_global("OLD_FLOW_SIZE_V4", &migration.old_flow_sizes[0], true);
+        loader.override_global("OLD_FLOW_SIZE_V6", &migration.old_flow_sizes[1], true);
+        for (name, path) in &migration.inherited {
+            loader.map_pin_path(name, path);
+        }
+        for (name, shape) in &shapes {
+            loader.map_max_entries(name, shape.entries);
+            if !migration.replaces(name) {
+                loader.map_pin_path(name, pins.root().join(name));
+            }
+        }
+        let mut ebpf = loader.load(OBJECT).context("cannot create the eBPF maps")?;
+        let log = options
+            .debug_log
+            .then(|| EbpfLogger::init(&mut ebpf))
+            .transpose()?;
+        let mut object = Self {
+            ebpf,
+            pinned: Vec::new(),
+            programs: HashMap::new(),
+            log,
+        };
+
+        // What the verifier refuses must stop the start before anything that runs is touched.
+        let xdp = (options.xdp != XdpMode::Off).then_some(Program::Xdp);
+        for program in [Program::TcServe, Program::AdoptFlow]
+            .into_iter()
+            .chain(xdp)
+        {
+            object.program(program)?;
+        }
+        migration.begin(pins, &object.ebpf)?;
+        for (name, _) in shapes {
+            object
+                .pinned
+                .push((name.clone(), MapData::from_pin(pins.root().join(name))?));
+        }
+        pins.pin(
+            object.program(Program::AdoptFlow)?.fd,
+            &pins.root().join(ADOPT_PROGRAM),
+        )?;
+        Ok(object)
+    }
+
+    pub fn program(&mut self, program: Program) -> Result<Loaded<'_>> {
+        let name = program.name();
+        let (fd, id) = match self.programs.entry(program) {
+            std::collections::hash_map::Entry::Occupied(loaded) => loaded.into_mut(),
+            std::collections::hash_map::Entry::Vacant(room) => {
+                let unloaded = self
+                    .ebpf
+                    .program_mut(name)
+                    .with_context(|| format!("the eBPF object has no {name}"))?;
+                room.insert(
+                    verify(unloaded)
+                        .with_context(|| format!("the kernel refused the program {name}"))?,
+                )
+            }
+        };
+        Ok(Loaded {
+            fd: (*fd).as_fd(),
+            id: *id,
+            name,
+        })
+    }
+
+    /// Has every attached TC program call this object's `tc_serve`. Returns whether it had to.
+    pub fn take_over_pipeline(&mut self) -> Result<bool> {
+        self.program(Program::TcServe)?;
+        let (program, id) = &self.programs[&Program::TcServe];
+        let (_, pipeline) = self
+            .pinned
+            .iter()
+            .find(|(name, _)| name == "pipeline")
+            .context("the eBPF object has no pipeline")?;
+        let (pipeline, slot, mut current) = (RawMap::of(pipeline)?, 0_u32.to_ne_bytes(), [0; 4]);
+        // It is written as a descriptor, and read as an id.
+        let outdated = !pipeline.lookup(&slot, &mut current)? || current != id.to_ne_bytes();
+        if outdated {
+            pipeline
+                .update(&slot, &program.as_raw_fd().to_ne_bytes(), 0)
+                .context("cannot install tc_serve")?;
+        }
+        Ok(outdated)
+    }
+
+    /// Pins again what someone has unpinned, and returns how many that were.
+    pub fn restore_pins(&mut self, pins: &Pins) -> Result<u64> {
+        pins.stamp_format()?;
+        let adopt = self
+            .programs
+            .get(&Program::AdoptFlow)
+            .map(|(fd, _)| (ADOPT_PROGRAM, fd.as_fd()));
+        let mut restored = 0;
+        for (name, fd) in self
+            .pinned
+            .iter()
+            .map(|(name, map)| (name.as_str(), map.fd().as_fd()))
+            .chain(adopt)
+        {
+            let path = pins.root().join(name);
+            if !path.exists() {
+                pins.pin(fd, &path)?;
+                restored += 1;
+            }
+        }
+        Ok(restored)
+    }
+
+    /// The task that carries the programs' debug messages into the log, if they are on.
+    pub fn take_log(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+        let logger = self.log.take()?;
+        let carry = async move {
+            // SAFETY: the logger owns its descriptor, and never replaces it.
+            let mut logger =
+                unsafe { AsyncFd::register_with_interest(logger, Interest::READABLE) }?;
+            loop {
+                let mut ready = logger.readable_mut().await?;
+                ready.get_inner_mut().flush();
+                ready.clear_ready();
+            }
+        };
+        Some(async {
+            let Err::<std::convert::Infallible, std::io::Error>(error) = carry.await;
+            warn!("the datapath's debug messages have stopped: {error}");
+        })
+    }
+}
+
+/// aya's loader reads the kernel's BTF as it is made, if it can. We relocate nothing against that,
+/// and parsing it would double the agent's peak memory, so it is made where it cannot.
+fn loader<'a>() -> EbpfLoader<'a> {
+    let make = || {
+        // Where this is not allowed, only memory is lost.
+        let _ = sys::forbid_reads_on_this_thread();
+        EbpfLoader::new()
+    };
+    let mut loader = std::thread::scope(|scope| scope.spawn(make).join()).unwrap_or_default();
+    loader.btf(None);
+    loader
+}
+
+fn pace(timeouts: &Timeouts) -> Result<Pace> {
+    // The coarse clock moves once a jiffy.
+    let jiffy = ClockId::CLOCK_MONOTONIC_COARSE.res()?.tv_nsec().max(1);
+    let second = (1_000_000_000 / jiffy) as u32;
+    Ok(Pace {
+        report: timeouts.report_interval() * second,
+        route: second,
+    })
+}
+
+fn verify(program: &mut programs::Program) -> Result<(OwnedFd, u32)> {
+    let loaded = match program {
+        programs::Program::SchedClassifier(program) => program.load(),
+        programs::Program::Xdp(program) => program.load(),
+        programs::Program::CgroupSockAddr(program) => program.load(),
+        _ => bail!("it is of an unexpected type"),
+    };
+    if let Err(ProgramError::LoadError {
+        io_error,
+        verifier_log,
+    }) = &loaded
+    {
+        // The log can run to megabytes, and ends with the reason.
+        let log = verifier_log.to_string();
+        debug!("{log}");
+        let lines: Vec<_> = log
+            .lines()
+            .filter(|line| !line.starts_with("subprog "))
+            .collect();
+        bail!(
+            "{io_error}; the verifier's log ends:\n{}",
+            lines[lines.len().saturating_sub(12)..].join("\n")
+        );
+    }
+    loaded?;
+    let info = program.info()?;
+    debug!(
+        name = info.name_as_str(),
+        verified = info.verified_instruction_count(),
+        "loaded a program"
+    );
+    Ok((program.fd()?.as_fd().try_clone_to_owned()?, info.id()))
+}
+
+pub fn pinned_maps() -> Result<Vec<String>> {
+    Ok(shapes(&Limits::default())?
+        .into_iter()
+        .map(|(name, _)| name)
+        .collect())
+}
+
+/// Each map that is pinned, as this release wants it.
+fn shapes(limits: &Limits) -> Result<Vec<(String, Shape)>> {
+    let object = aya_obj::Object::parse(OBJECT).context("the embedded eBPF object is damaged")?;
+    let pinned = object.maps.into_iter().filter(|(name, map)| {
+        map.section_kind() == EbpfSectionKind::BtfMaps && !UNPINNED.contains(&migrate::stem(name))
+    });
+    Ok(pinned
+        .map(|(name, map)| {
+            let entries = size(&name, limits).unwrap_or(map.max_entries());
+            (
+                name,
+                Shape {
+                    kind: map.map_type(),
+                    key: map.key_size(),
+                    value: map.value_size(),
+                    entries,
+                },
+            )
+        })
+        .collect())
+}
+
+/// The sizes that follow from flags. Up front, a hash map takes only 16 bytes for each entry.
+fn size(map: &str, limits: &Limits) -> Option<u32> {
+    Some(match migrate::stem(map) {
+        "frontends" | "services" | "names" | "source_ranges" => limits.services.saturating_mul(2),
+        "slots" => limits.endpoints,
+        // Only ports that are UDP or have affinity have members, and one serves all their sets.
+        "members" => (limits.endpoints / 2).max(limits.endpoints.min(65_536)),
+        "maglev" => (limits.endpoints / 8).max(1024),
+        "flows" => limits.flows,
+        "legs" => limits.flows.saturating_mul(4),
+        _ => return None,
+    })
+}

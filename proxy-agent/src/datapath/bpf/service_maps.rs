@@ -1,0 +1,103 @@
+//! The plan's maps, as they are pinned in the kernel.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::Result;
+use proxy_common::{
+    BackendKey, Frontend, FrontendKey, MaglevChunk, Member, Service, ServiceId, ServiceName, Slot,
+    SlotKey, SourceRangeKey, V4, V6,
+};
+
+use super::table::{Entry, Prefix, StoredAddress, Table};
+use crate::plan::{Map, Maps};
+
+pub struct PinnedMaps {
+    tables: Vec<(Map, Box<dyn AnyTable>)>,
+}
+
+impl PinnedMaps {
+    pub fn open(pin_path: &Path) -> Result<Self> {
+        let mut maps = Self { tables: Vec::new() };
+        maps.add_family::<V4>(pin_path)?;
+        maps.add_family::<V6>(pin_path)?;
+        maps.add::<u32, u8>(pin_path, Map::FrontendPorts)?;
+        maps.add::<ServiceId, Service>(pin_path, Map::Services)?;
+        maps.add::<SlotKey, MaglevChunk>(pin_path, Map::Maglev)?;
+        maps.add::<ServiceId, ServiceName>(pin_path, Map::Names)?;
+        Ok(maps)
+    }
+
+    pub fn capacities(&self) -> impl Iterator<Item = (Map, u32)> {
+        self.tables.iter().map(|(map, table)| (*map, table.room()))
+    }
+
+    fn add_family<A: StoredAddress>(&mut self, pin_path: &Path) -> Result<()> {
+        self.add::<FrontendKey<A>, Frontend>(pin_path, Map::Frontends(A::FAMILY))?;
+        self.add::<SlotKey, Slot<A>>(pin_path, Map::Slots(A::FAMILY))?;
+        self.add::<BackendKey<A>, Member>(pin_path, Map::Members(A::FAMILY))?;
+        self.add::<Prefix<SourceRangeKey<A>>, u8>(pin_path, Map::SourceRanges(A::FAMILY))
+    }
+
+    fn add<K: Entry, V: Entry>(&mut self, pin_path: &Path, map: Map) -> Result<()> {
+        let table = Table::<K, V>::open(pin_path, &map.to_string())?;
+        self.tables.push((map, Box::new(table)));
+        Ok(())
+    }
+
+    fn table(&self, map: Map) -> io::Result<&dyn AnyTable> {
+        let found = self.tables.iter().find(|(open, _)| *open == map);
+        Ok(&*found.ok_or(io::ErrorKind::NotFound)?.1)
+    }
+}
+
+impl Maps for PinnedMaps {
+    fn put(&self, map: Map, key: &[u8], value: &[u8]) -> io::Result<()> {
+        let result = self.table(map)?.put_bytes(key, value);
+        // A full trie says ENOSPC, which has the right kind already. A full hash map says E2BIG.
+        result.map_err(|error| match error.raw_os_error() {
+            Some(libc::E2BIG) => io::ErrorKind::StorageFull.into(),
+            _ => error,
+        })
+    }
+
+    fn delete(&self, map: Map, key: &[u8]) -> io::Result<()> {
+        self.table(map)?.delete_bytes(key)
+    }
+
+    fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
+        self.table(map)?.scan_bytes(visit)
+    }
+}
+
+/// A [`Table`] of any key and value.
+trait AnyTable: Send + Sync {
+    fn room(&self) -> u32;
+    fn put_bytes(&self, key: &[u8], value: &[u8]) -> io::Result<()>;
+    fn delete_bytes(&self, key: &[u8]) -> io::Result<()>;
+    fn scan_bytes(&self, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()>;
+}
+
+impl<K: Entry, V: Entry> AnyTable for Table<K, V> {
+    fn room(&self) -> u32 {
+        self.capacity()
+    }
+
+    fn put_bytes(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        match (K::try_read_from_bytes(key), V::try_read_from_bytes(value)) {
+            (Ok(key), Ok(value)) => self.put(&key, &value),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        }
+    }
+
+    fn delete_bytes(&self, key: &[u8]) -> io::Result<()> {
+        self.delete_raw(key)
+    }
+
+    fn scan_bytes(&self, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
+        for key in self.scan(|key, value| visit(key.as_bytes(), value.as_bytes()))? {
+            visit(&key, &[]);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! Questions to a running datapath, which need no agent.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use aya::maps::{Map, MapData, PerCpuArray};
+use proxy_common::{COUNTER_SLOTS, Client, Counter, Family, LocalAddress, Settings, V4, V6};
+
+use super::table::{Prefix, StoredAddress, Table};
+
+pub struct Counters {
+    totals: Vec<u64>,
+    flows: Vec<(u32, u64)>,
+}
+
+impl Counters {
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.totals.get(counter as usize).copied().unwrap_or(0)
+    }
+
+    pub fn flows(&self, family: Family) -> u64 {
+        let count = self
+            .flows
+            .iter()
+            .find(|(index, _)| *index == family.index());
+        count.map_or(0, |&(_, count)| (count as i64).max(0) as u64)
+    }
+}
+
+pub fn read_counters(pin_path: &Path) -> Result<Counters> {
+    let flows = Table::open(pin_path, "flow_counts")?.entries()?;
+    let map =
+        MapData::from_pin(pin_path.join("counters")).context("cannot open the map counters")?;
+    let counters = PerCpuArray::<_, u64>::try_from(Map::PerCpuArray(map))?;
+    let total = |index| {
+        Ok(counters
+            .get(&index, 0)?
+            .iter()
+            .fold(0_u64, |sum, count| sum.wrapping_add(*count)))
+    };
+    Ok(Counters {
+        totals: (0..COUNTER_SLOTS as u32)
+            .map(total)
+            .collect::<Result<_>>()?,
+        flows,
+    })
+}
+
+/// While draining, open flows go on and new ones are left to the stack.
+pub fn set_draining(pin_path: &Path, draining: bool) -> Result<()> {
+    let table = Table::<u32, Settings>::open(pin_path, "settings")?;
+    let settings = table
+        .get(&0)?
+        .context("the map settings holds no valid value")?;
+    Ok(table.put(
+        &0,
+        &Settings {
+            draining,
+            ..settings
+        },
+    )?)
+}
+
+/// What the programs take a client for, going by its address alone.
+pub fn classify(pin_path: &Path, client: IpAddr) -> Result<Client> {
+    fn classify_in<A: StoredAddress>(pin_path: &Path, client: IpAddr) -> Result<Client> {
+        let address = A::from_ip(client).context("the address is of another family")?;
+        let addresses = Table::<A, LocalAddress>::open_family(pin_path, "addresses", A::FAMILY)?;
+        let pod_ranges = Table::<Prefix<A>, u8>::open_family(pin_path, "pod_ranges", A::FAMILY)?;
+        Ok(
+            if client.is_loopback() || addresses.get(&address)?.is_some() {
+                Client::Node
+            } else if pod_ranges
+                .get(&Prefix {
+                    bits: 8 * size_of::<A>() as u32,
+                    key: address,
+                })?
+                .is_some()
+            {
+                Client::Pod
+            } else {
+                Client::Outside
+            },
+        )
+    }
+    match Family::of(client) {
+        Family::V4 => classify_in::<V4>(pin_path, client),
+        Family::V6 => classify_in::<V6>(pin_path, client),
+    }
+}

@@ -1,0 +1,44 @@
+//! Word from the kernel that a device, an address or a route has changed. The reader lists them
+//! afresh, so it does not matter which, nor that the kernel drops notices when they come too fast.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use futures::{Stream, stream};
+use nix::sys::socket::{MsgFlags, recv};
+use rtnetlink::sys::protocols::NETLINK_ROUTE;
+use rtnetlink::sys::{Socket, SocketAddr};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+pub const DEVICES: i32 = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+pub const ROUTES: i32 = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
+
+pub fn subscribe(groups: i32) -> Result<impl Stream<Item = Result<()>>> {
+    const FAILURE: &str = "cannot follow the node's devices";
+    let mut socket = Socket::new(NETLINK_ROUTE).context(FAILURE)?;
+    socket
+        .bind(&SocketAddr::new(0, groups as u32))
+        .context(FAILURE)?;
+    socket.set_non_blocking(true)?;
+    // SAFETY: the socket owns its descriptor, and never replaces it.
+    let socket = unsafe { AsyncFd::register(socket) }?;
+    Ok(stream::unfold(socket, |socket| async {
+        Some((drain(&socket).await.context(FAILURE), socket))
+    }))
+}
+
+/// Waits for a notice, and takes all that there are.
+async fn drain(socket: &AsyncFd<Socket>) -> io::Result<()> {
+    let mut ready = socket.ready(Interest::READABLE | Interest::ERROR).await?;
+    loop {
+        match recv(socket.as_raw_fd(), &mut [0], MsgFlags::empty()) {
+            Ok(_) | Err(nix::Error::ENOBUFS | nix::Error::EINTR) => {}
+            Err(nix::Error::EAGAIN) => break,
+            Err(error) => return Err(error.into()),
+        }
+    }
+    ready.clear_ready();
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! The node's devices and addresses, and what each device is to us.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use libc::{
+    IFA_ADDRESS, IFA_LOCAL, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_INFO_SLAVE_KIND,
+    IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER,
+};
+use proxy_common::Family;
+use rtnetlink::packet_core::Emitable;
+use rtnetlink::packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
+use rtnetlink::packet_route::address::{AddressHeader, AddressHeaderFlags, AddressScope};
+use rtnetlink::packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
+
+use super::interfaces::IPVS_DEVICE;
+use super::netlink::{Attributes, Netlink};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Inventory {
+    /// By interface index.
+    pub interfaces: BTreeMap<u32, Interface>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    pub mac: [u8; 6],
+    /// `None` where our TC programs do not belong.
+    pub framing: Option<Framing>,
+    pub bridge: Option<u32>,
+    pub peer_netns: Option<u32>,
+    pub addresses: Vec<BoundAddress>,
+    /// As `ip link add` calls it. Empty for a NIC.
+    kind: String,
+    has_arp: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framing {
+    Loopback,
+    Ethernet,
+    /// Packets start with their IP header.
+    Raw,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BoundAddress {
+    pub ip: IpAddr,
+    /// The kernel may choose it as a source for other machines.
+    is_source: bool,
+    has_neighbours: bool,
+}
+
+impl Inventory {
+    pub fn read(netlink: &mut Netlink) -> Result<Self> {
+        let mut interfaces = BTreeMap::new();
+        let links = netlink.list(GetLink(Default::default()));
+        for link in links.context("cannot list the node's devices")? {
+            let header = LinkHeader::parse(&link.payload)?;
+            let attributes = link.attributes(header.buffer_len());
+            interfaces.insert(header.index, Interface::new(&header, attributes));
+        }
+        let addresses = netlink.list(GetAddress(Default::default()));
+        for address in addresses.context("cannot list the node's addresses")? {
+            let header = AddressHeader::parse(&address.payload)?;
+            if let Some(interface) = interfaces.get_mut(&header.index)
+                && interface.name != IPVS_DEVICE
+            {
+                let attributes = address.attributes(header.buffer_len());
+                interface
+                    .addresses
+                    .extend(BoundAddress::new(&header, attributes));
+            }
+        }
+        Ok(Self { interfaces })
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.interfaces
+            .values()
+            .flat_map(|interface| &interface.addresses)
+            .map(|address| address.ip)
+    }
+}
+
+impl Interface {
+    fn new(header: &LinkHeader, link: Attributes) -> Self {
+        let info = link.nested(IFLA_LINKINFO);
+        let (kind, port_kind) = (info.text(IFLA_INFO_KIND), info.text(IFLA_INFO_SLAVE_KIND));
+        let master = link.array(IFLA_MASTER).map(u32::from_ne_bytes);
+        let netns = link.array(IFLA_LINK_NETNSID).map(i32::from_ne_bytes);
+        // Each packet must meet us once on its way in or out: at a bridge's ports rather than the
+        // bridge, but at a bond rather than its members.
+        let is_edge = !matches!(&*kind, "bridge" | "vrf" | "ifb")
+            && matches!(&*port_kind, "" | "bridge" | "vrf");
+        Self {
+            name: link.text(IFLA_IFNAME),
+            mac: link.array(IFLA_ADDRESS).unwrap_or_default(),
+            framing: Framing::of(header.link_layer_type).filter(|_| is_edge),
+            bridge: master.filter(|_| port_kind == "bridge"),
+            peer_netns: netns
+                .and_then(|id| id.try_into().ok())
+                .filter(|_| matches!(&*kind, "veth" | "netkit")),
+            addresses: Vec::new(),
+            kind,
+            has_arp: !header.flags.contains(LinkFlags::Noarp),
+        }
+    }
+
+    /// A NIC, or what stands in for one, with the node's address on a network. A CNI's
+    /// veth has no address, or only one of its own.
+    pub fn is_uplink(&self) -> bool {
+        self.framing == Some(Framing::Ethernet)
+            && self.bridge.is_none()
+            && match &*self.kind {
+                "" | "bond" => self.addresses.iter().any(|address| address.is_source),
+                "veth" => self
+                    .addresses
+                    .iter()
+                    .any(|address| address.is_source && address.has_neighbours),
+                _ => false,
+            }
+    }
+
+    /// Whether what the node sends here meets our programs only once a neighbour has answered.
+    pub fn resolves_neighbours(&self) -> bool {
+        self.framing == Some(Framing::Ethernet) && self.has_arp
+    }
+
+    pub fn source(&self, family: Family) -> Option<IpAddr> {
+        let sources = self.addresses.iter().filter(|address| address.is_source);
+        sources
+            .map(|address| address.ip)
+            .find(|&ip| Family::of(ip) == family)
+    }
+}
+
+impl Framing {
+    fn of(link_layer: LinkLayerType) -> Option<Self> {
+        use LinkLayerType::*;
+        match link_layer {
+            Loopback => Some(Self::Loopback),
+            Ether => Some(Self::Ethernet),
+            None | Tunnel | Tunnel6 | Sit | Ipgre | Ip6gre | Rawip | Ppp => Some(Self::Raw),
+            _ => Option::None,
+        }
+    }
+}
+
+impl BoundAddress {
+    fn new(header: &AddressHeader, address: Attributes) -> Option<Self> {
+        let read = |kind| {
+            address
+                .array::<4>(kind)
+                .map(IpAddr::from)
+                .or(address.array::<16>(kind).map(IpAddr::from))
+        };
+        // On a point-to-point link, `IFA_ADDRESS` is the peer's.
+        let ip = read(IFA_LOCAL).or(read(IFA_ADDRESS))?;
+        let unfit = AddressHeaderFlags::Secondary
+            | AddressHeaderFlags::Tentative
+            | AddressHeaderFlags::Deprecated;
+        Some(Self {
+            ip,
+            is_source: header.scope == AddressScope::Universe && !header.flags.intersects(unfit),
+            has_neighbours: header.prefix_len < if ip.is_ipv4() { 32 } else { 128 },
+        })
+    }
+}

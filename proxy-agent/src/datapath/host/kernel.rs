@@ -1,0 +1,11 @@
+//! What the running kernel can do.
+
+use aya::util::KernelVersion;
+
+pub fn kernel_is_at_least(major: u8, minor: u8) -> bool {
+    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(major, minor, 0))
+}
+
+pub fn has_tcx() -> bool {
+    kernel_is_at_least(6, 6)
+}

@@ -1,0 +1,138 @@
+//! The programs on the node's devices, and the maps that describe those.
+
+use std::convert::Infallible;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::stream;
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::watch;
+
+use super::adoption::EarlierFlows;
+use super::hooks::Hooks;
+use super::node::NodeTables;
+use super::preflight;
+use super::reconciler::{Cause, Outcome, Reconciler, Resource};
+use crate::datapath::bpf::migrate;
+use crate::datapath::bpf::object::{Object, Program};
+use crate::datapath::bpf::pins::Pins;
+use crate::datapath::host::changes;
+use crate::datapath::host::inventory::Inventory;
+use crate::datapath::host::netlink::Netlink;
+use crate::datapath::options::{NodeNetwork, Options};
+
+/// The loaded programs, and their attachments to this node's devices. Dropping it detaches nothing.
+pub struct Datapath {
+    options: Options,
+    pins: Pins,
+    object: Object,
+    tables: NodeTables,
+    hooks: Hooks,
+    netlink: Netlink,
+}
+
+impl Datapath {
+    /// Loads the programs and pins their maps, reusing those of an earlier run. Attaches nothing.
+    pub fn open(options: &Options) -> Result<Self> {
+        preflight::require(options)?;
+        let pins = Pins::claim(&options.pin_path)?;
+        let netlink = Netlink::route().context("cannot open a netlink socket")?;
+        pins.stamp_format()?;
+        let hooks = Hooks::new(options)?;
+        let object = Object::load(options, &hooks.socket_settings(), &pins)?;
+        let tables = NodeTables::open(options)?;
+        Ok(Self {
+            options: options.clone(),
+            pins,
+            object,
+            tables,
+            hooks,
+            netlink,
+        })
+    }
+
+    /// Attaches to every device, taking over earlier attachments with no gap. While the Node is not
+    /// known, what depends on it stays as it is pinned.
+    pub fn attach(&mut self, node: Option<&NodeNetwork>) -> Result<()> {
+        self.reconcile(node)?;
+        self.hooks.require_xdp(&self.options)?;
+        if migrate::finish(&self.pins)? {
+            self.object = Object::load(&self.options, &self.hooks.socket_settings(), &self.pins)?;
+            self.reconcile(node)?;
+        }
+        Ok(())
+    }
+
+    /// Follows devices, addresses and the Node, and repairs what others change.
+    pub async fn follow(
+        mut self,
+        node: watch::Receiver<Option<NodeNetwork>>,
+        sync_period: Duration,
+        repairs: Counter,
+    ) -> Result<Infallible> {
+        let devices = changes::subscribe(changes::DEVICES)?;
+        if let Some(log) = self.object.take_log() {
+            tokio::spawn(log);
+        }
+        let reconciler = Reconciler::new(sync_period, repairs);
+        let _adoption = reconciler.start(EarlierFlows(self.options.pin_path.clone()))?;
+        let nodes = stream::unfold(node.clone(), |mut node| async {
+            node.changed().await.ok().map(|()| (Ok(()), node))
+        });
+        let attachments = reconciler.start(Attachments {
+            datapath: self,
+            node,
+        })?;
+        attachments.wake_on(stream::select(devices, nodes)).await
+    }
+
+    /// A program, loaded if it was not yet, for running it on a packet.
+    pub fn program(&mut self, program: Program) -> Result<BorrowedFd<'_>> {
+        self.object.program(program).map(|loaded| loaded.fd)
+    }
+
+    /// Returns the devices that it found, and the number of writes.
+    fn reconcile(&mut self, node: Option<&NodeNetwork>) -> Result<(Inventory, u64)> {
+        let found = Inventory::read(&mut self.netlink)?;
+        let inventory = &found;
+        let mut changes = self.object.restore_pins(&self.pins)?;
+        // A device's entry comes before its programs, and its `has_xdp` after them.
+        changes += self
+            .tables
+            .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
+        changes += u64::from(self.object.take_over_pipeline()?);
+        changes += self.hooks.reconcile(
+            &self.options,
+            inventory,
+            &self.pins,
+            &mut self.object,
+            &mut self.netlink,
+        )?;
+        changes += self
+            .tables
+            .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
+        Ok((found, changes))
+    }
+}
+
+struct Attachments {
+    datapath: Datapath,
+    node: watch::Receiver<Option<NodeNetwork>>,
+}
+
+impl Resource for Attachments {
+    const NAME: &str = "the attachments and the node's entries";
+    /// A device that lacks our programs may be a pod's.
+    const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+    type Desired = (Inventory, Option<NodeNetwork>);
+
+    fn reconcile(&mut self, _: Cause) -> Result<Outcome<Self::Desired>> {
+        let node = self.node.borrow().clone();
+        let (inventory, writes) = self.datapath.reconcile(node.as_ref())?;
+        Ok(Outcome::InSync {
+            desired: (inventory, node),
+            writes,
+        })
+    }
+}

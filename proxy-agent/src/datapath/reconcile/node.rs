@@ -1,0 +1,231 @@
+//! The maps that describe this node: its devices, addresses, pod ranges and settings.
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::Hash;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use proxy_common::{Device, Family, LocalAddress, NO_NAMESPACE, Settings, V4, V6};
+
+use crate::datapath::bpf::table::{Entry, Prefix, StoredAddress, Table};
+use crate::datapath::host::inventory::{Interface, Inventory};
+use crate::datapath::options::{NodeNetwork, NodePortAddresses, Options, PodDetection};
+
+pub struct NodeTables {
+    devices: Table<u32, Device>,
+    settings: Table<u32, Settings>,
+    v4: FamilyTables<V4>,
+    v6: FamilyTables<V6>,
+}
+
+struct FamilyTables<A> {
+    addresses: Table<A, LocalAddress>,
+    pod_ranges: Table<Prefix<A>, u8>,
+}
+
+impl NodeTables {
+    /// Also writes the settings, which ends a drain.
+    pub fn open(options: &Options) -> Result<Self> {
+        let tables = Self {
+            devices: Table::open(&options.pin_path, "devices")?,
+            settings: Table::open(&options.pin_path, "settings")?,
+            v4: FamilyTables::open(options)?,
+            v6: FamilyTables::open(options)?,
+        };
+        tables.settings.put(&0, &tables.wanted_settings(options)?)?;
+        Ok(tables)
+    }
+
+    /// Returns the number of writes.
+    pub fn update(
+        &self,
+        options: &Options,
+        inventory: &Inventory,
+        node: Option<&NodeNetwork>,
+        xdp: &BTreeSet<u32>,
+    ) -> Result<u64> {
+        let devices = inventory.interfaces.iter().map(|(&index, interface)| {
+            (
+                index,
+                describe(interface, options, inventory, node, xdp.contains(&index)),
+            )
+        });
+        let mut writes = make_equal(&self.devices, devices.collect())?
+            + self.v4.update(options, inventory, node)?
+            + self.v6.update(options, inventory, node)?;
+
+        let current = self.settings.get(&0)?;
+        let draining = current.is_some_and(|settings| settings.draining);
+        let wanted = Settings {
+            draining,
+            ..self.wanted_settings(options)?
+        };
+        if current != Some(wanted) {
+            self.settings.put(&0, &wanted)?;
+            writes += 1;
+        }
+        Ok(writes)
+    }
+
+    fn wanted_settings(&self, options: &Options) -> Result<Settings> {
+        let by_device = matches!(
+            options.pod_detection,
+            PodDetection::BridgeInterface(_) | PodDetection::InterfaceNamePrefix(_)
+        );
+        Ok(Settings {
+            timeouts: options.timeouts,
+            max_flows: options.limits.flows,
+            ephemeral_ports: ephemeral_ports().unwrap_or([32768, 60999]),
+            masquerade_all: options.masquerade_all,
+            detects_pods_v4: by_device || !self.v4.pod_ranges.entries()?.is_empty(),
+            detects_pods_v6: by_device || !self.v6.pod_ranges.entries()?.is_empty(),
+            draining: false,
+        })
+    }
+}
+
+impl<A: StoredAddress> FamilyTables<A> {
+    fn open(options: &Options) -> Result<Self> {
+        Ok(Self {
+            addresses: Table::open_family(&options.pin_path, "addresses", A::FAMILY)?,
+            pod_ranges: Table::open_family(&options.pin_path, "pod_ranges", A::FAMILY)?,
+        })
+    }
+
+    fn update(
+        &self,
+        options: &Options,
+        inventory: &Inventory,
+        node: Option<&NodeNetwork>,
+    ) -> Result<u64> {
+        let mut addresses = HashMap::new();
+        for (ip, address) in inventory
+            .addresses()
+            .filter_map(|ip| Some((ip, A::from_ip(ip)?)))
+        {
+            let entry = match serves_node_ports(ip, options, node) {
+                Some(serves_node_ports) => LocalAddress { serves_node_ports },
+                None => self.addresses.get(&address)?.unwrap_or(LocalAddress {
+                    serves_node_ports: false,
+                }),
+            };
+            addresses.insert(address, entry);
+        }
+        let writes = make_equal(&self.addresses, addresses)?;
+
+        let ranges: &[IpNet] = match (&options.pod_detection, node) {
+            (PodDetection::ClusterCidr(ranges), _) => ranges,
+            (PodDetection::NodeCidr, Some(node)) => &node.pod_cidrs,
+            (PodDetection::NodeCidr, None) => return Ok(writes),
+            _ => &[],
+        };
+        let prefix = |range: &IpNet| {
+            Some((
+                Prefix {
+                    bits: range.prefix_len().into(),
+                    key: A::from_ip(range.network())?,
+                },
+                1,
+            ))
+        };
+        Ok(writes + make_equal(&self.pod_ranges, ranges.iter().filter_map(prefix).collect())?)
+    }
+}
+
+/// `None` while it depends on a Node that is not known yet.
+fn serves_node_ports(ip: IpAddr, options: &Options, node: Option<&NodeNetwork>) -> Option<bool> {
+    if ip.is_loopback() && !(ip.is_ipv4() && options.localhost_node_ports) {
+        return Some(false);
+    }
+    Some(match &options.node_port_addresses {
+        NodePortAddresses::All => true,
+        NodePortAddresses::Primary => node?.primary_addresses.contains(&ip),
+        NodePortAddresses::Within(ranges) => {
+            let mut ranges = ranges
+                .iter()
+                .filter(|range| range.addr().is_ipv4() == ip.is_ipv4())
+                .peekable();
+            ranges.peek().is_none() || ranges.any(|range| range.contains(&ip))
+        }
+    })
+}
+
+fn describe(
+    interface: &Interface,
+    options: &Options,
+    inventory: &Inventory,
+    node: Option<&NodeNetwork>,
+    has_xdp: bool,
+) -> Device {
+    // The stack takes a bridge's port for the bridge.
+    let in_stack = interface
+        .bridge
+        .and_then(|bridge| inventory.interfaces.get(&bridge))
+        .unwrap_or(interface);
+    Device {
+        source_v4: source(in_stack, inventory, node),
+        source_v6: source(in_stack, inventory, node),
+        peer_namespace: interface.peer_netns.unwrap_or(NO_NAMESPACE),
+        bridge: interface.bridge.unwrap_or(0),
+        mac: in_stack.mac,
+        has_xdp,
+        leads_to_pods: match &options.pod_detection {
+            PodDetection::BridgeInterface(name) => in_stack.name == *name,
+            PodDetection::InterfaceNamePrefix(prefix) => in_stack.name.starts_with(prefix),
+            PodDetection::ClusterCidr(_) | PodDetection::NodeCidr => false,
+        },
+    }
+}
+
+/// The device's own address, or, since many CNIs' veths have none, the node's.
+fn source<A: StoredAddress>(
+    interface: &Interface,
+    inventory: &Inventory,
+    node: Option<&NodeNetwork>,
+) -> A {
+    let primary = || {
+        let mut primaries = node?.primary_addresses.iter().copied();
+        primaries
+            .find(|&ip| Family::of(ip) == A::FAMILY && inventory.addresses().any(|own| own == ip))
+    };
+    let any = || {
+        let interfaces = inventory.interfaces.values();
+        interfaces
+            .filter_map(|other| Some((!other.is_uplink(), other.source(A::FAMILY)?)))
+            .min_by_key(|(rank, _)| *rank)
+    };
+    let ip = interface
+        .source(A::FAMILY)
+        .or_else(primary)
+        .or_else(|| any().map(|(_, ip)| ip));
+    ip.and_then(A::from_ip).unwrap_or(A::UNSPECIFIED)
+}
+
+fn ephemeral_ports() -> Option<[u16; 2]> {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let mut ports = range.split_whitespace().map(str::parse);
+    Some([ports.next()?.ok()?, ports.next()?.ok()?])
+}
+
+/// Adds before it removes, and returns the number of writes.
+fn make_equal<K: Entry + Eq + Hash, V: Entry + Eq>(
+    table: &Table<K, V>,
+    mut wanted: HashMap<K, V>,
+) -> Result<u64> {
+    let mut write = || {
+        let mut stale = Vec::new();
+        let invalid = table.scan(|key, value| match wanted.get(&key) {
+            Some(same) if *same == value => drop(wanted.remove(&key)),
+            Some(_) => {}
+            None => stale.push(key),
+        })?;
+        invalid.iter().try_for_each(|key| table.delete_raw(key))?;
+        wanted
+            .iter()
+            .try_for_each(|(key, value)| table.put(key, value))?;
+        stale.iter().try_for_each(|key| table.delete(key))?;
+        std::io::Result::Ok((invalid.len() + wanted.len() + stale.len()) as u64)
+    };
+    write().with_context(|| format!("cannot update the map {}", table.name()))
+}

@@ -1,0 +1,55 @@
+//! Policy engines in TC that we cannot work beside. Each ends the chain of programs on a pod's
+//! veth, and would see a flow's two directions under different addresses.
+
+use anyhow::{Result, bail};
+use aya::programs::{SchedClassifier, TcAttachType};
+use proxy_common::Side;
+
+use crate::datapath::bpf::clsact;
+use crate::datapath::host::inventory::Inventory;
+use crate::datapath::host::netlink::Netlink;
+
+/// By the start of their programs' names.
+const ENGINES: [(&str, &str); 5] = [
+    ("handle_ingress", "AWS's network policy agent"),
+    ("handle_egress", "AWS's network policy agent"),
+    ("cil_", "Cilium"),
+    ("cali_", "Calico's eBPF data plane"),
+    ("calico_", "Calico's eBPF data plane"),
+];
+
+pub fn check() -> Result<()> {
+    let netlink = &mut Netlink::route()?;
+    let inventory = Inventory::read(netlink)?;
+    for (&device, interface) in &inventory.interfaces {
+        for (side, tcx) in [
+            (Side::Ingress, TcAttachType::Ingress),
+            (Side::Egress, TcAttachType::Egress),
+        ] {
+            let filters = clsact::filters(netlink, device, side)?
+                .into_iter()
+                .map(|filter| filter.name);
+            // This needs TCX, and CAP_SYS_ADMIN to learn the names.
+            let links = SchedClassifier::query_tcx(&interface.name, tcx)
+                .map(|(_, programs)| programs)
+                .unwrap_or_default();
+            for program in filters.chain(
+                links
+                    .iter()
+                    .filter_map(|program| program.name_as_str().map(str::to_owned)),
+            ) {
+                if let Some((_, engine)) = ENGINES
+                    .iter()
+                    .find(|(prefix, _)| program.starts_with(prefix))
+                {
+                    bail!(
+                        "{engine} runs the TC program {program} on {}. ebpf-proxy cannot work beside this policy \
+                         engine, which would see requests and replies under different addresses. Turn it off, or keep kube-proxy",
+                        interface.name
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,184 @@
+//! The one writer of the Service maps: it carries out the plan, and notices others' changes.
+
+mod metrics;
+mod scheduler_state;
+
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::registry::Registry;
+use proxy_common::{ServiceId, V4, V6};
+use tokio::sync::Notify;
+use tracing::warn;
+
+use self::metrics::{MeteredMaps, Metrics};
+use self::scheduler_state::{Listing, SchedulerState, remembered_ids};
+use super::adoption::ConnectionCounts;
+use super::reconciler::{Handle, Reconciler};
+use crate::datapath::bpf::service_maps::PinnedMaps;
+use crate::model::{ObjectName, ServicePort};
+use crate::plan::{Applied, Planner};
+
+/// After this many changes in a row with a failed write, the mirror itself is in doubt.
+const FAILURES_BEFORE_RELOAD: u32 = 3;
+
+const UNREADABLE: &str = "cannot read the Service maps";
+
+pub struct Programmer {
+    planner: Planner,
+    maps: Arc<MeteredMaps>,
+    scheduler_state: Arc<SchedulerState>,
+    began_counting: mpsc::Sender<ServiceId>,
+    connection_counts: Handle,
+    failures_in_a_row: u32,
+}
+
+/// The slow half of a check for drift, to be run on another thread.
+pub struct DriftCheck {
+    maps: Arc<MeteredMaps>,
+    scheduler_state: Arc<SchedulerState>,
+}
+
+/// What a [`DriftCheck`] found.
+pub struct Reading {
+    seen: Planner,
+    stale: Listing,
+}
+
+impl Programmer {
+    /// Takes up what is in the pinned maps. Nothing is written before the first [`Self::apply`].
+    pub fn open(pin_path: &Path, registry: &mut Registry) -> Result<Self> {
+        let maps = PinnedMaps::open(pin_path)?;
+        let metrics = Metrics::register(registry, &maps);
+        let maps = Arc::new(MeteredMaps {
+            maps,
+            metrics,
+            frontend_changes: Arc::default(),
+        });
+        let scheduler_state = Arc::new(SchedulerState::open(pin_path)?);
+
+        let mut held = remembered_ids::<V4>(pin_path)?;
+        held.extend(remembered_ids::<V6>(pin_path)?);
+        held.extend(scheduler_state.list().context(UNREADABLE)?.ids());
+        let planner = Planner::recover(&*maps, held).context(UNREADABLE)?;
+        let (began_counting, ports) = mpsc::channel();
+        let counts = ConnectionCounts {
+            pin_path: pin_path.to_owned(),
+            ports,
+            owed: Vec::new(),
+        };
+        Ok(Self {
+            planner,
+            maps,
+            scheduler_state,
+            began_counting,
+            connection_counts: Reconciler::new(Duration::MAX, Counter::default()).start(counts)?,
+            failures_in_a_row: 0,
+        })
+    }
+
+    /// See [`Planner::apply`].
+    pub fn apply(
+        &mut self,
+        changes: impl IntoIterator<Item = (ObjectName, Vec<ServicePort>)>,
+    ) -> Applied {
+        let applied = self.planner.apply(&*self.maps, changes);
+        for &port in &applied.began_counting {
+            // Its thread ends only after this programmer.
+            self.began_counting.send(port).ok();
+            self.connection_counts.wake();
+        }
+        if let Some(error) = &applied.unswept {
+            warn!("stray entries are left for later: {error}");
+        }
+        if applied
+            .failures
+            .iter()
+            .any(|(_, error)| error.flag().is_none())
+        {
+            self.failures_in_a_row += 1;
+            if self.failures_in_a_row == FAILURES_BEFORE_RELOAD
+                && let Err(error) = self.reload()
+            {
+                warn!("{error:#}");
+            }
+        } else if !self.owes() {
+            self.failures_in_a_row = 0;
+        }
+        applied
+    }
+
+    /// The Services to apply again, after a failed write or a check that found drift.
+    pub fn owed(&self) -> Vec<ObjectName> {
+        self.planner.owed().cloned().collect()
+    }
+
+    pub(crate) fn owes(&self) -> bool {
+        self.planner.owed().next().is_some()
+    }
+
+    /// Every Service in the maps.
+    pub fn services(&self) -> Vec<ObjectName> {
+        self.planner.services().cloned().collect()
+    }
+
+    pub fn drift_repairs(&self) -> Counter {
+        self.maps.metrics.drift_repairs.clone()
+    }
+
+    /// Told when a frontend has been written.
+    pub fn frontend_changes(&self) -> Arc<Notify> {
+        Arc::clone(&self.maps.frontend_changes)
+    }
+
+    /// Changes may be applied while the check reads. Run one check at a time.
+    pub fn start_check(&mut self) -> DriftCheck {
+        self.planner.watch();
+        DriftCheck {
+            maps: Arc::clone(&self.maps),
+            scheduler_state: Arc::clone(&self.scheduler_state),
+        }
+    }
+
+    /// Services that someone else has changed become [owed](Self::owed). If none is, entries that
+    /// belong to no Service are deleted now; otherwise after those Services are whole again.
+    pub fn finish_check(&mut self, reading: Reading) -> Result<()> {
+        let touched = self.planner.unwatch(&reading.seen);
+        if self.planner.differs_from(&reading.seen, &touched) {
+            drop(reading);
+            self.reload()?;
+        } else {
+            let removed = self.scheduler_state.remove(&reading.stale, &touched);
+            removed.context("cannot delete the counts of backends that are gone")?;
+        }
+        if !self.owes() {
+            self.apply([]);
+        }
+        Ok(())
+    }
+
+    fn reload(&mut self) -> Result<()> {
+        let repairs = self.planner.reload(&*self.maps).context(UNREADABLE)?;
+        if repairs > 0 {
+            warn!(
+                repairs,
+                "something else has changed the Service maps; repairing them"
+            );
+            self.maps.metrics.drift_repairs.inc_by(repairs as u64);
+        }
+        Ok(())
+    }
+}
+
+impl DriftCheck {
+    /// Blocks for as long as it takes to read every map.
+    pub fn read(self) -> Result<Reading> {
+        let listing = self.scheduler_state.list().context(UNREADABLE)?;
+        let seen = Planner::recover(&*self.maps, []).context(UNREADABLE)?;
+        let stale = listing.into_stale(&seen);
+        Ok(Reading { seen, stale })
+    }
+}

@@ -1,0 +1,118 @@
+//! Which socket hooks run, and in which cgroup.
+
+use std::fmt;
+use std::fs;
+use std::os::unix::net::UnixDatagram;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use proxy_common::SocketHooks;
+
+use crate::datapath::bpf::link::Hook;
+use crate::datapath::bpf::object::Program;
+use crate::datapath::bpf::sys::{self, AttachType};
+use crate::datapath::host::kernel::kernel_is_at_least;
+use crate::datapath::options::{Options, SocketLb};
+
+pub struct Sockets {
+    pub settings: SocketHooks,
+    /// Or why no hook is attached.
+    cgroup: Result<PathBuf, String>,
+}
+
+impl Sockets {
+    /// Fails if hooks that were asked for have no cgroup. The default gives way, since TC serves
+    /// the same connections.
+    pub fn new(options: &Options) -> Result<Self> {
+        // Before 6.6, the kernel's NFS client mishandles a rewritten address.
+        let mode = options.socket_lb.unwrap_or(if kernel_is_at_least(6, 6) {
+            SocketLb::Host
+        } else {
+            SocketLb::Off
+        });
+        let asked_for = options.loopback_fallback
+            || options.socket_lb.is_some_and(|mode| mode != SocketLb::Off);
+        let cgroup = match cgroup_root(options) {
+            _ if mode == SocketLb::Off && !asked_for => Err("--socket-lb is off".into()),
+            Err(error) if asked_for || options.cgroup_root.is_some() => return Err(error),
+            found => found.map_err(|error| error.to_string()),
+        };
+        let settings = SocketHooks {
+            node_namespace: sys::namespace_cookie(&UnixDatagram::unbound()?)
+                .context("cannot identify the node's network namespace")?,
+            serve_node: mode != SocketLb::Off,
+            serve_pods: mode == SocketLb::All,
+            loopback_fallback: options.loopback_fallback,
+            ..SocketHooks::NONE
+        };
+        Ok(Self { settings, cgroup })
+    }
+
+    /// `getpeername` comes first, so that no redirected socket goes without it.
+    pub fn hooks(&self) -> Vec<(Hook, Program)> {
+        let Ok(cgroup) = &self.cgroup else {
+            return Vec::new();
+        };
+        let v6 = [
+            (AttachType::PeerName6, Program::PeerName6),
+            (AttachType::Connect6, Program::Connect6),
+        ];
+        let v4 = [
+            (AttachType::PeerName4, Program::PeerName4),
+            (AttachType::Connect4, Program::Connect4),
+        ];
+        let hook = |(kind, program): (_, Program)| {
+            (
+                Hook::Socket {
+                    cgroup: cgroup.clone(),
+                    kind,
+                    name: program.name(),
+                },
+                program,
+            )
+        };
+        v6.into_iter()
+            .chain(v4.into_iter().filter(|_| self.settings.serve_node))
+            .map(hook)
+            .collect()
+    }
+}
+
+impl fmt::Display for Sockets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.cgroup {
+            Ok(cgroup) => write!(f, "in {}", cgroup.display()),
+            Err(reason) => write!(f, "none, as {reason}"),
+        }
+    }
+}
+
+fn cgroup_root(options: &Options) -> Result<PathBuf> {
+    let is_cgroup2 = |path: &PathBuf| {
+        statfs(path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC)
+    };
+    if let Some(root) = &options.cgroup_root {
+        ensure!(
+            is_cgroup2(root),
+            "--cgroup-root={} is not a cgroup v2 directory",
+            root.display()
+        );
+        return Ok(root.clone());
+    }
+    // The root cgroup holds the whole machine, which a node in a namespace of its own is not.
+    if let (Ok(own), Ok(init)) = (
+        fs::read_link("/proc/thread-self/ns/net"),
+        fs::read_link("/proc/1/ns/net"),
+    ) && own != init
+    {
+        bail!(
+            "this is not the machine's own network namespace, and --cgroup-root names no cgroup for it"
+        );
+    }
+    let usual = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(PathBuf::from);
+    usual
+        .into_iter()
+        .find(is_cgroup2)
+        .context("there is no cgroup v2 under /sys/fs/cgroup, and no --cgroup-root")
+}
