@@ -8,6 +8,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The agent on {{ $labels.instance }} is down. Its Services are served, but no longer updated.
+      - alert: EbpfProxyApiServerLost
+        expr: time() - ebpf_proxy_api_last_contact_timestamp_seconds{resource=~"services|endpointslices"} > 120
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent on {{ $labels.instance }} cannot watch {{ $labels.resource }}, and serves what it last knew. The log has the cause.
       - alert: EbpfProxyNotApplyingChanges
         expr: >-
           kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds - kubeproxy_sync_proxy_rules_last_timestamp_seconds > 0

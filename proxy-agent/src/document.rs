@@ -1,5 +1,6 @@
-//! The one reader of YAML and JSON that people write: `--config` and `--from-files`.
+//! The one reader of YAML and JSON that people write: `--config`, `--kubeconfig` and `--from-files`.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, Read};
@@ -43,6 +44,20 @@ pub fn read<T: DeserializeOwned>(path: &Path, max_mib: u64) -> Result<Vec<T>, Er
         })
 }
 
+pub(crate) fn read_text(path: &Path, max_mib: u64) -> Result<String, Error> {
+    load(path, max_mib)
+        .map(|bytes| decode(&bytes).into_owned())
+        .map_err(|fault| Error {
+            path: path.to_owned(),
+            fault,
+        })
+}
+
+/// UTF-8 or, after a byte-order mark, UTF-16.
+pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
 fn load(path: &Path, max_mib: u64) -> Result<Vec<u8>, Fault> {
     let max_bytes = max_mib << 20;
     let file = File::open(path)?;
@@ -58,7 +73,7 @@ fn load(path: &Path, max_mib: u64) -> Result<Vec<u8>, Fault> {
 
 /// Parses YAML documents or a run of JSON objects, in UTF-8 or, after a byte-order mark, UTF-16.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>, Fault> {
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let text = decode(bytes);
     let mut json_error = None;
     if text.trim_start().starts_with('{') {
         let objects = serde_json::Deserializer::from_str(&text).into_iter();

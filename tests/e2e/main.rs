@@ -4,10 +4,12 @@
 mod support;
 
 mod api;
+mod api_proxy;
 mod balancers;
 mod capacity;
 mod commands;
 mod configuration;
+mod credentials;
 mod devices;
 mod differential;
 mod drift;

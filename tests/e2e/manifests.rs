@@ -121,7 +121,7 @@ fn the_shipped_rbac_is_enough_for_services_and_events() -> Result<()> {
 fn metric_names(text: &str) -> BTreeSet<&str> {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let is_name = |word: &&str| {
-        ["ebpf_proxy_", "kubeproxy_", "process_"]
+        ["ebpf_proxy_", "kubeproxy_", "process_", "rest_client_"]
             .iter()
             .any(|prefix| word.starts_with(prefix))
     };
@@ -133,7 +133,7 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
 
 #[test]
 fn the_dashboard_the_alerts_and_the_manual_name_real_metrics() -> Result<()> {
-    lab().flag("--sync-period=1s").run(|lab| {
+    cluster().flag("--sync-period=1s").run(|lab| {
         let node = &lab.nodes[0];
         eventually(|| node.metric("ebpf_proxy_map_entries"))?;
         lab.settle()?;

@@ -11,7 +11,7 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::{Agent, http};
 
 use crate::address::CLUSTER_IPS;
-use crate::{Host, PATIENCE, Process, Response, eventually_within};
+use crate::{Host, PATIENCE, Process, Response, Signal, eventually_within};
 
 /// No secret: only the lab's hosts can reach the server.
 const TOKEN: &str = "lab-administrator";
@@ -35,7 +35,9 @@ impl ApiServer {
             format!("{TOKEN},admin,admin,system:masters\n"),
         )?;
         host.sh(format!(
-            "openssl ecparam -genkey -name prime256v1 -noout -out {}/accounts.key",
+            "cd {}
+            openssl ecparam -genkey -name prime256v1 -noout -out accounts.key
+            openssl req -x509 -key accounts.key -subj /CN=clients -out clients.crt",
             directory.display()
         ))?;
 
@@ -74,6 +76,27 @@ impl ApiServer {
             "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
             "current-context": "lab",
         })
+    }
+
+    /// An X.509 v1 client certificate and its key, in PEM, for a user and a group of this name.
+    pub fn certify(&self, name: &str) -> Result<(String, String)> {
+        let signer = "-CA clients.crt -CAkey accounts.key -in client.csr -out client.crt";
+        // OpenSSL signs v1 unasked before 3.2, and only when asked from then on.
+        self.host.sh(format!(
+            "cd {}
+            openssl ecparam -genkey -name prime256v1 -out client.key
+            openssl req -new -key client.key -subj /O={name}/CN={name} -out client.csr
+            openssl req -x509v1 {signer} || openssl x509 -req {signer}
+            openssl x509 -in client.crt -text | grep -q 'Version: 1 '",
+            self.directory.display()
+        ))?;
+        let read = |name| fs::read_to_string(self.directory.join(name));
+        Ok((read("client.crt")?, read("client.key")?))
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        let mut server = self.server();
+        server.as_mut().context("no server runs")?.signal(signal)
     }
 
     /// Kills the server. etcd keeps the objects.
@@ -195,6 +218,7 @@ impl ApiServer {
                 "--cert-dir=.",
                 "--allow-privileged",
             ])
+            .arg("--client-ca-file=clients.crt")
             .args(["--token-auth-file=tokens.csv", "--authorization-mode=RBAC"])
             .args([
                 "--service-account-issuer=lab",

@@ -26,7 +26,8 @@ use crate::events::{Outbox, Reporter};
 use crate::health::Health;
 use crate::http;
 pub use crate::released::inquiry;
-use crate::source::{self, Sink, api::Freshness, files::Files};
+use crate::source::api::{self, Freshness};
+use crate::source::{self, Sink, files::Files};
 use crate::takeover::Takeover;
 
 /// How long attaching waits for the Node. After that, what is pinned stands in for it.
@@ -36,14 +37,14 @@ const NODE_WAIT: Duration = Duration::from_secs(2);
 pub async fn run(config: &Config) -> Result<Infallible> {
     let pin_path = &config.datapath.pin_path;
     let (sink, updates) = source::channel();
-    let (source, outbox) = open_source(config, sink).await?;
+    let mut registry = Registry::default();
+    let (source, outbox) = open_source(config, sink, &mut registry).await?;
     let takeover = Takeover::check(config)?;
     // The lists come in while the kernel verifies the programs.
     let mut source = JoinSet::from_iter([source]);
     let options = config.datapath.clone();
     let mut datapath = spawn_blocking(move || Datapath::open(&options)).await??;
 
-    let mut registry = Registry::default();
     let programmer = Programmer::open(pin_path, &mut registry)?;
     let repairs = programmer.drift_repairs();
     let frontend_changes = programmer.frontend_changes();
@@ -95,20 +96,24 @@ pub async fn run(config: &Config) -> Result<Infallible> {
 async fn open_source(
     config: &Config,
     sink: Sink,
+    registry: &mut Registry,
 ) -> Result<(BoxFuture<'static, Result<Infallible>>, Option<Outbox>)> {
     let node_name = config.node_name.clone();
     Ok(match &config.source {
         Source::Files(path) => (Files::open(path, &node_name)?.follow(sink).boxed(), None),
         Source::Api { kubeconfig, master } => {
-            let client = source::api::client(kubeconfig.as_deref(), master.as_deref()).await?;
+            let metrics = api::Metrics::register(registry);
+            let (kubeconfig, master) = (kubeconfig.as_deref(), master.as_deref());
+            let client = api::measured_client(kubeconfig, master, metrics.clone()).await?;
             let outbox = Outbox::spawn(client.clone(), &node_name);
             let first_list = if datapath::has_links(&config.datapath.pin_path) {
                 Freshness::Latest
             } else {
                 Freshness::Cached
             };
-            let watches =
-                async move { Ok(source::api::follow(client, &node_name, first_list, sink).await) };
+            let watches = async move {
+                Ok(api::measured_follow(client, &node_name, first_list, sink, metrics).await)
+            };
             (watches.boxed(), Some(outbox))
         }
     })

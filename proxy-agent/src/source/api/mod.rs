@@ -1,8 +1,12 @@
 //! Objects from the API server.
 
 mod client;
+mod events;
 mod list;
+mod liveness;
+mod metrics;
 mod pods;
+mod request;
 mod watch;
 mod watched;
 
@@ -10,14 +14,17 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kube::Client;
 use kube::api::WatchParams;
-use kube::{Api, Client};
 use tokio::sync::mpsc;
 
 pub use self::client::client;
+pub(crate) use self::client::measured_client;
+use self::liveness::Liveness;
+pub(crate) use self::metrics::Metrics;
 use self::pods::{Pending, PodWatches};
 use self::watch::{Seen, State, Watch};
-use self::watched::{Kind, Watched};
+use self::watched::Kind;
 use super::wire::{self, PROXY_NAME_LABEL};
 use super::{Doubt, Sink, Update};
 use crate::model::Change;
@@ -38,6 +45,8 @@ pub enum Freshness {
 struct Context {
     first_list: Freshness,
     client: Client,
+    liveness: Liveness,
+    metrics: Metrics,
     node_name: Arc<str>,
     sink: Sink,
 }
@@ -48,8 +57,20 @@ pub async fn follow(
     first_list: Freshness,
     sink: Sink,
 ) -> Infallible {
+    measured_follow(client, node_name, first_list, sink, Metrics::default()).await
+}
+
+pub(crate) async fn measured_follow(
+    client: Client,
+    node_name: &str,
+    first_list: Freshness,
+    sink: Sink,
+    metrics: Metrics,
+) -> Infallible {
     let context = Context {
         first_list,
+        liveness: Liveness::new(client.clone()),
+        metrics,
         client,
         node_name: node_name.into(),
         sink,
@@ -79,12 +100,8 @@ pub async fn follow(
 }
 
 impl Context {
-    fn watch<K: Kind>(&self, api: Api<Watched<K>>, selection: WatchParams) -> Watch<K> {
-        Watch::new(self.clone(), api, selection)
-    }
-
     fn watch_all<K: Kind>(&self, selection: WatchParams) -> Watch<K> {
-        self.watch(Api::all(self.client.clone()), selection)
+        Watch::new(self.clone(), None, selection)
     }
 
     async fn services(&self, listing: Pending, listing_pods: Pending) -> Infallible {

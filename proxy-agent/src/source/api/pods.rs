@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
-use kube::Api;
 use kube::api::WatchParams;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -70,10 +69,8 @@ impl PodWatches {
             .iter()
             .map(|(key, value)| format!("{key}={value}"))
             .collect();
-        let api = Api::namespaced(self.context.client.clone(), name.namespace());
-        let watch = self
-            .context
-            .watch(api, WatchParams::default().labels(&pairs.join(",")));
+        let selection = WatchParams::default().labels(&pairs.join(","));
+        let watch = Watch::new(self.context.clone(), Some(name.namespace()), selection);
         let task = tokio::spawn(watch_pods(
             self.context.clone(),
             name.clone(),

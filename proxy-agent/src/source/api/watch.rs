@@ -1,17 +1,21 @@
 //! One list-and-watch that never gives up.
 
 use std::collections::HashSet;
+use std::marker::PhantomData;
 use std::mem;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Result, anyhow};
-use futures::StreamExt;
-use futures::stream::BoxStream;
-use kube::Api;
+use anyhow::Result;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use kube::Resource;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 use kube::core::Request;
 
+use super::events::{Events, Heard};
+use super::liveness::within;
+use super::metrics::Contact;
+use super::request::{self, Refusal};
 use super::watched::{Kind, Watched};
 use super::{Context, Freshness, list};
 use crate::events::{Report, Subject};
@@ -19,14 +23,15 @@ use crate::model::{ObjectName, Reason};
 use crate::source::Update;
 use crate::source::wire::Convert;
 
-/// The server ends each watch after this long.
-const WATCH_SECONDS: u32 = 40;
-/// A watch that stays silent for longer is dead, even if a balancer still answers keep-alives.
-const LONGEST_SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
 /// Twice what the API server allows itself.
 const LIST_TIMEOUT: Duration = Duration::from_secs(120);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const SHORTEST_WATCH: Duration = Duration::from_millis(250);
+/// The jitter adds up to as much again, which keeps a cluster's nodes from all coming back at once.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(125))
+    .with_max_delay(Duration::from_secs(5))
+    .with_jitter()
+    .without_max_times();
 
 /// An object's new state; `None` if it is gone, or not ours.
 pub type State<K> = (ObjectName, Option<Arc<<K as Convert>::Model>>);
@@ -41,28 +46,27 @@ pub enum Seen<K: Kind> {
     },
 }
 
-enum Progress<K> {
+enum Progress {
     Unlisted(Freshness),
     /// Every change up to this version has been seen.
     Paused(String),
-    Watching(
-        String,
-        BoxStream<'static, kube::Result<WatchEvent<Watched<K>>>>,
-    ),
+    Watching(String, Events),
 }
 
 pub struct Watch<K: Kind> {
     context: Context,
-    api: Api<Watched<K>>,
+    collection: Request,
     selection: WatchParams,
-    progress: Progress<K>,
+    progress: Progress,
     known: HashSet<ObjectName>,
     /// The objects whose latest version could not be used.
     rejected: HashSet<ObjectName>,
-    pause: Duration,
-    failed: Option<Instant>,
+    pauses: ExponentialBackoff,
+    retry_at: Option<tokio::time::Instant>,
+    contact: Arc<Contact>,
     /// When the latest event came in.
     pub arrived: Instant,
+    kind: PhantomData<K>,
 }
 
 /// An object in the model's form, or why it has none.
@@ -72,26 +76,25 @@ struct Converted<K: Kind> {
 }
 
 impl<K: Kind> Watch<K> {
-    pub fn new(context: Context, api: Api<Watched<K>>, selection: WatchParams) -> Self {
+    pub fn new(context: Context, namespace: Option<&str>, selection: WatchParams) -> Self {
         Self {
             progress: Progress::Unlisted(context.first_list),
+            contact: context.metrics.contact(K::Api::plural(&()).into_owned()),
             context,
-            api,
-            selection: selection.timeout(WATCH_SECONDS),
+            collection: Request::new(K::Api::url_path(&(), namespace)),
+            selection,
             known: HashSet::new(),
             rejected: HashSet::new(),
-            pause: FIRST_PAUSE,
-            failed: None,
+            pauses: BACKOFF.build(),
+            retry_at: None,
             arrived: Instant::now(),
+            kind: PhantomData,
         }
     }
 
     pub async fn next(&mut self) -> Seen<K> {
-        if let Some(failed) = self.failed.take() {
-            // The jitter keeps a cluster's nodes from all coming back at once.
-            let pause = self.pause.mul_f64(0.5 + fastrand::f64() / 2.0);
-            tokio::time::sleep_until((failed + pause).into()).await;
-            self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        if let Some(retry_at) = self.retry_at.take() {
+            tokio::time::sleep_until(retry_at).await;
         }
         loop {
             match self.step().await {
@@ -106,35 +109,44 @@ impl<K: Kind> Watch<K> {
         let (version, events) = match &mut self.progress {
             &mut Progress::Unlisted(freshness) => return self.list(freshness).await.map(Some),
             Progress::Paused(version) => {
-                let events = self.api.watch(&self.selection, version);
-                let events = within(LONGEST_SILENCE, events).await??.boxed();
+                let client = &self.context.client;
+                let events =
+                    Events::open(client, &self.collection, &self.selection, version).await?;
                 self.progress = Progress::Watching(mem::take(version), events);
                 return Ok(None);
             }
             Progress::Watching(version, events) => (version, events),
         };
         let started = tokio::time::Instant::now();
-        let event = within(LONGEST_SILENCE, events.next()).await?.transpose()?;
+        let heard = events.next::<Watched<K>>(&self.context.liveness).await?;
         self.arrived = Instant::now();
-        let (object, exists) = match event {
-            Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => (object, true),
-            Some(WatchEvent::Deleted(object)) => (object, false),
-            Some(WatchEvent::Error(status)) => return Err(kube::Error::Api(status).into()),
-            Some(WatchEvent::Bookmark(bookmark)) => {
-                (*version, self.pause) = (bookmark.metadata.resource_version, FIRST_PAUSE);
+        let (object, exists) = match heard {
+            Heard::Event(WatchEvent::Added(object) | WatchEvent::Modified(object)) => {
+                (object, true)
+            }
+            Heard::Event(WatchEvent::Deleted(object)) => (object, false),
+            Heard::Event(WatchEvent::Error(status)) => return Err(Refusal::from(*status).into()),
+            Heard::Event(WatchEvent::Bookmark(bookmark)) => {
+                *version = bookmark.metadata.resource_version;
+                self.succeed(SystemTime::now());
                 return Ok(None);
             }
-            None => {
+            Heard::Silence(alive) => {
+                self.succeed(alive);
+                return Ok(None);
+            }
+            Heard::End(opened) => {
                 self.progress = Progress::Paused(mem::take(version));
+                self.contact.record(opened);
                 // A server that ends every watch at once must not be asked in a tight loop.
-                tokio::time::sleep_until(started + FIRST_PAUSE).await;
+                tokio::time::sleep_until(started + SHORTEST_WATCH).await;
                 return Ok(None);
             }
         };
         if let Some(newer) = &object.identity.resource_version {
             version.clone_from(newer);
         }
-        self.pause = FIRST_PAUSE;
+        self.succeed(SystemTime::now());
         let state = if exists {
             let converted = Converted::new(object, &self.context.node_name);
             self.known.insert(converted.name.clone());
@@ -157,11 +169,11 @@ impl<K: Kind> Watch<K> {
         if freshness == Freshness::Cached {
             parameters = parameters.match_any();
         }
-        let request = Request::new(self.api.resource_url()).list(&parameters)?;
+        let request = self.collection.list(&parameters)?;
         let (client, node_name) = (&self.context.client, &self.context.node_name);
         let mut objects = Vec::new();
         let read = async {
-            let body = client.request_stream(request).await?;
+            let body = request::send(client, request).await?.into_body();
             list::read(body, |object| {
                 objects.push(Converted::new(object, node_name))
             })
@@ -169,6 +181,7 @@ impl<K: Kind> Watch<K> {
         };
         self.progress = Progress::Paused(within(LIST_TIMEOUT, read).await??);
         self.arrived = Instant::now();
+        self.contact.record(SystemTime::now());
 
         let names = objects.iter().map(|object| object.name.clone()).collect();
         let mut states = Vec::with_capacity(objects.len());
@@ -206,12 +219,18 @@ impl<K: Kind> Watch<K> {
         }
     }
 
+    fn succeed(&mut self, at: SystemTime) {
+        self.contact.record(at);
+        self.pauses = BACKOFF.build();
+    }
+
     fn fail(&mut self, error: &anyhow::Error) -> Seen<K> {
-        let (code, has_gap) = match error.downcast_ref() {
+        let refusal = error.downcast_ref::<Refusal>();
+        let code = refusal.map(|refusal| refusal.code);
+        let has_gap = match code {
             // Asking for the same version again would never work after etcd was restored.
-            Some(kube::Error::Api(status)) => (status.code, !matches!(status.code, 429 | 503)),
-            Some(kube::Error::SerdeError(_)) => (0, true),
-            _ => (0, false),
+            Some(code) => !matches!(code, 401 | 429 | 502 | 503),
+            None => error.is::<serde_json::Error>(),
         };
         match &mut self.progress {
             Progress::Unlisted(_) | Progress::Paused(_) if !has_gap => {}
@@ -220,18 +239,20 @@ impl<K: Kind> Watch<K> {
             }
             _ => self.progress = Progress::Unlisted(Freshness::Latest),
         }
-        if code == 410 {
+        if code == Some(410) {
             tracing::info!("the watch of {}s has expired; listing again", K::KIND);
             // The server is back after an outage, so the pause that has built up is over.
-            self.pause = self.pause.min(FIRST_PAUSE * 4);
+            self.pauses = BACKOFF.with_min_delay(Duration::from_millis(500)).build();
         } else {
             // kube's errors repeat their sources at every level.
             let cause = error.root_cause();
             tracing::warn!("cannot watch {}s, trying again: {cause}", K::KIND);
         }
-        self.failed = Some(Instant::now());
+        let asked = refusal.map_or(Duration::ZERO, |refusal| refusal.retry_after);
+        let pause = asked + self.pauses.next().unwrap_or_default();
+        self.retry_at = Some(tokio::time::Instant::now() + pause);
         Seen::Failure {
-            forbidden: code == 403,
+            forbidden: code == Some(403),
         }
     }
 }
@@ -257,9 +278,4 @@ fn name_of<K>(object: &Watched<K>) -> ObjectName {
         namespace.as_deref().unwrap_or_default(),
         name.as_deref().unwrap_or_default(),
     )
-}
-
-async fn within<T>(limit: Duration, answer: impl Future<Output = T>) -> Result<T> {
-    let answer = tokio::time::timeout(limit, answer).await;
-    answer.map_err(|_| anyhow!("the API server has not answered in {limit:?}"))
 }

@@ -1,8 +1,4 @@
-//! Lets kube decode straight into our own small structs, one object at a time.
-
-use std::borrow::Cow;
-use std::fmt;
-use std::sync::Arc;
+//! Decoding straight into our own small structs, one object at a time.
 
 use k8s_openapi::api::{core, discovery};
 use kube::Resource;
@@ -38,14 +34,12 @@ impl Kind for wire::Pod {
 pub struct Watched<K> {
     /// Only what identifies the object and its version.
     pub identity: ObjectMeta,
-    /// Shared only because kube wants `Clone`.
-    object: Result<Arc<K>, String>,
+    object: Result<K, String>,
 }
 
 impl<K: Kind> Watched<K> {
     pub fn convert(self, node_name: &str) -> Result<Option<K::Model>, String> {
-        let object = Arc::into_inner(self.object?).ok_or("the object is still shared")?;
-        object.convert(node_name)
+        self.object?.convert(node_name)
     }
 }
 
@@ -60,7 +54,7 @@ impl<'de, K: Kind> Deserialize<'de> for Watched<K> {
         Ok(match serde_json::from_str::<K>(text.get()) {
             Ok(object) => Self {
                 identity: identity(object.metadata()),
-                object: Ok(Arc::new(object)),
+                object: Ok(object),
             },
             Err(cause) => Self {
                 identity: serde_json::from_str::<Header>(text.get())
@@ -79,49 +73,5 @@ fn identity(metadata: &wire::Metadata) -> ObjectMeta {
         uid: metadata.uid.clone(),
         resource_version: metadata.resource_version.clone(),
         ..ObjectMeta::default()
-    }
-}
-
-impl<K: Kind> Resource for Watched<K> {
-    type DynamicType = ();
-    type Scope = <K::Api as Resource>::Scope;
-
-    fn kind(_: &()) -> Cow<'_, str> {
-        K::Api::kind(&())
-    }
-
-    fn group(_: &()) -> Cow<'_, str> {
-        K::Api::group(&())
-    }
-
-    fn version(_: &()) -> Cow<'_, str> {
-        K::Api::version(&())
-    }
-
-    fn plural(_: &()) -> Cow<'_, str> {
-        K::Api::plural(&())
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.identity
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.identity
-    }
-}
-
-impl<K> Clone for Watched<K> {
-    fn clone(&self) -> Self {
-        Self {
-            identity: self.identity.clone(),
-            object: self.object.clone(),
-        }
-    }
-}
-
-impl<K> fmt::Debug for Watched<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.identity.name.fmt(f)
     }
 }
