@@ -83,14 +83,15 @@ impl Term {
 
 impl Taint {
     fn repels(&self) -> bool {
-        matches!(self.effect.as_str(), "NoSchedule" | "NoExecute") && self.key != CORDON_TAINT
+        let is = |effect| self.effect.eq_ignore_ascii_case(effect);
+        (is("NoSchedule") || is("NoExecute")) && self.key != CORDON_TAINT
     }
 }
 
 impl Toleration {
     fn covers(&self, taint: &Taint) -> bool {
-        (self.effect.is_empty() || self.effect == taint.effect)
+        (self.effect.is_empty() || self.effect.eq_ignore_ascii_case(&taint.effect))
             && (self.key.is_empty() || self.key == taint.key)
-            && (self.operator == "Exists" || self.value == taint.value)
+            && (self.operator.eq_ignore_ascii_case("Exists") || self.value == taint.value)
     }
 }

@@ -13,6 +13,7 @@ pub struct Selector(pub Vec<Requirement>);
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub struct Requirement {
     pub key: String,
+    #[serde(deserialize_with = "crate::document::choice")]
     pub operator: Operator,
     #[serde(default, deserialize_with = "crate::document::or_default")]
     pub values: Vec<String>,

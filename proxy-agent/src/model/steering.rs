@@ -52,8 +52,9 @@ impl Steering {
     fn set(&mut self, name: &str, value: &str, all: &Labels, pods: &Labels) -> Result<(), String> {
         let other = |name| {
             all.get(&format!("{PREFIX}{name}"))
-                .map(|value| value.trim())
+                .map(|value| value.trim().to_ascii_lowercase())
         };
+        let choice = value.to_ascii_lowercase();
         match name {
             "scheduler" => {
                 let choices = || {
@@ -62,11 +63,10 @@ impl Steering {
                         Scheduler::ALL.map(Scheduler::name).join(", ")
                     )
                 };
-                self.scheduler = Some(Scheduler::from_name(value).ok_or_else(choices)?);
+                self.scheduler = Some(Scheduler::from_name(&choice).ok_or_else(choices)?);
             }
             "prefer-local" => {
-                let prefer = value.to_ascii_lowercase().parse();
-                self.prefer_local = Some(prefer.or(Err("use true or false"))?);
+                self.prefer_local = Some(choice.parse().or(Err("use true or false"))?);
             }
             "local-max-connections" => {
                 let limit = value
@@ -74,7 +74,7 @@ impl Steering {
                     .or(Err("use a whole number from 1 to 4294967295"))?;
                 self.local_max_connections = Some(limit);
             }
-            "entry-nodes" => match value {
+            "entry-nodes" => match choice.as_str() {
                 "all" => {}
                 "with-backends" => self.entry_nodes = EntryNodes::WithBackends,
                 "schedulable" if pods.is_empty() => Err("the Service selects no Pods")?,
@@ -83,7 +83,7 @@ impl Steering {
                 "selector" => Err("it needs ebpf-proxy/entry-node-selector")?,
                 _ => Err("use one of all, with-backends, selector, schedulable")?,
             },
-            "entry-node-selector" if other("entry-nodes") == Some("selector") => {
+            "entry-node-selector" if other("entry-nodes").as_deref() == Some("selector") => {
                 self.entry_nodes = EntryNodes::Selector(value.parse()?);
             }
             "entry-node-selector" => Err("it needs ebpf-proxy/entry-nodes: selector")?,

@@ -2,6 +2,7 @@
 
 mod api;
 mod files;
+mod manifests;
 mod pacing;
 
 use std::time::Duration;

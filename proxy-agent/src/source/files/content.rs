@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
+use std::{panic, thread};
 
-use serde::Deserialize;
-use serde_json::Value;
-
+use super::salvage::salvage;
 use crate::document::{self, Fault};
 use crate::model::{self, ObjectName, Problem, Reason};
 use crate::source::Doubt;
-use crate::source::wire::{Convert, Item, Manifest, Service};
+use crate::source::wire::{Convert, Item, Manifest, Service, unknown_fields};
 
 pub const MAX_FILE_MIB: u64 = 256;
+/// Each is a line in the log.
+const MAX_PROBLEMS: usize = 100;
 
 /// An object's kind and name.
 pub type Key = (&'static str, ObjectName);
@@ -37,15 +38,13 @@ pub struct Content {
 impl Content {
     pub fn read(path: &Path, node_name: &str) -> Self {
         let mut content = Self::default();
-        let manifests = document::read(path, MAX_FILE_MIB).unwrap_or_else(|error| {
-            content.broken = true;
-            let message = format!("{}; its last good content stays in force", error.fault);
-            content.problems.push(Reason::InvalidFile.because(message));
-            match error.fault {
-                Fault::Invalid(_) => salvage(path),
-                Fault::Unreadable(_) | Fault::TooLarge(_) => vec![],
+        let manifests = match document::load(path, MAX_FILE_MIB) {
+            Ok(bytes) => content.parse(&document::decode(&bytes)),
+            Err(fault) => {
+                content.give_up(&fault);
+                vec![]
             }
-        });
+        };
         let mut skipped = BTreeSet::new();
         for item in manifests.into_iter().flat_map(|Manifest(items)| items) {
             match item {
@@ -55,9 +54,7 @@ impl Content {
                 Item::Pod(pod) => content.add(*pod, node_name, Object::Pod),
                 Item::Other(kind) if kind == "Endpoints" => {
                     let message = "ignoring an Endpoints object: write it as an EndpointSlice";
-                    content
-                        .problems
-                        .push(Reason::InvalidObject.because(message));
+                    content.report(message);
                 }
                 Item::Other(kind) => drop(skipped.insert(kind)),
             }
@@ -66,6 +63,39 @@ impl Content {
             tracing::info!("{}: skipping the kinds {skipped:?}", path.display());
         }
         content
+    }
+
+    fn parse(&mut self, text: &str) -> Vec<Manifest> {
+        let (manifests, unknown) = thread::scope(|scope| {
+            let unknown = scope.spawn(|| unknown_fields(text, MAX_PROBLEMS + 1));
+            (document::parse_text(text), unknown.join())
+        });
+        let unknown = unknown.unwrap_or_else(|cause| panic::resume_unwind(cause));
+        let manifests = manifests.unwrap_or_else(|fault| {
+            self.give_up(&fault);
+            // That search fails only on bad syntax or at a limit, which leave nothing to salvage.
+            unknown.as_ref().map_or(vec![], |_| salvage(text))
+        });
+        unknown
+            .into_iter()
+            .flatten()
+            .for_each(|message| self.report(message));
+        manifests
+    }
+
+    fn give_up(&mut self, fault: &Fault) {
+        self.broken = true;
+        let message = format!("{fault}; its last good content stays in force");
+        self.problems.push(Reason::InvalidFile.because(message));
+    }
+
+    fn report(&mut self, message: impl Into<String>) {
+        let message = match self.problems.len() {
+            ..MAX_PROBLEMS => message.into(),
+            MAX_PROBLEMS => format!("only the first {MAX_PROBLEMS} problems are named"),
+            _ => return,
+        };
+        self.problems.push(Reason::InvalidObject.because(message));
     }
 
     pub fn doubt(&self) -> Doubt {
@@ -81,31 +111,16 @@ impl Content {
 
     fn add<K: Convert>(&mut self, written: K, node_name: &str, wrap: fn(Arc<K::Model>) -> Object) {
         let (kind, name) = (K::KIND, written.metadata().object_name());
-        let mut report = |message| self.problems.push(Reason::InvalidObject.because(message));
         let object = match written.convert(node_name) {
             Ok(Some(object)) => Some(wrap(Arc::new(object))),
             Ok(None) => return,
             Err(cause) => {
-                report(format!("ignoring this version of {kind} {name}: {cause}"));
+                self.report(format!("ignoring this version of {kind} {name}: {cause}"));
                 None
             }
         };
         if self.objects.insert((kind, name.clone()), object).is_some() {
-            report(format!("{kind} {name} is here twice; the last one counts"));
+            self.report(format!("{kind} {name} is here twice; the last one counts"));
         }
     }
-}
-
-/// If the syntax is sound and only some objects are bad, the others.
-fn salvage(path: &Path) -> Vec<Manifest> {
-    let documents: Vec<Value> = document::read(path, MAX_FILE_MIB).unwrap_or_default();
-    let objects = documents
-        .iter()
-        .flat_map(|document| match &document["items"] {
-            Value::Array(items) => items.as_slice(),
-            _ => std::slice::from_ref(document),
-        });
-    objects
-        .filter_map(|object| Manifest::deserialize(object).ok())
-        .collect()
 }

@@ -3,6 +3,7 @@
 mod catalog;
 mod content;
 mod directory;
+mod salvage;
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;

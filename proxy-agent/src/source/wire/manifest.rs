@@ -6,7 +6,9 @@ use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Unexpec
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
+use super::slice::AddressType;
 use super::{Convert, Metadata, Node, Pod, Service, Slice};
+use crate::document::optional_choice;
 
 const KINDS: [&str; 4] = [Service::KIND, Slice::KIND, Node::KIND, Pod::KIND];
 
@@ -90,13 +92,9 @@ impl<'de> Visitor<'de> for Reader<'_> {
 impl Parts {
     /// The kind, or "foreign" for one of the same name in another group, like Knative's Service.
     fn kind(&self) -> &str {
-        let group = self
-            .api_version
-            .as_ref()
-            .and_then(|text| text.split_once('/'));
-        match group {
-            None | Some(("discovery.k8s.io", _)) => &self.kind,
-            Some(_) => "foreign",
+        match &self.api_version {
+            Some(api_version) if is_foreign(api_version) => "foreign",
+            _ => &self.kind,
         }
     }
 
@@ -114,7 +112,9 @@ impl Parts {
             ("status", "Node") => self.node.status = next(map)?,
             ("spec", "Pod") => self.pod.spec = next(map)?,
             ("status", "Pod") => self.pod.status = next(map)?,
-            ("addressType", "" | "EndpointSlice") => self.slice.address_type = map.next_value()?,
+            ("addressType", "" | "EndpointSlice") => {
+                self.slice.address_type = map.next_value::<AnyCase>()?.0
+            }
             ("ports", "" | "EndpointSlice") => self.slice.ports = map.next_value()?,
             ("endpoints", "" | "EndpointSlice") => self.slice.endpoints = map.next_value()?,
             ("items", kind) if kind.is_empty() || kind.ends_with("List") => {
@@ -164,6 +164,10 @@ impl Parts {
     }
 }
 
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct AnyCase(#[serde(deserialize_with = "optional_choice")] Option<AddressType>);
+
 /// Checked while it is read, so that the fault has a line.
 #[derive(Deserialize)]
 #[serde(try_from = "Metadata")]
@@ -178,6 +182,11 @@ impl TryFrom<Metadata> for Named {
             _ => Ok(Self(metadata)),
         }
     }
+}
+
+pub(super) fn is_foreign(api_version: &str) -> bool {
+    let group = api_version.split_once('/');
+    group.is_some_and(|(group, _)| group != "discovery.k8s.io")
 }
 
 fn next<'de, A: MapAccess<'de>, T: Deserialize<'de> + Default>(map: &mut A) -> Result<T, A::Error> {

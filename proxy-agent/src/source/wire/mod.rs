@@ -5,8 +5,10 @@
 mod manifest;
 mod node;
 mod pod;
+mod schema;
 mod service;
 mod slice;
+mod unknown_fields;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -21,6 +23,7 @@ pub use self::node::Node;
 pub use self::pod::Pod;
 pub use self::service::Service;
 pub use self::slice::Slice;
+pub use self::unknown_fields::unknown_fields;
 use crate::document::{Scalar, or_default};
 use crate::model::address::{parse_cidr, parse_ip};
 use crate::model::{Labels, ObjectName};

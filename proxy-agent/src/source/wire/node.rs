@@ -67,7 +67,7 @@ impl Status {
         let of_type = |wanted| {
             self.addresses
                 .iter()
-                .filter(move |entry| entry.r#type == wanted)
+                .filter(move |entry| entry.r#type.eq_ignore_ascii_case(wanted))
         };
         (of_type("InternalIP").chain(of_type("ExternalIP")))
             .filter_map(|entry| unicast(&entry.address))

@@ -64,7 +64,8 @@ impl Convert for Pod {
             spec,
             status,
         } = self;
-        if matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")) {
+        let phase = status.phase.unwrap_or_default().to_ascii_lowercase();
+        if matches!(phase.as_str(), "succeeded" | "failed") {
             return Ok(None);
         }
         let weight = model::read_weight(

@@ -9,7 +9,7 @@ use super::{
     Cidr, Convert, Metadata, Object, PROXY_NAME_LABEL, PortNumber, Protocol, labels, port_number,
     unicast,
 };
-use crate::document::{Scalar, or_default};
+use crate::document::{Scalar, optional_choice, or_default};
 use crate::model::{self, Labels, Problem, Reason, Steering};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
@@ -19,6 +19,7 @@ pub type Service = Object<Spec, Status>;
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
+    #[serde(default, deserialize_with = "optional_choice")]
     r#type: Option<Type>,
     #[serde(rename = "clusterIP")]
     cluster_ip: Option<Scalar<ClusterIp>>,
@@ -32,9 +33,12 @@ pub struct Spec {
     ports: Vec<Port>,
     #[serde(deserialize_with = "labels")]
     selector: Labels,
+    #[serde(default, deserialize_with = "optional_choice")]
     internal_traffic_policy: Option<Policy>,
+    #[serde(default, deserialize_with = "optional_choice")]
     external_traffic_policy: Option<Policy>,
     health_check_node_port: Option<Scalar<PortNumber>>,
+    #[serde(default, deserialize_with = "optional_choice")]
     session_affinity: Option<Affinity>,
     session_affinity_config: Option<AffinityConfig>,
 }
@@ -86,6 +90,7 @@ struct ClientIpConfig {
 #[serde(rename_all = "camelCase")]
 struct Port {
     name: Option<String>,
+    #[serde(default, deserialize_with = "optional_choice")]
     protocol: Option<Protocol>,
     port: Option<Scalar<PortNumber>>,
     node_port: Option<Scalar<PortNumber>>,
@@ -115,7 +120,7 @@ impl FromStr for ClusterIp {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text {
             "" => Ok(Self::Unset),
-            "None" => Ok(Self::Headless),
+            _ if text.eq_ignore_ascii_case("None") => Ok(Self::Headless),
             _ => unicast(text)
                 .map(Self::Address)
                 .ok_or("a cluster IP is a unicast address, or None"),
@@ -213,8 +218,9 @@ impl Status {
     fn virtual_ips(self) -> Vec<String> {
         let ingress = self.load_balancer.and_then(|balancer| balancer.ingress);
         let ingress = ingress.into_iter().flatten();
+        let is_virtual = |mode: &str| mode.is_empty() || mode.eq_ignore_ascii_case("VIP");
         ingress
-            .filter(|entry| matches!(entry.ip_mode.as_deref(), None | Some("" | "VIP")))
+            .filter(|entry| entry.ip_mode.as_deref().is_none_or(is_virtual))
             .filter_map(|entry| entry.ip.filter(|ip| !ip.is_empty()))
             .collect()
     }

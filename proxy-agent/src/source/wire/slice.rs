@@ -5,7 +5,7 @@ use proxy_common::Family;
 use serde::Deserialize;
 
 use super::{Convert, Metadata, PROXY_NAME_LABEL, PortNumber, Protocol, port_number, unicast};
-use crate::document::{Scalar, or_default};
+use crate::document::{Scalar, optional_choice, or_default};
 use crate::model::{self, ObjectName, PodId, Reason};
 
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
@@ -14,6 +14,7 @@ const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigg
 #[serde(default, rename_all = "camelCase")]
 pub struct Slice {
     pub(super) metadata: Metadata,
+    #[serde(default, deserialize_with = "optional_choice")]
     pub(super) address_type: Option<AddressType>,
     pub(super) ports: Option<Vec<Port>>,
     pub(super) endpoints: Option<Vec<Endpoint>>,
@@ -30,6 +31,7 @@ pub(super) enum AddressType {
 #[derive(Deserialize)]
 pub(super) struct Port {
     name: Option<String>,
+    #[serde(default, deserialize_with = "optional_choice")]
     protocol: Option<Protocol>,
     port: Option<Scalar<PortNumber>>,
 }

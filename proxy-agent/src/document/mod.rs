@@ -1,20 +1,20 @@
 //! The one reader of YAML and JSON that people write: `--config`, `--kubeconfig` and `--from-files`.
 
+mod limits;
+mod value;
+
 use std::borrow::Cow;
-use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, Read};
-use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use serde::de::{self, DeserializeOwned, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_saphyr::budget::BudgetBreach;
+use serde::de::DeserializeOwned;
 
-pub const MAX_DEPTH: usize = 64;
-/// The YAML nodes that a file's aliases may stand for, in all.
-pub const MAX_ALIASED_NODES: usize = 250_000;
+pub use self::limits::{MAX_ALIASED_NODES, MAX_DEPTH};
+pub use self::value::{Scalar, or_default};
+pub(crate) use self::value::{choice, optional_choice};
+
+const QUOTED_BYTES: usize = 400;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {fault}", path.display())]
@@ -58,7 +58,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }
 
-fn load(path: &Path, max_mib: u64) -> Result<Vec<u8>, Fault> {
+pub(crate) fn load(path: &Path, max_mib: u64) -> Result<Vec<u8>, Fault> {
     let max_bytes = max_mib << 20;
     let file = File::open(path)?;
     let mut bytes = Vec::new();
@@ -73,121 +73,41 @@ fn load(path: &Path, max_mib: u64) -> Result<Vec<u8>, Fault> {
 
 /// Parses YAML documents or a run of JSON objects, in UTF-8 or, after a byte-order mark, UTF-16.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>, Fault> {
-    let text = decode(bytes);
+    parse_text(&decode(bytes))
+}
+
+/// A string that needs no unescaping is lent to `T` from `text`.
+pub(crate) fn parse_text<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Fault> {
     let mut json_error = None;
     if text.trim_start().starts_with('{') {
-        let objects = serde_json::Deserializer::from_str(&text).into_iter();
+        let objects = serde_json::Deserializer::from_str(text).into_iter();
         match objects.collect() {
             Ok(documents) => return Ok(documents),
             Err(error) => json_error = Some(error),
         }
     }
-    serde_saphyr::from_str_multiple_with_options(&text, yaml_options()).map_err(|error| {
+    serde_saphyr::from_str_multiple_with_options(text, limits::options(text)).map_err(|error| {
         // YAML's flow style also starts with a brace. The parser that got further is the right one.
         let line = error.location().map_or(u64::MAX, |at| at.line());
-        Fault::Invalid(match json_error {
+        Fault::Invalid(shorten(match json_error {
             Some(json) if json.line() as u64 > line => json.to_string(),
-            _ => describe(&error),
-        })
+            _ => limits::describe(&error),
+        }))
     })
 }
 
-/// The file's size bounds whatever grows with it, which leaves only nesting and aliases to limit.
-fn yaml_options() -> serde_saphyr::Options {
-    serde_saphyr::options! {
-        with_snippet: false,
-        emit_comments: false,
-        leading_zero_numbers_as_strings: true,
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED_NODES },
-        budget: serde_saphyr::budget! {
-            max_depth: MAX_DEPTH,
-            max_aliases: MAX_ALIASED_NODES,
-            max_anchors: MAX_ALIASED_NODES,
-            max_merge_keys: MAX_ALIASED_NODES,
-            enforce_alias_anchor_ratio: false,
-            max_documents: usize::MAX,
-            max_events: usize::MAX,
-            max_nodes: usize::MAX,
-            max_total_scalar_bytes: 1 << 29,
-        },
+/// A message may quote a value of any length. Its end names the line.
+fn shorten(mut message: String) -> String {
+    if message.len() > 2 * QUOTED_BYTES {
+        let tail = message.floor_char_boundary(message.len() - QUOTED_BYTES);
+        message.replace_range(message.floor_char_boundary(QUOTED_BYTES)..tail, " ... ");
     }
-}
-
-fn describe(error: &serde_saphyr::Error) -> String {
-    use serde_saphyr::Error::{AliasError, AliasReplayLimitExceeded, Budget};
-
-    let mut cause = error;
-    while let AliasError { error, .. } = cause {
-        cause = error;
-    }
-    let limit = match cause {
-        Budget {
-            breach: BudgetBreach::Depth { .. },
-            ..
-        } => format!("nesting is deeper than the limit of {MAX_DEPTH}"),
-        Budget { .. } | AliasReplayLimitExceeded { .. } => {
-            format!("anchors and aliases expand past the limit of {MAX_ALIASED_NODES} nodes")
-        }
-        _ => return error.render_with_formatter(&serde_saphyr::UserMessageFormatter),
-    };
-    match error.location() {
-        Some(at) => format!("{limit} at line {}, column {}", at.line(), at.column()),
-        None => limit,
-    }
-}
-
-/// For `deserialize_with`: `null` reads as the default.
-pub fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Deserialize<'de> + Default,
-{
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
-}
-
-/// A number, a boolean or a string, quoted or not, read by its [`FromStr`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Scalar<T>(pub T);
-
-impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Scalar<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ScalarVisitor(PhantomData))
-    }
-}
-
-struct ScalarVisitor<T>(PhantomData<T>);
-
-impl<T: FromStr<Err: Display>> Visitor<'_> for ScalarVisitor<T> {
-    type Value = Scalar<T>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a single value")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        let value = text.trim().parse().map(Scalar);
-        value.map_err(|cause| E::custom(format_args!("bad value {text:?}: {cause}")))
-    }
-
-    fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
-        self.visit_str(&value.to_string())
-    }
-
-    fn visit_i64<E: de::Error>(self, value: i64) -> Result<Self::Value, E> {
-        self.visit_str(&value.to_string())
-    }
-
-    fn visit_u64<E: de::Error>(self, value: u64) -> Result<Self::Value, E> {
-        self.visit_str(&value.to_string())
-    }
-
-    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Self::Value, E> {
-        self.visit_str(&value.to_string())
-    }
+    message.replace(char::is_control, " ")
 }
 
 #[cfg(test)]
 mod tests {
+    use serde::Deserialize;
     use serde_json::Value;
 
     use super::*;
@@ -252,6 +172,42 @@ mod tests {
         let message = fault(&bomb);
         assert!(
             message.contains("alias") && message.contains("250000"),
+            "{message}"
+        );
+    }
+
+    #[test]
+    fn aliases_are_limited_in_bytes_and_over_all_documents() {
+        let copies =
+            |node: &str, count| format!("---\na: &a {node}\nb: [{}]\n", "*a,".repeat(count));
+        let kibibyte = "x".repeat(1024);
+        assert!(parse::<Value>(copies(&kibibyte, 4096).as_bytes()).is_ok());
+        for (bomb, limit) in [
+            (copies(&kibibyte, 4200), "4 MiB"),
+            (copies(&kibibyte, 1024).repeat(5), "4 MiB"),
+            (
+                copies(&format!("[{}]", "1,".repeat(400)), 400).repeat(2),
+                "250000 nodes",
+            ),
+            (
+                format!("[{}]\n{}", "&a 1,".repeat(5000), "---\n".repeat(5000)),
+                "anchors than",
+            ),
+        ] {
+            let message = fault(&bomb);
+            assert!(
+                message.contains(limit) && message.contains("line"),
+                "{message}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_fault_is_one_short_line() {
+        let text = format!("ready: true\nport: \"{}\"", "é\\n".repeat(10_000));
+        let message = parse::<Sample>(text.as_bytes()).unwrap_err().to_string();
+        assert!(
+            message.len() < 1000 && message.contains("line 2"),
             "{message}"
         );
     }
