@@ -10,6 +10,7 @@ matrix!(once:
     the_file_wins_over_flags_and_says_so(cluster().proxies(0)),
     a_bad_value_stops_the_start(lab().proxies(0)),
     conntrack_timeouts_are_set_or_left_alone(lab().proxies(0)),
+    gates_turn_external_ips_and_node_hints_off(lab()),
 );
 
 /// Writes the file as an editor on Windows would, and returns the flag for it.
@@ -98,4 +99,27 @@ fn conntrack_timeouts_are_set_or_left_alone(lab: &Lab) -> Result<()> {
     let timeouts = node.sh("cd /proc/sys/net/netfilter; cat nf_conntrack_tcp_timeout_established nf_conntrack_tcp_timeout_close_wait")?;
     ensure_eq!(timeouts, "7200\n77\n");
     Ok(())
+}
+
+fn gates_turn_external_ips_and_node_hints_off(lab: &Lab) -> Result<()> {
+    let [node, second, third] = &lab.nodes;
+    let (client, near, far) = (&node.pods[0], &second.pods[0], &third.pods[0]);
+    let hinted = |pod, node: &Node| {
+        Endpoint::of(pod).with(json!({"hints": {"forNodes": [{"name": node.name}]}}))
+    };
+    let service = lab.create(
+        Service::cluster_ip()
+            .with_external_ip()
+            .endpoints([hinted(near, node), hinted(far, third)]),
+    )?;
+    lab.channels()
+        .try_for_each(|channel| client.reaches(service.on_external_ip(channel), &[near]))?;
+
+    let gates = "AllowServiceExternalIPs=false,PreferSameTrafficDistribution=false";
+    restart(lab, Signal::TERM, &[&format!("--feature-gates={gates}")])?;
+    node.await_log(&[&service.name, "AllowServiceExternalIPs"])?;
+    lab.channels().try_for_each(|channel| {
+        client.fails(service.on_external_ip(channel), Failure::Unreachable)?;
+        client.reaches(service.on_cluster_ip(channel), &[near, far])
+    })
 }

@@ -25,6 +25,7 @@ use crate::datapath::{self, Datapath, Programmer};
 use crate::events::{Outbox, Reporter};
 use crate::health::Health;
 use crate::http;
+use crate::model::FeatureGates;
 pub use crate::released::inquiry;
 use crate::source::api::{self, Freshness};
 use crate::source::{self, Sink, files::Files};
@@ -35,10 +36,14 @@ const NODE_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs until it fails or is dropped. Either way, the programs stay attached and go on serving.
 pub async fn run(config: &Config) -> Result<Infallible> {
+    run_with_gates(config, FeatureGates::default()).await
+}
+
+pub(crate) async fn run_with_gates(config: &Config, gates: FeatureGates) -> Result<Infallible> {
     let pin_path = &config.datapath.pin_path;
     let (sink, updates) = source::channel();
     let mut registry = Registry::default();
-    let (source, outbox) = open_source(config, sink, &mut registry).await?;
+    let (source, outbox) = open_source(config, sink.with_gates(gates), &mut registry).await?;
     let takeover = Takeover::check(config)?;
     // The lists come in while the kernel verifies the programs.
     let mut source = JoinSet::from_iter([source]);

@@ -69,7 +69,7 @@ pub fn protocol(text: &str) -> Result<Protocol, String> {
         ("udp", Protocol::Udp),
         ("sctp", Protocol::Sctp),
     ];
-    parse::one_of(&choices, &text.to_ascii_lowercase())
+    parse::one_of(&choices, text)
 }
 
 /// The Service of each port's id.

@@ -11,6 +11,7 @@ use tracing::{info, warn};
 use super::cleanup;
 use crate::config::{self, Action, Flags, Startup};
 use crate::datapath::{self, Severity};
+use crate::model::FeatureGates;
 use crate::takeover;
 
 /// One for the loop and one for the servers. More would only cost memory on a large node.
@@ -19,7 +20,7 @@ const WORKER_THREADS: usize = 2;
 const SHUTDOWN_WAIT: Duration = Duration::from_millis(500);
 
 pub fn run(flags: &Flags) -> Result<()> {
-    let (startup, notes) = flags.resolve()?;
+    let (startup, gates, notes) = flags.resolve_with_gates()?;
     startup.logging.install();
     for note in notes {
         warn!("{note}");
@@ -56,7 +57,7 @@ pub fn run(flags: &Flags) -> Result<()> {
                 .enable_all()
                 .build()
                 .context("cannot start the runtime")?;
-            let result = runtime.block_on(serve(flags, &startup));
+            let result = runtime.block_on(serve(flags, &startup, gates));
             runtime.shutdown_timeout(SHUTDOWN_WAIT);
             result
         }
@@ -86,12 +87,12 @@ fn raise_file_limit() -> nix::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
 }
 
-async fn serve(flags: &Flags, startup: &Startup) -> Result<()> {
+async fn serve(flags: &Flags, startup: &Startup, gates: FeatureGates) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::select! {
-        result = crate::agent::run(&startup.config) => match result? {},
-        () = config::changed(flags, startup) => bail!("the --config file has changed: exiting to be restarted with it"),
+        result = crate::agent::run_with_gates(&startup.config, gates) => match result? {},
+        () = config::changed_with_gates(flags, startup, Some(gates)) => bail!("the --config file has changed: exiting to be restarted with it"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

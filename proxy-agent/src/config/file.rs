@@ -57,7 +57,7 @@ fn fields(documents: Vec<Value>, notes: &mut Vec<Note>) -> Result<Vec<Field>> {
 }
 
 fn is_text(value: &Value, text: &str) -> bool {
-    value.as_str().map(str::trim) == Some(text)
+    (value.as_str()).is_some_and(|value| value.trim().eq_ignore_ascii_case(text))
 }
 
 /// kubeadm's own file holds this document among others.
@@ -106,8 +106,8 @@ impl Reader<'_> {
                 items.into_iter().map(text).collect::<Vec<_>>().join(",")
             }
             (Value::Object(gates), _) if setting.field == "featureGates" => gates
-                .iter()
-                .map(|(name, on)| format!("{name}={on}"))
+                .into_iter()
+                .map(|(name, on)| format!("{name}={}", text(on)))
                 .collect::<Vec<_>>()
                 .join(","),
             (value @ (Value::Array(_) | Value::Object(_)), _) => {

@@ -2,6 +2,7 @@
 
 mod file;
 mod flags;
+mod gates;
 mod note;
 pub mod parse;
 mod render;
@@ -23,6 +24,7 @@ pub use self::flags::{Flags, normalize};
 pub use self::note::Note;
 pub use self::table::DEFAULT_PIN_PATH;
 pub use self::watch::changed;
+pub(crate) use self::watch::changed_with_gates;
 use crate::datapath::host::sysctls;
 use crate::{datapath, logging};
 

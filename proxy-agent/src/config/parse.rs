@@ -31,9 +31,11 @@ fn go_duration(text: &str) -> Option<Duration> {
     (is_whole && fits && !parsed.is_negative()).then(|| parsed.into())
 }
 
-/// The choice with this name.
+/// The choice with this name, in any letter case.
 pub fn one_of<T: Copy>(choices: &[(&str, T)], text: &str) -> Result<T, String> {
-    let chosen = choices.iter().find(|(name, _)| *name == text);
+    let chosen = choices
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(text));
     chosen.map(|&(_, choice)| choice).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
         format!("must be one of {}", names.join(", "))
@@ -41,7 +43,7 @@ pub fn one_of<T: Copy>(choices: &[(&str, T)], text: &str) -> Result<T, String> {
 }
 
 pub fn scheduler(text: &str) -> Result<Scheduler, String> {
-    let nearest = match text {
+    let nearest = match text.to_ascii_lowercase().as_str() {
         "dh" => Some("sh"),
         "lblc" | "lblcr" => Some("lc"),
         "fo" | "ovf" | "twos" => Some("wlc"),

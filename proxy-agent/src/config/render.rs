@@ -6,7 +6,7 @@ use serde_json::json;
 use super::file::{API_VERSION, KIND, path_of};
 use super::setting::Kind;
 use super::values::Values;
-use super::{parse, table};
+use super::{gates, parse, table};
 
 /// A file that gives the same settings as `values`.
 pub fn render(values: &Values) -> Result<String> {
@@ -23,6 +23,9 @@ pub fn render(values: &Values) -> Result<String> {
             .fold(&mut root, |section, key| &mut section[key]) = match setting.kind {
             Kind::Switch => values.switch(setting).into(),
             Kind::Integer(..) => values.integer::<i64>(setting)?.into(),
+            _ if *setting == table::FEATURE_GATES => gates::pairs(text)
+                .filter_map(|(name, on)| Some((name, parse::switch(on).ok()?)))
+                .collect(),
             Kind::List(_) => parse::list(text).collect(),
             _ => text.into(),
         };

@@ -10,10 +10,11 @@ use super::render::render;
 use super::setting::Setting;
 use super::table::*;
 use super::values::Values;
-use super::{Action, Config, Flags, Note, Servers, Source, Startup, parse};
+use super::{Action, Config, Flags, Note, Servers, Source, Startup, gates, parse};
 use crate::datapath::host::sysctls;
 use crate::datapath::{self, Limits, NodePortAddresses, PodDetection, SocketLb, XdpMode};
 use crate::logging;
+use crate::model::FeatureGates;
 
 /// kube-proxy's mode. It changes nothing in the datapath, but says which settings apply.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +45,11 @@ const MAX_DEVICE_NAME: usize = libc::IFNAMSIZ - 1;
 impl Flags {
     /// Reads the `--config` file, if any, and checks every value.
     pub fn resolve(&self) -> Result<(Startup, Vec<Note>)> {
+        let (startup, _, notes) = self.resolve_with_gates()?;
+        Ok((startup, notes))
+    }
+
+    pub(crate) fn resolve_with_gates(&self) -> Result<(Startup, FeatureGates, Vec<Note>)> {
         let mut notes = Vec::new();
         let values = Values::merge(self, &mut notes)?;
         let mode = values.parse(&MODE, |text| parse::one_of(&MODES, text))?;
@@ -65,6 +71,7 @@ impl Flags {
             remove_kube_proxy_rules: values.switch(&REMOVE_RULES),
             servers: servers(&values, mode, bind_address)?,
         };
+        let gates = gates::resolve(&values, &mut notes)?;
         notes.extend(advice(&values, mode));
         let startup = Startup {
             action: action(&values)?,
@@ -74,7 +81,7 @@ impl Flags {
             oom_score: values.integer(&OOM_SCORE)?,
             file: values.file,
         };
-        Ok((startup, notes))
+        Ok((startup, gates, notes))
     }
 }
 
@@ -130,7 +137,11 @@ fn datapath(values: &Values, mode: Mode, logging: &logging::Settings) -> Result<
         masquerade_all: values.switch(&MASQUERADE_ALL),
         pod_detection: pod_detection(values)?,
         node_port_addresses: values.parse(&NODE_PORT_ADDRESSES, node_port_addresses)?,
-        localhost_node_ports: mode == Mode::Iptables && values.switch(&LOCALHOST_NODE_PORTS),
+        localhost_node_ports: match mode {
+            Mode::Iptables => values.switch(&LOCALHOST_NODE_PORTS),
+            Mode::Ipvs => false,
+            Mode::Nftables => gates::nftables_localhost_node_ports(values)?,
+        },
         timeouts: conntrack(values)?.flow_timeouts(),
         limits: Limits {
             services: values.integer(&MAX_SERVICES)?,

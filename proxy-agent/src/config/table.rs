@@ -88,6 +88,8 @@ settings! {
         .help("The addresses that serve NodePorts: ranges, or primary; by default all");
     LOCALHOST_NODE_PORTS = flag("iptables-localhost-nodeports", Switch).field("iptables.localhostNodePorts").default("true")
         .help("In iptables mode, let the node reach NodePorts on 127.0.0.1");
+    FEATURE_GATES = flag("feature-gates", List("GATES")).field("featureGates")
+        .help("kube-proxy's feature gates, like AllowServiceExternalIPs=false");
     IPVS_SCHEDULER = flag("ipvs-scheduler", Text("NAME")).field("ipvs.scheduler").default("rr")
         .help("In ipvs mode, the default of --scheduler");
     IPVS_SYNC_PERIOD = flag("ipvs-sync-period", Duration).field("ipvs.syncPeriod").default("30s")
@@ -138,7 +140,6 @@ pub const IGNORED: &[Setting] = &[
     flag("config-sync-period", Duration)
         .field("configSyncPeriod")
         .default("15m"),
-    flag("feature-gates", List("GATES")).field("featureGates"),
     flag("iptables-masquerade-bit", Integer(0, 31))
         .field("iptables.masqueradeBit")
         .default("14"),
@@ -185,6 +186,8 @@ pub const IGNORED: &[Setting] = &[
     // klog's, which older manifests still pass.
     flag("add-dir-header", Switch),
     flag("alsologtostderr", Switch),
+    flag("alsologtostderrthreshold", ANY),
+    flag("legacy-stderr-threshold-behavior", Switch),
     flag("log-backtrace-at", ANY),
     flag("log-dir", ANY),
     flag("log-file", ANY),

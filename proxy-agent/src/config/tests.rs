@@ -188,6 +188,92 @@ fn the_file_wins_over_kube_proxys_flags_and_says_so() {
 }
 
 #[test]
+fn a_choice_reads_the_same_in_any_letter_case() {
+    let fields = "mode: nftables\ndetectLocalMode: NodeCIDR\nlogging: {format: json}\nnftables: {masqueradeAll: true}";
+    let shouted = (fields.replace(": nftables", ": NFTABLES")).replace("NodeCIDR", "nodecidr");
+    assert_eq!(
+        from_fields(&shouted.replace("json", "JSON"), "--masquerade-all"),
+        from_fields(fields, "--masquerade-all")
+    );
+    assert_eq!(
+        from_flags("--proxy-mode=IPVS --ipvs-scheduler=LC --xdp=Native --socket-lb=ALL"),
+        from_flags("--proxy-mode=ipvs --ipvs-scheduler=lc --xdp=native --socket-lb=all")
+    );
+}
+
+#[test]
+fn a_gate_is_read_from_a_flag_or_a_file_and_written_back() {
+    let external_ips = |line: &str| {
+        let resolved = flags(line).resolve_with_gates();
+        resolved.map(|(_, gates, _)| gates.allow_service_external_ips)
+    };
+    for (gates, expected) in [
+        ("Other=false,AllBeta=false", true),
+        ("A=true,allowserviceexternalips=False,", false),
+        (
+            "AllowServiceExternalIPs=0 --feature-gates=AllowServiceExternalIPs=1",
+            true,
+        ),
+    ] {
+        let line = format!("--feature-gates={gates}");
+        assert_eq!(external_ips(&line).unwrap(), expected, "{line}");
+    }
+    for bad in ["AllowServiceExternalIPs", "AllowServiceExternalIPs=never"] {
+        let error = external_ips(&format!("--feature-gates={bad}")).unwrap_err();
+        assert_mentions(&error.to_string(), &[bad, "true or false"]);
+    }
+
+    let line = "--feature-gates=AllowServiceExternalIPs=false --write-config-to=x";
+    let Action::WriteConfig { text, .. } = from_flags(line).action else {
+        panic!("no file is written");
+    };
+    assert_mentions(&text, &["featureGates:\n  AllowServiceExternalIPs: false"]);
+    let file = NamedTempFile::new().unwrap();
+    for content in [text.replace("IPs: false", "IPs: 'false'"), text] {
+        fs::write(&file, content).unwrap();
+        assert!(!external_ips(&format!("--config={}", file.path().display())).unwrap());
+    }
+}
+
+#[test]
+fn nftables_mode_serves_localhost_with_its_gate_and_a_range_of_loopback() {
+    let gate = "KubeProxyNFTablesLocalhostNodePorts";
+    for (gates, ranges, expected) in [
+        (format!("{gate}=true"), "10.0.0.0/8,127.0.0.1/32", true),
+        (format!("{gate}=true"), "0.0.0.0/0", false),
+        ("AllAlpha=true".to_owned(), "127.0.0.0/8", true),
+        (format!("{gate}=false,AllAlpha=true"), "127.0.0.0/8", false),
+        (String::new(), "127.0.0.0/8", false),
+    ] {
+        let line =
+            format!("--proxy-mode=nftables --feature-gates={gates} --nodeport-addresses={ranges}");
+        let options = from_flags(&line).config.datapath;
+        assert_eq!(options.localhost_node_ports, expected, "{line}");
+    }
+}
+
+#[test]
+fn the_flags_that_came_after_1_34_are_taken() {
+    let line = "--legacy_stderr_threshold_behavior=false --alsologtostderrthreshold=INFO";
+    let (startup, notes) = resolve(line).unwrap();
+    assert_eq!((startup, notes.len()), (from_flags(""), 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_a_gate_asks_for_a_restart() {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, HEADER).unwrap();
+    let flags = flags(&format!("--config={}", file.path().display()));
+    let (startup, gates, _) = flags.resolve_with_gates().unwrap();
+    for (gate, restarts) in [("Other", false), ("AllowServiceExternalIPs", true)] {
+        fs::write(&file, format!("{HEADER}featureGates: {{{gate}: false}}")).unwrap();
+        let change = changed_with_gates(&flags, &startup, Some(gates));
+        let outcome = tokio::time::timeout(Duration::from_secs(60), change).await;
+        assert_eq!(outcome.is_ok(), restarts, "{gate}");
+    }
+}
+
+#[test]
 fn what_has_no_meaning_is_named_once() {
     let fields =
         "clusterCidr: 10.0.0.0/8\nipvs: {strictARP: true, colour: {a: 1}}\nfeatureGates: {A: true}";

@@ -73,7 +73,7 @@ impl Values {
             _ if *setting == table::METRICS_PORT => Some(table::METRICS_ADDRESS.field),
             Precedence::File => Some(file::path_of(
                 setting,
-                self.text(&table::MODE) == "nftables",
+                self.text(&table::MODE).eq_ignore_ascii_case("nftables"),
             )),
             Precedence::FileIfSet if self.is_given(setting) && self.text(setting) != text => {
                 Some(setting.field)

@@ -7,12 +7,22 @@ use std::time::Duration;
 use tracing::warn;
 
 use super::{Flags, Startup};
+use crate::model::FeatureGates;
 
 /// Looking the path up anew follows a ConfigMap's swapped links, which a watch on the file misses.
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// Returns once the file is valid and no longer means `current`. Never, if there is no file.
 pub async fn changed(flags: &Flags, current: &Startup) {
+    changed_with_gates(flags, current, None).await;
+}
+
+/// Also once the file's feature gates are no longer `gates`.
+pub(crate) async fn changed_with_gates(
+    flags: &Flags,
+    current: &Startup,
+    gates: Option<FeatureGates>,
+) {
     let Some(path) = current.file.as_deref().filter(|path| path.is_file()) else {
         return std::future::pending().await;
     };
@@ -24,11 +34,11 @@ pub async fn changed(flags: &Flags, current: &Startup) {
             continue;
         }
         seen = version;
-        match flags.resolve() {
-            Ok((mut startup, _)) => {
+        match flags.resolve_with_gates() {
+            Ok((mut startup, new_gates, _)) => {
                 // These also follow the node's sysctls; the file's say in them is in `conntrack`.
                 startup.config.datapath.timeouts = current.config.datapath.timeouts;
-                if startup != *current {
+                if startup != *current || gates.is_some_and(|gates| gates != new_gates) {
                     return;
                 }
             }

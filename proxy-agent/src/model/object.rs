@@ -28,7 +28,7 @@ pub enum Change {
 /// The error says why they cannot be listed.
 pub type Pods = Result<Vec<Arc<Pod>>, String>;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Service {
     pub uid: Box<str>,
     /// Unix seconds. A manifest that does not say is younger than any that does.
@@ -49,7 +49,7 @@ pub struct Service {
 }
 
 /// A port of a Service, or of an EndpointSlice, where `number` is the backends'.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     pub name: Box<str>,
     pub protocol: Protocol,
@@ -57,7 +57,7 @@ pub struct Port {
     pub node_port: Option<u16>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub service: ObjectName,
     pub family: Family,
@@ -69,7 +69,7 @@ pub struct Slice {
     pub problems: Box<[Problem]>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub address: IpAddr,
     pub ready: bool,

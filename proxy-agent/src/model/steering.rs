@@ -13,7 +13,7 @@ const MAX_WEIGHT: u16 = 1000;
 const QUOTED_CHARACTERS: usize = 256;
 
 /// What a Service's annotations ask for. `None` leaves the choice to the agent's flags.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Steering {
     pub scheduler: Option<Scheduler>,
     pub prefer_local: Option<bool>,
@@ -24,7 +24,7 @@ pub struct Steering {
 }
 
 /// Which nodes take a Service's traffic from outside.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum EntryNodes {
     #[default]
     All,

@@ -10,7 +10,7 @@ use std::time::Instant;
 use tokio::sync::mpsc;
 
 use crate::events::Report;
-use crate::model::{Change, ObjectName};
+use crate::model::{Change, FeatureGates, ObjectName};
 
 #[derive(Debug)]
 pub enum Update {
@@ -33,20 +33,31 @@ pub enum Doubt {
 
 /// The way to the agent's loop. It is bounded, so a source waits while the loop is behind.
 #[derive(Clone)]
-pub struct Sink(mpsc::Sender<Update>);
+pub struct Sink {
+    sender: mpsc::Sender<Update>,
+    gates: FeatureGates,
+}
 
 pub fn channel() -> (Sink, mpsc::Receiver<Update>) {
     let (sender, receiver) = mpsc::channel(256);
-    (Sink(sender), receiver)
+    let gates = FeatureGates::default();
+    (Sink { sender, gates }, receiver)
 }
 
 impl Sink {
-    async fn send(&self, update: Update) {
-        // The receiver goes only when the agent stops, and the sources with it.
-        let _ = self.0.send(update).await;
+    pub(crate) fn with_gates(self, gates: FeatureGates) -> Self {
+        Self { gates, ..self }
     }
 
-    async fn changes(&self, changes: Vec<Change>, arrived: Instant) {
+    async fn send(&self, update: Update) {
+        // The receiver goes only when the agent stops, and the sources with it.
+        let _ = self.sender.send(update).await;
+    }
+
+    async fn changes(&self, mut changes: Vec<Change>, arrived: Instant) {
+        changes
+            .iter_mut()
+            .for_each(|change| self.gates.apply(change));
         if !changes.is_empty() {
             self.send(Update::Changes(changes, arrived)).await;
         }
