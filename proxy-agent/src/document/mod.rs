@@ -73,27 +73,43 @@ pub(crate) fn load(path: &Path, max_mib: u64) -> Result<Vec<u8>, Fault> {
 
 /// Parses YAML documents or a run of JSON objects, in UTF-8 or, after a byte-order mark, UTF-16.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>, Fault> {
-    parse_text(&decode(bytes))
+    Text::new(bytes)?.parse()
 }
 
-/// A string that needs no unescaping is lent to `T` from `text`.
-pub(crate) fn parse_text<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Fault> {
-    let mut json_error = None;
-    if text.trim_start().starts_with('{') {
-        let objects = serde_json::Deserializer::from_str(text).into_iter();
-        match objects.collect() {
-            Ok(documents) => return Ok(documents),
-            Err(error) => json_error = Some(error),
-        }
+/// A file's text, whose aliases are within the limits.
+pub(crate) struct Text<'a>(Cow<'a, str>);
+
+impl<'a> Text<'a> {
+    pub fn new(bytes: &'a [u8]) -> Result<Self, Fault> {
+        let text = decode(bytes);
+        limits::check_aliases(&text).map_err(Fault::Invalid)?;
+        Ok(Self(text))
     }
-    serde_saphyr::from_str_multiple_with_options(text, limits::options(text)).map_err(|error| {
-        // YAML's flow style also starts with a brace. The parser that got further is the right one.
-        let line = error.location().map_or(u64::MAX, |at| at.line());
-        Fault::Invalid(shorten(match json_error {
-            Some(json) if json.line() as u64 > line => json.to_string(),
-            _ => limits::describe(&error),
-        }))
-    })
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// A string that needs no unescaping is lent to `T` from [`Self::as_str`].
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, Fault> {
+        let text = self.as_str();
+        let mut json_error = None;
+        if text.trim_start().starts_with('{') {
+            let objects = serde_json::Deserializer::from_str(text).into_iter();
+            match objects.collect() {
+                Ok(documents) => return Ok(documents),
+                Err(error) => json_error = Some(error),
+            }
+        }
+        serde_saphyr::from_str_multiple_with_options(text, limits::options()).map_err(|error| {
+            // YAML's flow style also starts with a brace. The parser that got further is the right one.
+            let line = error.location().map_or(u64::MAX, |at| at.line());
+            Fault::Invalid(shorten(match json_error {
+                Some(json) if json.line() as u64 > line => json.to_string(),
+                _ => limits::describe(&error),
+            }))
+        })
+    }
 }
 
 /// A message may quote a value of any length. Its end names the line.
@@ -190,8 +206,17 @@ mod tests {
                 "250000 nodes",
             ),
             (
+                format!(
+                    "{}{}{}",
+                    "&a [".repeat(60),
+                    "1,".repeat(5000),
+                    "]".repeat(60)
+                ),
+                "250000 nodes",
+            ),
+            (
                 format!("[{}]\n{}", "&a 1,".repeat(5000), "---\n".repeat(5000)),
-                "anchors than",
+                "later documents",
             ),
         ] {
             let message = fault(&bomb);

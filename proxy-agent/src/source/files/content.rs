@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::{panic, thread};
 
 use super::salvage::salvage;
-use crate::document::{self, Fault};
+use crate::document::{self, Fault, Text};
 use crate::model::{self, ObjectName, Problem, Reason};
 use crate::source::Doubt;
 use crate::source::wire::{Convert, Item, Manifest, Service, unknown_fields};
@@ -38,13 +38,12 @@ pub struct Content {
 impl Content {
     pub fn read(path: &Path, node_name: &str) -> Self {
         let mut content = Self::default();
-        let manifests = match document::load(path, MAX_FILE_MIB) {
-            Ok(bytes) => content.parse(&document::decode(&bytes)),
-            Err(fault) => {
+        let manifests = document::load(path, MAX_FILE_MIB)
+            .and_then(|bytes| Ok(content.parse(&Text::new(&bytes)?)))
+            .unwrap_or_else(|fault| {
                 content.give_up(&fault);
                 vec![]
-            }
-        };
+            });
         let mut skipped = BTreeSet::new();
         for item in manifests.into_iter().flat_map(|Manifest(items)| items) {
             match item {
@@ -65,10 +64,10 @@ impl Content {
         content
     }
 
-    fn parse(&mut self, text: &str) -> Vec<Manifest> {
+    fn parse(&mut self, text: &Text) -> Vec<Manifest> {
         let (manifests, unknown) = thread::scope(|scope| {
             let unknown = scope.spawn(|| unknown_fields(text, MAX_PROBLEMS + 1));
-            (document::parse_text(text), unknown.join())
+            (text.parse(), unknown.join())
         });
         let unknown = unknown.unwrap_or_else(|cause| panic::resume_unwind(cause));
         let manifests = manifests.unwrap_or_else(|fault| {

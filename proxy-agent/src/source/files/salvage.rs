@@ -3,11 +3,11 @@
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::document;
+use crate::document::Text;
 use crate::source::wire::Manifest;
 
-pub fn salvage(text: &str) -> Vec<Manifest> {
-    let documents = document::parse_text::<Salvaged>(text).unwrap_or_default();
+pub fn salvage(text: &Text) -> Vec<Manifest> {
+    let documents = text.parse::<Salvaged>().unwrap_or_default();
     documents.into_iter().flat_map(|good| good.0).collect()
 }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::manifest::is_foreign;
 use super::schema::{KINDS, SCHEMAS, Schema};
-use crate::document::{self, Fault};
+use crate::document::{Fault, Text};
 
 /// Longer than any real field's name.
 const KEY_BYTES: usize = 80;
@@ -18,11 +18,11 @@ const MAX_PER_OBJECT: usize = 128;
 const NEAR: usize = 2;
 
 /// A message for each of the first `limit`.
-pub fn unknown_fields(text: &str, limit: usize) -> Result<Vec<String>, Fault> {
-    let documents = document::parse_text::<Document>(text)?.into_iter();
+pub fn unknown_fields(text: &Text, limit: usize) -> Result<Vec<String>, Fault> {
+    let documents = text.parse::<Document>()?.into_iter();
     let mut found: Vec<_> = documents.flat_map(|found| found.0).take(limit).collect();
     found.sort_by_key(|unknown| unknown.key.address);
-    let (mut line, mut counted) = (1, 0);
+    let (text, mut line, mut counted) = (text.as_str(), 1, 0);
     let describe = |unknown: Unknown| {
         let offset = unknown.key.address.wrapping_sub(text.as_ptr().addr());
         let place = text.get(counted..offset).map_or(String::new(), |between| {
