@@ -13,6 +13,8 @@ pub struct Setting {
     /// Empty for one of kube-proxy's that has no meaning here.
     pub help: &'static str,
     pub precedence: Precedence,
+    /// How kube-proxy spells the values, for one that is written in another letter case.
+    pub spellings: &'static [&'static str],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +48,7 @@ impl Setting {
             default: "",
             help: "",
             precedence: Precedence::Flag,
+            spellings: &[],
         }
     }
 
@@ -67,6 +70,18 @@ impl Setting {
 
     pub const fn help(self, help: &'static str) -> Self {
         Self { help, ..self }
+    }
+
+    pub const fn spellings(self, spellings: &'static [&'static str]) -> Self {
+        Self { spellings, ..self }
+    }
+
+    pub fn spell<'a>(&self, text: &'a str) -> &'a str {
+        let known = self
+            .spellings
+            .iter()
+            .find(|known| known.eq_ignore_ascii_case(text));
+        known.map_or(text, |known| known)
     }
 
     pub fn has_meaning(&self) -> bool {

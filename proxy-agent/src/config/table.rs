@@ -73,10 +73,12 @@ settings! {
     BIND_ADDRESS = flag("bind-address", Text("IP")).field("bindAddress").default("0.0.0.0")
         .help("This node's primary address, in place of the Node's");
     MODE = flag("proxy-mode", Text("MODE")).field("mode").default("iptables")
+        .spellings(&["iptables", "ipvs", "nftables"])
         .help("Whose settings apply: iptables, ipvs or nftables");
     CLUSTER_CIDR = flag("cluster-cidr", Text("CIDRS")).field("clusterCIDR")
         .help("The pods' address range, or one for each family");
     DETECT_LOCAL = flag("detect-local-mode", Text("MODE")).field("detectLocalMode").default("ClusterCIDR")
+        .spellings(&["ClusterCIDR", "NodeCIDR", "BridgeInterface", "InterfaceNamePrefix"])
         .help("How a pod's traffic is recognised: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix");
     POD_BRIDGE = flag("pod-bridge-interface", Text("NAME")).field("detectLocal.bridgeInterface")
         .help("The pods' bridge, for BridgeInterface");
@@ -91,6 +93,7 @@ settings! {
     FEATURE_GATES = flag("feature-gates", List("GATES")).field("featureGates")
         .help("kube-proxy's feature gates, like AllowServiceExternalIPs=false");
     IPVS_SCHEDULER = flag("ipvs-scheduler", Text("NAME")).field("ipvs.scheduler").default("rr")
+        .spellings(&["rr", "wrr", "lc", "wlc", "sed", "nq", "sh", "mh"])
         .help("In ipvs mode, the default of --scheduler");
     IPVS_SYNC_PERIOD = flag("ipvs-sync-period", Duration).field("ipvs.syncPeriod").default("30s")
         .help("In ipvs mode, the default of --sync-period");
@@ -125,6 +128,7 @@ settings! {
     VERBOSITY = flag("v", COUNT).field("logging.verbosity").precedence(Flag).default("0")
         .help("3 adds the agent's debug messages, 5 the datapath's, 7 those of libraries");
     LOG_FORMAT = flag("logging-format", Text("FORMAT")).field("logging.format").precedence(Flag).default("text")
+        .spellings(&["text", "json"])
         .help("text or json");
     INIT_ONLY = flag("init-only", Switch)
         .help("Set the conntrack sysctls and exit");

@@ -192,8 +192,11 @@ fn a_choice_reads_the_same_in_any_letter_case() {
     let fields = "mode: nftables\ndetectLocalMode: NodeCIDR\nlogging: {format: json}\nnftables: {masqueradeAll: true}";
     let shouted = (fields.replace(": nftables", ": NFTABLES")).replace("NodeCIDR", "nodecidr");
     assert_eq!(
-        from_fields(&shouted.replace("json", "JSON"), "--masquerade-all"),
-        from_fields(fields, "--masquerade-all")
+        from_fields(
+            &shouted.replace("json", "JSON"),
+            "--masquerade-all --write-config-to=x"
+        ),
+        from_fields(fields, "--masquerade-all --write-config-to=x")
     );
     assert_eq!(
         from_flags("--proxy-mode=IPVS --ipvs-scheduler=LC --xdp=Native --socket-lb=ALL"),

@@ -73,7 +73,7 @@ impl Values {
             _ if *setting == table::METRICS_PORT => Some(table::METRICS_ADDRESS.field),
             Precedence::File => Some(file::path_of(
                 setting,
-                self.text(&table::MODE).eq_ignore_ascii_case("nftables"),
+                self.text(&table::MODE) == "nftables",
             )),
             Precedence::FileIfSet if self.is_given(setting) && self.text(setting) != text => {
                 Some(setting.field)
@@ -110,7 +110,7 @@ impl Values {
     pub fn text(&self, setting: &Setting) -> &str {
         self.given(setting)
             .filter(|text| !text.is_empty())
-            .unwrap_or(setting.default)
+            .map_or(setting.default, |text| setting.spell(text))
     }
 
     pub fn optional<T: for<'a> From<&'a str>>(&self, setting: &Setting) -> Option<T> {

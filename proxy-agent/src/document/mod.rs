@@ -1,5 +1,6 @@
 //! The one reader of YAML and JSON that people write: `--config`, `--kubeconfig` and `--from-files`.
 
+mod aliases;
 mod limits;
 mod value;
 
@@ -10,7 +11,8 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-pub use self::limits::{MAX_ALIASED_NODES, MAX_DEPTH};
+pub use self::aliases::MAX_ALIASED_NODES;
+pub use self::limits::MAX_DEPTH;
 pub use self::value::{Scalar, or_default};
 pub(crate) use self::value::{choice, optional_choice};
 
@@ -82,7 +84,7 @@ pub(crate) struct Text<'a>(Cow<'a, str>);
 impl<'a> Text<'a> {
     pub fn new(bytes: &'a [u8]) -> Result<Self, Fault> {
         let text = decode(bytes);
-        limits::check_aliases(&text).map_err(Fault::Invalid)?;
+        aliases::check(&text).map_err(Fault::Invalid)?;
         Ok(Self(text))
     }
 
@@ -200,6 +202,23 @@ mod tests {
         assert!(parse::<Value>(copies(&kibibyte, 4096).as_bytes()).is_ok());
         for (bomb, limit) in [
             (copies(&kibibyte, 4200), "4 MiB"),
+            (
+                format!(
+                    "a: {}{{k: [{}]}}{}",
+                    "{<<: ".repeat(50),
+                    "1,".repeat(500),
+                    "}".repeat(50)
+                ),
+                "merge keys",
+            ),
+            (
+                format!("a: &a [1]\n? [{}]\n: 1", "*a,".repeat(6000)),
+                "merge keys",
+            ),
+            (
+                format!("a: &a {{k: 1}}\n<<: [{}]", "*a,".repeat(4000)),
+                "merge keys",
+            ),
             (copies(&kibibyte, 1024).repeat(5), "4 MiB"),
             (
                 copies(&format!("[{}]", "1,".repeat(400)), 400).repeat(2),
