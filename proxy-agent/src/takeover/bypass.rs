@@ -126,7 +126,7 @@ impl Services {
         NfTablesMessage::NewSet(SetMessage { attributes })
     }
 
-    /// Source NAT to the address that the packet has, after which no other chain is asked.
+    /// SNAT to the address that the packet has, after which no other chain is asked.
     fn keep_source(&self) -> Vec<Expressions> {
         const NAT_TYPE: u16 = 1;
         const NAT_FAMILY: u16 = 2;

@@ -112,8 +112,8 @@ fn with_tunnel(near: &Host, far: &Host, test: impl FnOnce() -> Result<()> + Send
     }
     let done = AtomicBool::new(false);
     thread::scope(|scope| {
-        scope.spawn(|| relay(&ends[0], &ends[1], &done));
-        scope.spawn(|| relay(&ends[1], &ends[0], &done));
+        scope.spawn(|| copy_packets(&ends[0], &ends[1], &done));
+        scope.spawn(|| copy_packets(&ends[1], &ends[0], &done));
         let outcome = scope.spawn(test).join();
         done.store(true, Ordering::Relaxed);
         outcome.unwrap_or_else(|cause| std::panic::resume_unwind(cause))
@@ -140,7 +140,7 @@ fn open_tun() -> Result<File> {
     Ok(tun)
 }
 
-fn relay(mut from: &File, mut to: &File, done: &AtomicBool) -> io::Result<()> {
+fn copy_packets(mut from: &File, mut to: &File, done: &AtomicBool) -> io::Result<()> {
     let mut packet = [0; 2048];
     while !done.load(Ordering::Relaxed) {
         if poll(

@@ -66,7 +66,9 @@ fn metrics_json_and_routes_stay(lab: &Lab) -> Result<()> {
     let plain = Service::node_port().annotate("scheduler", "fastest");
     let plain = lab.create(plain.backends(&[&there.pods[0]]))?;
     let empty = lab.create(Service::cluster_ip())?;
-    let _open = Held::open_all(&paths(lab, &plain))?;
+    let gone = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
+    let _open = Held::open_all(&[paths(lab, &plain), paths(lab, &gone)].concat())?;
+    lab.delete(&gone)?;
 
     let mut outputs = subcommands(lab, &full, &plain, &empty)?;
     let log = node.with_proxy(|agent| agent.log())?;
