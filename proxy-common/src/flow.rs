@@ -91,7 +91,7 @@ stored! {
         pub service: ServiceId,
         /// When the flow was last told of a packet here, in jiffies; zero to tell it of the next.
         pub reported: u32,
-        /// The highest TCP sequence number, against which a reset or a FIN is checked.
+        /// TCP's next sequence number in this direction, or SCTP's tag. Resets and FINs are checked against it.
         pub sequence: u32,
         /// When XDP found that a packet of `fits` bytes can go by `next_hop`, in jiffies.
         pub routed: u32,
@@ -101,7 +101,8 @@ stored! {
         pub has_sequence: bool,
         /// Requests go back into the bridge that they came from.
         pub same_bridge: bool,
-        /// When a UDP request last found that its backend still serves, in jiffies.
+        /// For UDP, when a request last found that its backend still serves, in jiffies. For TCP,
+        /// the low half of the number that this direction last acknowledged.
         pub checked: u16,
         /// The key of its flow.
         pub flow: Tuple<A>,
@@ -307,6 +308,13 @@ impl State {
     pub const COUNTED: u32 = 1 << 5;
     /// Whoever sets the bit removes the flow.
     pub const ENDED: u32 = 1 << 6;
+    /// Beside [`Self::RESET`]: who sent it.
+    pub const RESET_BY_CLIENT: u32 = 1 << 7;
+    /// That end has left a FIN or a retransmission unanswered.
+    pub const AWAITS_CLIENT: u32 = 1 << 8;
+    pub const AWAITS_BACKEND: u32 = 1 << 9;
+    /// The client has sent a SYN with a new number, which the backend may take for a new connection.
+    pub const NEW_SYN: u32 = 1 << 10;
 
     pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
     pub const ENDING: u32 = Self::BOTH_FINS | Self::RESET;
@@ -372,6 +380,19 @@ impl Timeouts {
             .min(self.udp)
             .min(self.udp_stream);
         (shortest / 8).clamp(1, 3)
+    }
+
+    /// [`Self::seconds`], or as little as conntrack allows an end that does not answer.
+    #[inline(always)]
+    pub fn idle_seconds(&self, protocol: Protocol, state: State) -> u32 {
+        let awaits = |end, fin| match (state.has(end), state.has(fin)) {
+            (false, _) => u32::MAX,
+            (true, true) => 120,
+            (true, false) => 300,
+        };
+        (self.seconds(protocol, state.phase()))
+            .min(awaits(State::AWAITS_BACKEND, State::CLIENT_FIN))
+            .min(awaits(State::AWAITS_CLIENT, State::BACKEND_FIN))
     }
 
     #[inline(always)]

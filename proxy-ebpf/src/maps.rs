@@ -1,14 +1,18 @@
 //! Every map. The agent sets the sizes that are [`SIZED_BY_AGENT`] when it loads the object.
 
+use core::ptr;
+
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{
-    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, ProgramArray, RingBuf, SkStorage,
+    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, ProgramArray, Queue, RingBuf, SkStorage,
 };
+use aya_ebpf::helpers;
 use aya_ebpf::macros::btf_map;
 use proxy_common::*;
 
 const SIZED_BY_AGENT: usize = 1;
+pub const CLOSED_FLOWS: u32 = 16384;
 
 /// Takes memory as entries are added.
 pub type Table<K, V, const SIZE: usize = SIZED_BY_AGENT> =
@@ -63,6 +67,17 @@ impl<V, const SIZE: usize> Lookup<u32, V> for PerCpuArray<V, SIZE> {
 #[inline(always)]
 pub fn put<K, V, const SIZE: usize>(cache: &LruHashMap<K, V, SIZE>, key: &K, value: &V) -> bool {
     cache.insert(key, value, 0).is_ok()
+}
+
+/// Moves the oldest value into `to`. aya's `pop` would return it on the stack.
+#[inline(always)]
+pub fn pop<T, const SIZE: usize>(queue: &Queue<T, SIZE>, to: &mut T) -> bool {
+    let (queue, to) = (
+        ptr::from_ref(queue).cast_mut().cast(),
+        ptr::from_mut(to).cast(),
+    );
+    // SAFETY: the helper writes one value of the queue to `to`, or zeros if there is none.
+    unsafe { helpers::bpf_map_pop_elem(queue, to) == 0 }
 }
 
 /// A counter that comes into being at zero.
@@ -125,6 +140,8 @@ per_family! {
     old_nat_entries("old_legs_v4", "old_legs_v6"): Table<Tuple<A>, NatEntry<A>>;
     /// The newest flows' keys, in a ring. A full table makes room from these.
     newest("newest_v4", "newest_v6"): Array<Tuple<A>, { NEWEST_FLOWS as usize }>;
+    /// The keys of flows that are over, oldest first. A full table makes room from these first.
+    closed("closed_v4", "closed_v6"): Queue<Tuple<A>, { CLOSED_FLOWS as usize }>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
     affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, 65536>;
     /// Replies that the node or a pod waits for, and when it last asked.

@@ -1,16 +1,19 @@
 //! Letting a new flow into the table.
 
+use core::ops::ControlFlow::{Break, Continue};
+
 use aya_ebpf::bindings::BPF_NOEXIST;
-use proxy_common::{Counter, Flow, NEWEST_FLOWS, Settings, Tuple};
+use proxy_common::{Counter, Flow, NEWEST_FLOWS, Phase, Settings, Tuple};
 
 use super::expiry;
 use super::table::{Admission, count_connection, count_flow, end};
-use crate::maps::{FLOW_COUNTS, Lookup, Maps, RING_POSITIONS};
+use crate::maps::{self, CLOSED_FLOWS, FLOW_COUNTS, Lookup, Maps, RING_POSITIONS, SETTINGS};
 use crate::spill::copy;
 use crate::{kernel, report};
 
-/// Whether there is room for one more flow. In a nearly full table each new flow takes the place
-/// of a recent one that is not a live connection, so a flood only displaces itself. `older` is room for its key.
+/// Whether there is room for one more flow. In a nearly full table each new flow takes the place of
+/// one that is over, or else of a recent one that is not a live connection, so a flood only displaces
+/// itself. `older` is room for that flow's key.
 #[inline(never)]
 pub fn make_room<A: Maps>(key: &Tuple<A>, settings: &Settings, older: &mut Tuple<A>) -> bool {
     let family = A::FAMILY.index();
@@ -19,20 +22,60 @@ pub fn make_room<A: Maps>(key: &Tuple<A>, settings: &Settings, older: &mut Tuple
         return false;
     };
     let reserve = (settings.max_flows / 8).max(1);
+    let before = *count as i64;
+    let is_crowded = before >= i64::from(settings.max_flows.saturating_sub(reserve));
+    if is_crowded {
+        // Most keys are of flows that have expired since, and each is passed over only once.
+        kernel::repeat(CLOSED_FLOWS, |_| {
+            match maps::pop(A::closed(), older) && !evict(older, Phase::is_over) {
+                true => Continue(()),
+                false => Break(()),
+            }
+        });
+    }
     let index = kernel::add(position, 1) as u32 % reserve.min(NEWEST_FLOWS);
     let Some(newest) = A::newest().find(&index) else {
         return false;
     };
     copy(older, newest);
     copy(newest, key);
-    if *count as i64 >= i64::from(settings.max_flows.saturating_sub(reserve))
-        && let Some(flow) = A::flows().find(older)
-        && !flow.state.phase().is_live()
-        && end(older, flow)
-    {
-        report::count(Counter::FlowsEvicted);
+    if is_crowded && *count as i64 >= before {
+        evict(older, |phase| !phase.is_live());
     }
     (*count as i64) < i64::from(settings.max_flows)
+}
+
+/// Queues a flow that is over. One that this pushes out of the queue could no longer give way, so in
+/// a table that is an eighth full it goes now.
+#[inline(never)]
+pub fn offer_place<A: Maps>(key: &Tuple<A>) -> bool {
+    let key = &{ *key };
+    if A::closed().push(key, 0).is_ok() {
+        return true;
+    }
+    // SAFETY: it is filled at once, and a flow is never being opened while another is tracked.
+    let Some(oldest) = (unsafe { maps::scratch::<Tuple<A>>() }) else {
+        return false;
+    };
+    let counts = (FLOW_COUNTS.find(&A::FAMILY.index()), SETTINGS.find(&0));
+    if maps::pop(A::closed(), oldest)
+        && let (Some(count), Some(settings)) = counts
+        && *count >= u64::from(settings.max_flows / 8)
+    {
+        evict(oldest, Phase::is_over);
+    }
+    A::closed().push(key, 0).is_ok()
+}
+
+#[inline(always)]
+fn evict<A: Maps>(key: &Tuple<A>, may_go: impl Fn(Phase) -> bool) -> bool {
+    let is_gone = A::flows()
+        .find(key)
+        .is_some_and(|flow| may_go(flow.state.phase()) && end(key, flow));
+    if is_gone {
+        report::count(Counter::FlowsEvicted);
+    }
+    is_gone
 }
 
 /// Adds the flow itself, and starts its timer.

@@ -4,14 +4,14 @@ use proxy_common::{Flow, Path, Protocol, Role, Settings, Side, Tuple, seconds_to
 
 use super::{filter, table};
 use crate::maps::{Lookup, SETTINGS};
-use crate::packet::{Context, Headers, Ip, Packet};
+use crate::packet::{Context, Headers, Ip, Packet, Skb};
 use crate::spill::copy;
 use crate::{kernel, service};
 
 /// Whether a new connection uses the very tuple that one of our flows was translated to. Its
 /// replies would then be translated too, so it gets a flow of its own, with another port.
 #[inline(always)]
-pub fn clashes<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+pub fn clashes<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     let clashes = has_live_owner(packet);
     if !clashes && packet.is_routed() {
         expect_reply(packet);
@@ -21,7 +21,7 @@ pub fn clashes<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
 
 /// Whether a flow would take this packet's replies. One that is over is ended instead.
 #[inline(never)]
-fn has_live_owner<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+fn has_live_owner<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     let mut key = reply_key(packet);
     let Some(entry) = filter::find_rare_entry(&key) else {
         return false;
@@ -42,14 +42,14 @@ fn has_live_owner<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
 
 /// False if [`clashes`] would certainly neither find nor remember anything. It makes no call.
 #[inline(always)]
-pub fn may_clash<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+pub fn may_clash<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     let reply = reply_key(packet);
     filter::may_have_entry(&reply) || (packet.is_routed() && has_risky_port(&reply))
 }
 
 /// What a reply to this packet would be looked up by, on this device.
 #[inline(always)]
-fn reply_key<C: Context, A: Ip>(packet: &Packet<C, A>) -> Tuple<A> {
+fn reply_key<A: Ip>(packet: &Packet<Skb, A>) -> Tuple<A> {
     let side = if packet.is_routed() {
         Side::Ingress
     } else {

@@ -52,7 +52,7 @@ fn deadline<A: Maps>(flow: &Flow<A>) -> u32 {
     let seconds = SETTINGS.find(&0).map_or(0, |settings| {
         let idle = settings
             .timeouts
-            .seconds(flow.inside.protocol, flow.state.phase());
+            .idle_seconds(flow.inside.protocol, flow.state);
         // The entries may have seen packets that they have not reported.
         idle.saturating_add(settings.timeouts.report_interval())
     });

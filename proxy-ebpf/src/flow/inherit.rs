@@ -10,9 +10,9 @@ use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{Family, Flow, NatEntry, Role, State, Tuple};
 
-use super::{expiry, filter, table};
+use super::{admit, expiry, filter, table};
 use crate::kernel;
-use crate::maps::{self, Lookup, Maps, SERVICES};
+use crate::maps::{self, Lookup, Maps};
 
 /// The size of a value in `old_flows_v*`. Zero when there is nothing to inherit, and then the
 /// verifier removes all of this.
@@ -54,10 +54,10 @@ pub fn is_reserved<A: Maps>(key: &Tuple<A>) -> bool {
 pub fn adopt<A: Maps>(key: &Tuple<A>) -> Option<()> {
     inherit(key);
     let flow = A::flows().find(key)?;
-    let service = SERVICES.find(&flow.service);
-    if !flow.state.has(State::ENDING) && service.is_some_and(|service| service.counts_connections())
-    {
-        table::count_connection(flow);
+    if flow.state.phase().is_over() {
+        admit::offer_place(key);
+    } else if !flow.state.has(State::ENDING) {
+        table::count_if_wanted(flow);
     }
     expiry::start(flow).then_some(())
 }

@@ -7,6 +7,7 @@ mod filter;
 mod inherit;
 mod open;
 mod table;
+mod tcp;
 mod track;
 
 pub use filter::may_have_entry;

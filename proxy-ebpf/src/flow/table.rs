@@ -4,7 +4,7 @@ use proxy_common::{Flow, NatEntry, Role, State, Tuple};
 
 use super::filter;
 use crate::kernel;
-use crate::maps::{self, FLOW_COUNTS, Lookup, Maps};
+use crate::maps::{self, FLOW_COUNTS, Lookup, Maps, SERVICES};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admission {
@@ -74,6 +74,17 @@ pub fn end<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>) -> bool {
 pub fn count_flow<A: Maps>(change: i64) {
     if let Some(count) = FLOW_COUNTS.find(&A::FAMILY.index()) {
         kernel::add(count, change);
+    }
+}
+
+/// Counts a flow as a connection, if its Service counts them.
+#[inline(always)]
+pub fn count_if_wanted<A: Maps>(flow: &mut Flow<A>) {
+    if SERVICES
+        .find(&flow.service)
+        .is_some_and(|service| service.counts_connections())
+    {
+        count_connection(flow);
     }
 }
 

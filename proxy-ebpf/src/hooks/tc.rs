@@ -4,7 +4,7 @@ use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
 use proxy_common::{NatEntry, Side, V4, V6};
 
-use super::stages::TcStages;
+use super::stages::Stages;
 use crate::flow::{self, Opening};
 use crate::maps::PIPELINE;
 use crate::nat::{DROP, NEXT, dummy_gateway, fragment, pending_snat, redirect, reject, translate};
@@ -125,7 +125,7 @@ fn serve_any(skb: Skb) -> i32 {
 }
 
 #[inline(always)]
-fn serve<A: TcStages>(skb: Skb, side: Side, link_len: u32) -> i32 {
+fn serve<A: Stages>(skb: Skb, side: Side, link_len: u32) -> i32 {
     let mut headers = Headers::<A>::unread(side, link_len);
     headers.in_place = headers.read(InPlace(skb)).is_some();
     if !headers.in_place && !A::read(skb, &mut headers) {
@@ -154,14 +154,24 @@ fn serve<A: TcStages>(skb: Skb, side: Side, link_len: u32) -> i32 {
 
 /// The packet's entry, or else its verdict.
 #[inline(always)]
-fn find_or_open<A: TcStages>(packet: &Packet<Skb, A>) -> Result<&'static NatEntry<A>, i32> {
-    if let Some(entry) = A::find(packet) {
+fn find_or_open<A: Stages>(packet: &Packet<Skb, A>) -> Result<&'static NatEntry<A>, i32> {
+    if let Some(entry) = find(packet) {
         return Ok(entry);
     }
+    if !flow::may_open(packet) {
+        return Err(NEXT);
+    }
     match A::open(packet) {
-        Opening::Opened => A::find(packet).map(|entry| &*entry).ok_or(DROP),
+        Opening::Opened => find(packet).ok_or(DROP),
         Opening::NotOurs => Err(NEXT),
         Opening::Refuse => Err(reject::refuse(packet)),
         Opening::Drop => Err(DROP),
     }
+}
+
+/// A flow that the packet shows to be over is ended.
+#[inline(always)]
+fn find<A: Stages>(packet: &Packet<Skb, A>) -> Option<&'static NatEntry<A>> {
+    let entry = flow::find_entry(&packet.tuple)?;
+    (flow::track_in_entry(packet, entry) || A::track(packet, entry)).then_some(entry)
 }

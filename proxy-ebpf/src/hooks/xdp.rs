@@ -1,13 +1,16 @@
-//! The XDP program, which forwards what only passes through the node. Whatever is unusual it
-//! leaves, unchanged, to TC.
+//! The XDP program, a short cut for flows that only pass through the node.
+//!
+//! It opens no flow and changes no flow's state: a NIC that strips VLAN tags does not tell XDP, and
+//! only a packet that the kernel sends has it check a stale neighbour. Those packets, one in each
+//! direction every few seconds, and whatever is unusual, it leaves unchanged to TC.
 
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 use proxy_common::{Path, Side, V4, V6};
 
-use super::stages::Stages;
-use crate::flow::Opening;
+use crate::flow;
+use crate::maps::Lookup;
 use crate::nat::express;
 use crate::packet::{Bytes, ETHERNET_LEN, Frame, Headers, Ip, Packet};
 
@@ -22,7 +25,7 @@ fn xdp_uplink(context: XdpContext) -> u32 {
 }
 
 #[inline(always)]
-fn serve<A: Stages<Frame>>(frame: Frame) -> u32 {
+fn serve<A: Ip>(frame: Frame) -> u32 {
     let mut headers = Headers::<A>::unread(Side::Ingress, ETHERNET_LEN);
     if headers.read(frame).is_none() {
         return XDP_PASS;
@@ -31,12 +34,15 @@ fn serve<A: Stages<Frame>>(frame: Frame) -> u32 {
         context: frame,
         headers: &headers,
     };
-    let mut entry = A::find(&packet);
-    if entry.is_none() && A::open(&packet) == Opening::Opened {
-        entry = A::find(&packet);
-    }
-    match entry {
-        Some(entry) if entry.path == Path::Express => express::forward(&packet, entry),
-        _ => XDP_PASS,
+    let Some(entry) = A::nat_entries().find(&packet.tuple) else {
+        return XDP_PASS;
+    };
+    if entry.path == Path::Express
+        && express::can_forward(&packet)
+        && flow::track_in_entry(&packet, entry)
+    {
+        express::forward(&packet, entry)
+    } else {
+        XDP_PASS
     }
 }

@@ -10,14 +10,18 @@ use crate::packet::{Bytes, Context, Frame, Ip, Packet};
 use crate::{kernel, report};
 
 #[inline(always)]
+pub fn can_forward<A: Ip>(packet: &Packet<Frame, A>) -> bool {
+    packet.ip.hop_limit > 1
+        && packet.tuple.protocol != Protocol::Sctp
+        && !packet.checksum_looks_unfinished()
+}
+
+#[inline(always)]
 pub fn forward<A: Ip>(packet: &Packet<Frame, A>, entry: &mut NatEntry<A>) -> u32 {
     let frame = packet.context;
-    let needs_tc = packet.ip.hop_limit <= 1
-        || packet.tuple.protocol == Protocol::Sctp
-        || packet.checksum_looks_unfinished();
     let is_routed = packet.ip.len() <= entry.fits.into()
         && kernel::jiffies().wrapping_sub(entry.routed) < kernel::PACE.load().route;
-    if needs_tc || !(is_routed || route(frame, packet.ip.len(), entry)) {
+    if !(is_routed || route(frame, packet.ip.len(), entry)) {
         return XDP_PASS;
     }
     if !packet.write_in_place(frame, &entry.to, 1) || frame.write(0, &entry.next_hop.macs).is_none()

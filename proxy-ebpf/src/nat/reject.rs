@@ -4,7 +4,7 @@ use core::ptr;
 
 use aya_ebpf::helpers;
 use proxy_common::checksum::Sum;
-use proxy_common::{Protocol, Side};
+use proxy_common::{Protocol, Side, Stored};
 
 use super::redirect::{DROP, Exit, leave};
 use super::rewrite::ports;
@@ -36,8 +36,7 @@ fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
     const RST_ACK: u32 = 0x5014_0000;
     let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
-        let data_len = ip.end - ip.transport - packet.transport_len;
-        let acknowledged = packet.sequence.wrapping_add(1).wrapping_add(data_len);
+        let acknowledged = packet.data_end().wrapping_add(1);
         let ports = ports(tuple).rotate_left(16);
         let header = if packet.signal == Signal::Open {
             [ports, 0, acknowledged.to_be(), RST_ACK.to_be(), 0]
@@ -112,8 +111,11 @@ pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail:
         let [high, low] = (!sum.to_u16()).to_ne_bytes();
         header[0] = u32::from_ne_bytes([icmp_type, code, high, low]);
 
-        context.resize(ip.start + len)?;
-        context.grow_network_header(A::HEADER_LEN + ICMP_HEADER_LEN)?;
+        // A device would still finish the quoted packet's checksum, and so spoil ours. The kernel
+        // forgets that it is to do so only when the place of that checksum's start is cut off.
+        let (cut, quote_start) = (ip.transport + 8, ip.start + A::HEADER_LEN + ICMP_HEADER_LEN);
+        context.resize(cut + quote_start + len)?;
+        context.cut_after_link_header(cut)?;
         write_ip_header(
             context,
             ip.start,
@@ -121,7 +123,8 @@ pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail:
             A::ICMP,
             payload_len,
         )?;
-        context.write(ip.start + A::HEADER_LEN, &header)
+        context.write(ip.start + A::HEADER_LEN, &header)?;
+        context.write_bytes(quote_start, quote.as_bytes().get(..len as usize)?)
     };
     // An error is never sent about another, nor about each fragment.
     if packet.kind != Kind::Transport {

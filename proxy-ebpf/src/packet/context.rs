@@ -59,14 +59,9 @@ pub trait Bytes: Copy {
 }
 
 pub trait Context: Bytes {
-    const IS_XDP: bool;
-
     fn raw(self) -> *mut c_void;
 
     fn device(self) -> u32;
-
-    /// Whether the device has taken the frame for the node's own. XDP runs before it has.
-    fn is_for_host(self) -> bool;
 }
 
 /// Reads a field of a context. The verifier rewrites each such access, so it must stay one load.

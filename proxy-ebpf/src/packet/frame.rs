@@ -45,8 +45,6 @@ impl Bytes for Frame {
 }
 
 impl Context for Frame {
-    const IS_XDP: bool = true;
-
     #[inline(always)]
     fn raw(self) -> *mut c_void {
         self.0.cast()
@@ -55,10 +53,5 @@ impl Context for Frame {
     #[inline(always)]
     fn device(self) -> u32 {
         field!(self, ingress_ifindex)
-    }
-
-    #[inline(always)]
-    fn is_for_host(self) -> bool {
-        false
     }
 }

@@ -4,7 +4,7 @@ use core::ops::Deref;
 
 use proxy_common::{Hop, Macs, Side, Tuple};
 
-use super::context::Context;
+use super::context::{Bytes, Context};
 use super::family::Ip;
 use super::ip::IpHeader;
 use super::skb::Skb;
@@ -37,11 +37,13 @@ pub struct Headers<A> {
     pub transport_len: u32,
     /// TCP's or UDP's, as it lies in memory.
     pub checksum: u16,
+    /// The low half of TCP's acknowledgement number.
+    pub acknowledged: u16,
     pub kind: Kind,
     pub signal: Signal,
     /// TC could reach the headers directly.
     pub in_place: bool,
-    pub _pad: [u8; 3],
+    pub _pad: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,11 +68,20 @@ pub enum Signal {
     Reset,
 }
 
-impl<C: Context, A: Ip> Packet<'_, C, A> {
+impl<A> Headers<A> {
+    /// The sequence number after a TCP segment's data.
+    #[inline(always)]
+    pub fn data_end(&self) -> u32 {
+        self.sequence
+            .wrapping_add(self.ip.end - self.ip.transport - self.transport_len)
+    }
+}
+
+impl<A: Ip> Packet<'_, Skb, A> {
     /// Whether the stack has routed it already: it is on its way out, or on loopback.
     #[inline(always)]
     pub fn is_routed(&self) -> bool {
-        !C::IS_XDP && (self.tuple.side == Side::Egress || self.context.device() == LOOPBACK)
+        self.tuple.side == Side::Egress || self.context.device() == LOOPBACK
     }
 
     #[inline(always)]
@@ -98,9 +109,7 @@ impl<C: Context, A: Ip> Packet<'_, C, A> {
             },
         }
     }
-}
 
-impl<A: Ip> Packet<'_, Skb, A> {
     /// The size of the largest IP packet that this one becomes on a wire.
     #[inline(always)]
     pub fn wire_len(&self) -> u32 {

@@ -19,10 +19,11 @@ impl<A: Ip> Headers<A> {
             sequence: 0,
             transport_len: 0,
             checksum: 0,
+            acknowledged: 0,
             kind: Kind::Transport,
             signal: Signal::None,
             in_place: false,
-            _pad: [0; 3],
+            _pad: 0,
         }
     }
 
@@ -70,11 +71,13 @@ impl<A: Ip> Headers<A> {
         const ACK: u8 = 16;
         const SYN_ACK: u8 = SYN | ACK;
 
-        let [ports, sequence, _, control, last] = context.read::<[u32; 5]>(self.ip.transport)?;
+        let [ports, sequence, acknowledged, control, last] =
+            context.read::<[u32; 5]>(self.ip.transport)?;
         let [offset, flags, ..] = control.to_ne_bytes();
         let [checksum @ .., _, _] = last.to_ne_bytes();
         self.transport_len = u32::from(offset >> 4) * 4;
-        self.sequence = u32::from_be(sequence);
+        (self.sequence, self.acknowledged) =
+            (u32::from_be(sequence), u32::from_be(acknowledged) as u16);
         self.checksum = u16::from_ne_bytes(checksum);
         self.signal = match flags & (FIN | SYN | RST | ACK) {
             ACK => Signal::None,

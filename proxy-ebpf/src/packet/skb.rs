@@ -81,6 +81,12 @@ impl Skb {
         unsafe { (&raw mut (*self.0).cb[4]).write_volatile(word) }
     }
 
+    /// Whether the device has taken the frame for the node's own.
+    #[inline(always)]
+    pub fn is_for_host(self) -> bool {
+        field!(self, pkt_type) == PACKET_HOST
+    }
+
     /// A bridge's port takes a frame to the bridge for another host's, and loopback leaves it so.
     #[inline(always)]
     pub fn set_for_host(self) {
@@ -95,12 +101,14 @@ impl Skb {
         succeeded(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })
     }
 
-    /// Makes room before the IP header, which then starts that much earlier.
+    /// Takes out the bytes with which the IP header starts.
     #[inline(always)]
-    pub fn grow_network_header(self, len: u32) -> Option<()> {
+    pub fn cut_after_link_header(self, len: u32) -> Option<()> {
         const AFTER_LINK_HEADER: u32 = 1;
         // SAFETY: no pointer into the packet is held.
-        succeeded(unsafe { helpers::bpf_skb_adjust_room(self.0, len as i32, AFTER_LINK_HEADER, 0) })
+        succeeded(unsafe {
+            helpers::bpf_skb_adjust_room(self.0, -(len as i32), AFTER_LINK_HEADER, 0)
+        })
     }
 
     /// Gives a packet from a device with no link header the one that a redirect expects.
@@ -231,8 +239,6 @@ impl Bytes for Skb {
 }
 
 impl Context for Skb {
-    const IS_XDP: bool = false;
-
     #[inline(always)]
     fn raw(self) -> *mut c_void {
         self.0.cast()
@@ -241,11 +247,6 @@ impl Context for Skb {
     #[inline(always)]
     fn device(self) -> u32 {
         field!(self, ifindex)
-    }
-
-    #[inline(always)]
-    fn is_for_host(self) -> bool {
-        field!(self, pkt_type) == PACKET_HOST
     }
 }
 

@@ -24,7 +24,7 @@ use crate::datapath::options::{Limits, Options, XdpMode};
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 4] = ["scratch", "relay", "old_flows", "old_legs"];
+const UNPINNED: [&str; 5] = ["scratch", "closed", "relay", "old_flows", "old_legs"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Program {

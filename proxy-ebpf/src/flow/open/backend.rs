@@ -6,14 +6,14 @@ use super::draft::{Draft, Opening};
 use crate::flow::clash;
 use crate::kernel::{self, LOOPBACK, OWN_NETNS, Socket};
 use crate::maps::{self, Lookup, SERVICES};
-use crate::packet::{Context, Ip, Packet};
+use crate::packet::{Context, Ip, Packet, Skb};
 use crate::service::is_in_source_ranges;
 
 impl<A: Ip> Draft<A> {
     #[inline(never)]
-    pub fn choose_backend<C: Context>(
+    pub fn choose_backend(
         &mut self,
-        packet: &Packet<C, A>,
+        packet: &Packet<Skb, A>,
         frontend: &Frontend,
         settings: &Settings,
     ) -> Opening {
@@ -53,7 +53,7 @@ impl<A: Ip> Draft<A> {
     }
 
     #[inline(never)]
-    fn classify<C: Context>(&self, packet: &Packet<C, A>) -> Client {
+    fn classify(&self, packet: &Packet<Skb, A>) -> Client {
         let source = &packet.tuple.source;
         if self.flow.client.device == LOOPBACK
             || (packet.is_routed() && A::addresses().holds(source))
@@ -100,7 +100,7 @@ impl<A: Ip> Draft<A> {
 
 /// A ClusterIP that is bound on this node, as by NodeLocal DNSCache, is left to its listener.
 #[inline(always)]
-fn has_local_listener<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+fn has_local_listener<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     A::addresses().holds(&packet.tuple.destination)
         && kernel::find_socket(packet.context.raw(), &packet.tuple, OWN_NETNS) != Socket::None
 }

@@ -1,22 +1,25 @@
 //! Putting a new flow and its NAT entries in the maps.
 
-use proxy_common::{Counter, Role, Settings, State};
+use proxy_common::{Counter, Role, Settings, State, Tuple};
 
 use super::draft::Draft;
 use crate::flow::admit;
 use crate::flow::table::{self, Admission};
 use crate::maps::Lookup;
-use crate::packet::{Context, Ip, Packet};
+use crate::packet::{Ip, Packet, Skb};
 
 impl<A: Ip> Draft<A> {
+    #[inline(always)]
+    pub fn make_room(&mut self, key: &Tuple<A>, settings: &Settings) -> bool {
+        self.failure = Counter::FlowTableFull;
+        admit::make_room(key, settings, &mut self.evicted)
+    }
+
     /// Enters the flow, the entries of its replies first.
     #[inline(never)]
-    pub fn commit<C: Context>(&mut self, packet: &Packet<C, A>, settings: &Settings) -> bool {
+    pub fn commit(&mut self, packet: &Packet<Skb, A>, settings: &Settings) -> bool {
         let key = &packet.tuple;
-        self.failure = Counter::FlowTableFull;
-        if !admit::make_room(key, settings, &mut self.evicted)
-            || !self.claim_ports(packet, settings)
-        {
+        if !self.claim_ports(packet, settings) {
             return false;
         }
         self.failure = Counter::FlowTableFull;

@@ -5,7 +5,7 @@ use proxy_common::*;
 use crate::flow::table::Admission;
 use crate::kernel::{self, LOOPBACK};
 use crate::maps::{DEVICES, Lookup};
-use crate::packet::{Context, Ip, Packet};
+use crate::packet::{Ip, Packet, Skb};
 use crate::service::Pick;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,7 +50,7 @@ pub struct PortSearch<A> {
 impl<A: Ip> Draft<A> {
     /// Starts with a flow that changes nothing. Fails if the node would not pass the packet on.
     #[inline(never)]
-    pub fn begin<C: Context>(&mut self, packet: &Packet<C, A>) -> bool {
+    pub fn begin(&mut self, packet: &Packet<Skb, A>) -> bool {
         let (tuple, flow) = (&packet.tuple, &mut self.flow);
         let now = kernel::now();
         (flow.inside, flow.outside) = (*tuple, *tuple);

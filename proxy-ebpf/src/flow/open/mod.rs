@@ -12,14 +12,14 @@ use self::draft::Draft;
 pub use self::draft::Opening;
 use super::clash;
 use crate::maps::{self, Lookup, SETTINGS};
-use crate::packet::{Context, Headers, Ip, Kind, Packet, Signal};
+use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
 use crate::report;
 use crate::service::{frontend_at, is_frontend_port};
 use crate::spill::copy;
 
 /// False if [`open`] would certainly do nothing for this whole packet. It makes no call.
 #[inline(always)]
-pub fn may_matter<C: Context, A: Ip>(packet: &Packet<C, A>) -> bool {
+pub fn may_matter<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     may_open(packet)
         && (is_frontend_port(packet.tuple.destination_port) || clash::may_clash(packet))
 }
@@ -32,10 +32,10 @@ pub fn may_open<A>(headers: &Headers<A>) -> bool {
 }
 
 #[inline(always)]
-pub fn open<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
+pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     let tuple = &packet.tuple;
     let frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
-    if frontend.is_none() && (C::IS_XDP || !clash::clashes(packet)) {
+    if frontend.is_none() && !clash::clashes(packet) {
         return Opening::NotOurs;
     }
     // SAFETY: each step below writes the fields that the later ones read.
@@ -59,15 +59,16 @@ pub fn open<C: Context, A: Ip>(packet: &Packet<C, A>) -> Opening {
         Some(_) => Opening::NotOurs,
         None => Opening::Opened,
     };
-    if opening == Opening::Opened && !(draft.choose_path(packet) && draft.commit(packet, settings))
+    if opening == Opening::Opened
+        && !(draft.choose_path(packet)
+            && draft.make_room(tuple, settings)
+            && draft.commit(packet, settings))
     {
         opening = Opening::Drop;
     }
     match opening {
         Opening::NotOurs => {}
         Opening::Opened => report::opened(tuple, &draft.flow, draft.rule),
-        // XDP leaves these to TC, which will count them.
-        Opening::Refuse | Opening::Drop if C::IS_XDP => {}
         Opening::Refuse | Opening::Drop => {
             report::dropped(tuple, draft.flow.service, draft.failure)
         }

@@ -6,12 +6,12 @@ use super::draft::Draft;
 use crate::fib::{FibLookup, Reach};
 use crate::kernel::{LOOPBACK, OWN_NETNS};
 use crate::maps::{DEVICES, Lookup};
-use crate::packet::{Context, Ip, Packet};
+use crate::packet::{Ip, Packet, Skb};
 
 impl<A: Ip> Draft<A> {
     /// Settles the path, and the address that the backend will see.
     #[inline(never)]
-    pub fn choose_path<C: Context>(&mut self, packet: &Packet<C, A>) -> bool {
+    pub fn choose_path(&mut self, packet: &Packet<Skb, A>) -> bool {
         let flow = &mut self.flow;
         flow.outside = flow.inside;
         if self.is_bridged {
@@ -60,7 +60,11 @@ impl<A: Ip> Draft<A> {
             return false;
         };
         flow.outside.source = source;
-        if C::IS_XDP && reach != Reach::Nowhere && exit.is_some_and(|exit| exit.has_xdp) {
+        if self.device.has_xdp
+            && flow.path == Path::Stack
+            && reach != Reach::Nowhere
+            && exit.is_some_and(|exit| exit.has_xdp)
+        {
             flow.path = Path::Express;
         }
         true

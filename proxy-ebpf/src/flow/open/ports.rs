@@ -16,7 +16,7 @@ use crate::flow::table::{self, Admission};
 use crate::flow::{filter, inherit};
 use crate::kernel::{self, OWN_NETNS, Socket};
 use crate::maps::{Lookup, RESERVATIONS};
-use crate::packet::{Context, Ip, Packet};
+use crate::packet::{Context, Ip, Packet, Skb};
 use crate::report;
 use crate::spill::copy;
 
@@ -31,7 +31,7 @@ const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 impl<A: Ip> Draft<A> {
     /// Adds every entry but the client's, or none.
     #[inline(always)]
-    pub fn claim_ports<C: Context>(&mut self, packet: &Packet<C, A>, settings: &Settings) -> bool {
+    pub fn claim_ports(&mut self, packet: &Packet<Skb, A>, settings: &Settings) -> bool {
         let key = &packet.tuple;
         if self.flow.has_entry(Role::ToClient) && !self.claim(packet, Role::ToClient, settings) {
             return false;
@@ -60,12 +60,7 @@ impl<A: Ip> Draft<A> {
     }
 
     #[inline(always)]
-    fn claim<C: Context>(
-        &mut self,
-        packet: &Packet<C, A>,
-        role: Role,
-        settings: &Settings,
-    ) -> bool {
+    fn claim(&mut self, packet: &Packet<Skb, A>, role: Role, settings: &Settings) -> bool {
         (self.search.role, self.search.result) = (role, Admission::Taken);
         kernel::repeat(TRIES, |attempt| self.try_port(packet, attempt, settings));
         if self.search.result == Admission::Taken {
@@ -75,9 +70,9 @@ impl<A: Ip> Draft<A> {
     }
 
     #[inline(always)]
-    fn try_port<C: Context>(
+    fn try_port(
         &mut self,
-        packet: &Packet<C, A>,
+        packet: &Packet<Skb, A>,
         attempt: u32,
         settings: &Settings,
     ) -> ControlFlow<()> {
@@ -122,13 +117,8 @@ impl<A: Ip> Draft<A> {
     }
 
     /// Whether something other than a flow's reply entry stands in the way of this tuple.
-    #[inline(never)]
-    fn is_used_by_others<C: Context>(
-        &self,
-        packet: &Packet<C, A>,
-        own_port: bool,
-        attempt: u32,
-    ) -> bool {
+    #[inline(always)]
+    fn is_used_by_others(&self, packet: &Packet<Skb, A>, own_port: bool, attempt: u32) -> bool {
         let (reply, context) = (&self.search.reply, packet.context.raw());
         let is_own_reply =
             reply.source_port == reply.destination_port && reply.source.is(&reply.destination);
