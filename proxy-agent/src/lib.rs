@@ -14,6 +14,7 @@ pub mod model;
 pub mod plan;
 mod registry;
 mod released;
+mod shadowed;
 pub mod source;
 pub mod takeover;
 

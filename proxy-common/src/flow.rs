@@ -45,7 +45,7 @@ stored_enum! {
     pub enum Role {
         /// A request where it is first seen.
         FromClient,
-        /// A request that leaves the stack, for SNAT.
+        /// A request that leaves the stack, for SNAT in TC. Only flows of the first release have one.
         ToBackend,
         /// A reply where it is first seen.
         FromBackend,
@@ -106,14 +106,9 @@ stored! {
         pub checked: u16,
         /// The key of its flow.
         pub flow: Tuple<A>,
-        /// What the packet is when it leaves the node: `to`, unless a second entry gives it SNAT.
+        /// What the packet is when our last hook has seen it. Format 1 has no spare byte but its
+        /// padding, which holds [`Self::is_masqueraded`].
         pub onward: Tuple<A>,
-    }
-
-    /// The SNAT that the request last seen on a CPU is about to need.
-    pub struct PendingSnat<A> {
-        pub from: Tuple<A>,
-        pub to: Tuple<A>,
     }
 
     /// How long an entry goes without looking further, in jiffies.
@@ -135,7 +130,7 @@ stored! {
         pub timer: bpf_timer,
         /// A request as the stack sees it: from the client to the backend.
         pub inside: Tuple<A>,
-        /// A request as the backend gets it.
+        /// A request as our last hook leaves it.
         pub outside: Tuple<A>,
         pub client: Hop,
         /// Zero for a flow that is no Service's, but had to move off a tuple that one holds.
@@ -222,6 +217,19 @@ impl<A: Address> Tuple<A> {
             & self.destination.is(&other.destination)
             & (self.source_port == other.source_port)
             & (self.destination_port == other.destination_port)
+    }
+}
+
+impl<A> NatEntry<A> {
+    /// Whether its packets get the masquerade mark.
+    #[inline(always)]
+    pub fn is_masqueraded(&self) -> bool {
+        self.onward._pad[0] != 0
+    }
+
+    #[inline(always)]
+    pub fn set_masqueraded(&mut self, is_masqueraded: bool) {
+        self.onward._pad[0] = is_masqueraded.into();
     }
 }
 
@@ -315,6 +323,8 @@ impl State {
     pub const AWAITS_BACKEND: u32 = 1 << 9;
     /// The client has sent a SYN with a new number, which the backend may take for a new connection.
     pub const NEW_SYN: u32 = 1 << 10;
+    /// Its SNAT is netfilter's, so `outside` does not show it.
+    pub const MASQUERADED: u32 = 1 << 11;
 
     pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
     pub const ENDING: u32 = Self::BOTH_FINS | Self::RESET;

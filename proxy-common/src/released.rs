@@ -1,9 +1,16 @@
-//! The released names of what has since been renamed. Nothing of ours uses them.
+//! The released names of what has since been renamed or dropped. Nothing of ours uses them.
 
 pub use crate::fingerprint::{FILTER_BUCKETS as LEG_BUCKETS, entries_in as legs_in};
-pub use crate::flow::{NatEntry as Leg, PendingSnat as Relay};
+pub use crate::flow::NatEntry as Leg;
 pub use crate::node::DUMMY_GATEWAY_MAC as STAND_IN_MAC;
 use crate::{Address, Flow, Role, Tuple};
+
+stored! {
+    pub struct Relay<A> {
+        pub from: Tuple<A>,
+        pub to: Tuple<A>,
+    }
+}
 
 impl Role {
     pub fn is_request(self) -> bool {

@@ -16,6 +16,15 @@ use crate::packet::{Context, Ip};
 #[unsafe(no_mangle)]
 static FIB_GIVES_SOURCE: Global<u8> = Global::new(0);
 
+#[unsafe(no_mangle)]
+static REPLIES_FOLLOW_ROUTES: Global<u8> = Global::new(0);
+
+/// If not, a reply leaves by the device that its request came in on.
+#[inline(always)]
+pub fn replies_follow_routes() -> bool {
+    REPLIES_FOLLOW_ROUTES.load() != 0
+}
+
 /// The kernel's `bpf_fib_lookup`, without its unions: a question on the way in, and then its answer.
 #[repr(C)]
 pub struct FibLookup {

@@ -147,7 +147,6 @@ per_family! {
     /// Replies that the node or a pod waits for, and when it last asked.
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, 16384>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, 16384>;
-    pending_snat("relay_v4", "relay_v6"): PerCpuArray<PendingSnat<A>, 1>;
 }
 
 /// Holds `tc_serve`.

@@ -39,11 +39,11 @@ pub fn dropped<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter
 }
 
 #[inline(always)]
-pub fn opened<A: Address>(key: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
+pub fn opened<A: Address>(key: &Tuple<A>, onward: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
     count(Counter::FlowsOpened);
     announce(
         key,
-        &flow.outside,
+        onward,
         &Decision {
             service: flow.service,
             outcome: Counter::FlowsOpened,

@@ -8,6 +8,7 @@ pub(crate) mod query;
 mod service_maps;
 
 use std::convert::Infallible;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -19,14 +20,14 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use self::driver::Driver;
 use self::engine::Engine;
-use crate::config::{Config, Source};
-use crate::datapath::reconcile::{Reconciler, on_link, reservations};
+use crate::config::{Config, MoreConfig, Source};
+use crate::datapath::reconcile::{Reconciler, health_ports, on_link, reservations};
 use crate::datapath::{self, Datapath, Programmer};
 use crate::events::{Outbox, Reporter};
 use crate::health::Health;
 use crate::http;
-use crate::model::FeatureGates;
 pub use crate::released::inquiry;
+use crate::shadowed;
 use crate::source::api::{self, Freshness};
 use crate::source::{self, Sink, files::Files};
 use crate::takeover::Takeover;
@@ -36,19 +37,20 @@ const NODE_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs until it fails or is dropped. Either way, the programs stay attached and go on serving.
 pub async fn run(config: &Config) -> Result<Infallible> {
-    run_with_gates(config, FeatureGates::default()).await
+    run_with(config, MoreConfig::default()).await
 }
 
-pub(crate) async fn run_with_gates(config: &Config, gates: FeatureGates) -> Result<Infallible> {
+pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infallible> {
     let pin_path = &config.datapath.pin_path;
     let (sink, updates) = source::channel();
     let mut registry = Registry::default();
-    let (source, outbox) = open_source(config, sink.with_gates(gates), &mut registry).await?;
+    let (source, outbox) = open_source(config, sink.with_gates(more.gates), &mut registry).await?;
     let takeover = Takeover::check(config)?;
     // The lists come in while the kernel verifies the programs.
     let mut source = JoinSet::from_iter([source]);
     let options = config.datapath.clone();
-    let mut datapath = spawn_blocking(move || Datapath::open(&options)).await??;
+    let mut datapath =
+        spawn_blocking(move || Datapath::open_with(&options, more.datapath)).await??;
 
     let programmer = Programmer::open(pin_path, &mut registry)?;
     let repairs = programmer.drift_repairs();
@@ -78,24 +80,51 @@ pub(crate) async fn run_with_gates(config: &Config, gates: FeatureGates) -> Resu
         // Conntrack is read once the programs see every new SYN, so that no connection is missed.
         let ready = || _ = tell_ready.send(());
         tokio::select! {
-            result = reservations::follow(pin_path.clone(), period, ready) => result,
-            result = datapath.follow(network, period, repairs.clone()) => result,
-            result = on_link::follow(pin_path.clone(), frontend_changes, period, repairs) => result,
-        }
+                   result = reservations::follow(pin_path.clone(), period, ready) => result,
+                   result = datapath.follow(network, period, repairs.clone()) => result,
+                   result = on_link::follow(pin_path.clone(), frontend_changes, period, repairs.clone()) => result,
+        result = admit_health_checks(&health, Reconciler::new(period, repairs), more) => result,
+               }
     };
     tokio::select! {
         // A failure among the first two also ends the driver, with less to say.
         biased;
         result = devices => result,
         Some(result) = source.join_next() => result.context("the source has crashed")?,
-        result = http::serve(config, health.clone(), registry) => result,
-        result = takeover.finish(health) => result,
+        result = http::run(config, more.datapath, health.clone(), registry) => result,
+        result = takeover.finish(health.clone()) => result,
+        never = warn_of_shadowed_rules(&health, pin_path, more) => Ok(never),
         never = query::serve(pin_path, querier) => Ok(never),
         result = driver => {
             result.context("the update loop has crashed")??;
             bail!("the source has ended")
         }
     }
+}
+
+/// Until the first sync, the ports of an earlier run stay open.
+async fn admit_health_checks(
+    health: &Health,
+    reconciler: Reconciler,
+    more: MoreConfig,
+) -> Result<Infallible> {
+    health.synced().await;
+    let mark = more.datapath.masquerade_mark;
+    health_ports::follow(health.health_check_ports(), mark, &reconciler).await
+}
+
+async fn warn_of_shadowed_rules(health: &Health, pin_path: &Path, more: MoreConfig) -> Infallible {
+    health.synced().await;
+    let pin_path = pin_path.to_owned();
+    spawn_blocking(
+        move || match shadowed::rules(&pin_path, more.datapath.masquerade_mark) {
+            Ok(findings) => findings
+                .iter()
+                .for_each(|finding| tracing::warn!("{finding}")),
+            Err(error) => tracing::warn!("{error:#}"),
+        },
+    );
+    std::future::pending().await
 }
 
 async fn open_source(

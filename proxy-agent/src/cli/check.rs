@@ -8,6 +8,7 @@ use clap::Args;
 use super::output::write_table;
 use crate::config::{Config, Flags};
 use crate::datapath::{self, Severity};
+use crate::shadowed;
 use crate::takeover::Takeover;
 
 const EXAMPLES: &str = "\
@@ -26,9 +27,10 @@ pub struct Check {
 
 impl Check {
     pub fn run(self) -> Result<()> {
-        let (startup, notes) = self.flags.resolve()?;
+        let (startup, more, notes) = self.flags.resolve_all()?;
         let mut checks = datapath::preflight(&startup.config.datapath);
         checks.push(kube_proxy(&startup.config));
+        checks.extend(firewall(&startup.config, more.datapath.masquerade_mark));
         checks.extend(notes.iter().map(|note| datapath::Check {
             name: "configuration",
             severity: Severity::Warning,
@@ -63,5 +65,24 @@ fn kube_proxy(config: &Config) -> datapath::Check {
         name: "kube-proxy",
         severity,
         detail,
+    }
+}
+
+fn firewall(config: &Config, mark: u32) -> Vec<datapath::Check> {
+    let check = |severity, detail| datapath::Check {
+        name: "firewall",
+        severity,
+        detail,
+    };
+    match shadowed::rules(&config.datapath.pin_path, mark) {
+        Ok(findings) if findings.is_empty() => vec![check(
+            Severity::Fine,
+            "no rule depends on where DNAT happens".into(),
+        )],
+        Ok(findings) => findings
+            .into_iter()
+            .map(|finding| check(Severity::Warning, finding))
+            .collect(),
+        Err(error) => vec![check(Severity::Warning, format!("{error:#}"))],
     }
 }

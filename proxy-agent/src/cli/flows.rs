@@ -5,13 +5,17 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use clap::Args;
+use netlink_packet_netfilter::conntrack::Status;
 use nix::time::ClockId;
-use proxy_common::{Flow, Protocol, ServiceId, State, TICK_SHIFT, Tuple, V4, V6, ticks};
+use proxy_common::{
+    Flow, Protocol, ServiceId, Settings, State, TICK_SHIFT, Timeouts, Tuple, V4, V6, ticks,
+};
 use serde::Serialize;
 
 use super::Pins;
 use super::filter::{Filter, Names};
 use super::output::{Output, or_empty, word};
+use crate::datapath::host::netfilter::conntrack;
 use crate::datapath::{StoredAddress, Table};
 use crate::model::ObjectName;
 
@@ -48,13 +52,19 @@ struct Row {
     path: String,
     age_seconds: u64,
     idle_seconds: u64,
+    /// How long it may stay idle in its state.
+    timeout_seconds: u32,
 }
 
 impl Flows {
     pub fn run(self) -> Result<()> {
         let names = Names::open(&self.pins.pin_path)?.all()?;
-        let mut rows = self.read::<V4>(&names)?;
-        rows.extend(self.read::<V6>(&names)?);
+        let masqueraded = masqueraded().unwrap_or_else(|error| {
+            tracing::warn!("SEEN-AS lacks netfilter's SNAT, as conntrack cannot be read: {error}");
+            Masqueraded::new()
+        });
+        let mut rows = self.read::<V4>(&names, &masqueraded)?;
+        rows.extend(self.read::<V6>(&names, &masqueraded)?);
         rows.sort_unstable();
         let header = [
             "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "SEEN-AS", "STATE", "PATH",
@@ -63,15 +73,25 @@ impl Flows {
         Ok(self.output.print(&rows, header, |row| vec![row.cells()])?)
     }
 
-    fn read<A: StoredAddress>(&self, names: &HashMap<ServiceId, ObjectName>) -> Result<Vec<Row>> {
+    fn read<A: StoredAddress>(
+        &self,
+        names: &HashMap<ServiceId, ObjectName>,
+        masqueraded: &Masqueraded,
+    ) -> Result<Vec<Row>> {
         let flows =
             Table::<Tuple<A>, Flow<A>>::open_family(&self.pins.pin_path, "flows", A::FAMILY)?;
+        let settings = Table::<u32, Settings>::open(&self.pins.pin_path, "settings")?.get(&0)?;
+        let timeouts = settings.map_or(Timeouts::DEFAULT, |settings| settings.timeouts);
         let now = now()?;
         let mut rows = Vec::new();
         flows.scan(|key, flow| {
             let service = names.get(&flow.service);
             let [client, frontend] = ends(&key);
-            let [seen_as, backend] = ends(&flow.outside);
+            let [source, backend] = ends(&flow.outside);
+            let seen_as = masqueraded
+                .get(&(source, backend, key.protocol))
+                .copied()
+                .unwrap_or(source);
             if !flow.state.has(State::ENDED)
                 && self.filter.admits_service(service)
                 && self
@@ -89,6 +109,7 @@ impl Flows {
                     path: word(flow.path),
                     age_seconds: seconds(now.saturating_sub(flow.opened)),
                     idle_seconds: seconds(now.saturating_sub(flow.last_seen)),
+                    timeout_seconds: timeouts.idle_seconds(key.protocol, flow.state),
                 });
             }
         })?;
@@ -111,6 +132,22 @@ impl Row {
             duration(self.idle_seconds),
         ]
     }
+}
+
+/// What netfilter makes of a source, by that, its destination and its protocol.
+type Masqueraded = HashMap<(SocketAddr, SocketAddr, Protocol), SocketAddr>;
+
+fn masqueraded() -> std::io::Result<Masqueraded> {
+    let mut sources = Masqueraded::new();
+    conntrack::each_with(Status::SrcNat, |entry| {
+        if let Some((original, reply)) = entry.request().zip(entry.reply()) {
+            sources.insert(
+                (original.source, original.destination, original.protocol),
+                reply.destination,
+            );
+        }
+    })?;
+    Ok(sources)
 }
 
 /// The datapath's clock.

@@ -9,9 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use super::cleanup;
-use crate::config::{self, Action, Flags, Startup};
+use crate::config::{self, Action, Flags, MoreConfig, Startup};
 use crate::datapath::{self, Severity};
-use crate::model::FeatureGates;
 use crate::takeover;
 
 /// One for the loop and one for the servers. More would only cost memory on a large node.
@@ -20,7 +19,7 @@ const WORKER_THREADS: usize = 2;
 const SHUTDOWN_WAIT: Duration = Duration::from_millis(500);
 
 pub fn run(flags: &Flags) -> Result<()> {
-    let (startup, gates, notes) = flags.resolve_with_gates()?;
+    let (startup, more, notes) = flags.resolve_all()?;
     startup.logging.install();
     for note in notes {
         warn!("{note}");
@@ -57,7 +56,7 @@ pub fn run(flags: &Flags) -> Result<()> {
                 .enable_all()
                 .build()
                 .context("cannot start the runtime")?;
-            let result = runtime.block_on(serve(flags, &startup, gates));
+            let result = runtime.block_on(serve(flags, &startup, more));
             runtime.shutdown_timeout(SHUTDOWN_WAIT);
             result
         }
@@ -87,12 +86,12 @@ fn raise_file_limit() -> nix::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
 }
 
-async fn serve(flags: &Flags, startup: &Startup, gates: FeatureGates) -> Result<()> {
+async fn serve(flags: &Flags, startup: &Startup, more: MoreConfig) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::select! {
-        result = crate::agent::run_with_gates(&startup.config, gates) => match result? {},
-        () = config::changed_with_gates(flags, startup, Some(gates)) => bail!("the --config file has changed: exiting to be restarted with it"),
+        result = crate::agent::run_with(&startup.config, more) => match result? {},
+        () = config::any_changed(flags, startup, Some(more)) => bail!("the --config file has changed: exiting to be restarted with it"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

@@ -23,9 +23,10 @@ use proxy_common::Scheduler;
 pub use self::flags::{Flags, normalize};
 pub use self::note::Note;
 pub use self::table::DEFAULT_PIN_PATH;
+pub(crate) use self::watch::any_changed;
 pub use self::watch::changed;
-pub(crate) use self::watch::changed_with_gates;
 use crate::datapath::host::sysctls;
+use crate::model::FeatureGates;
 use crate::{datapath, logging};
 
 /// What the flags and the file ask of this process.
@@ -38,6 +39,13 @@ pub struct Startup {
     pub oom_score: i32,
     /// The `--config` file.
     pub file: Option<PathBuf>,
+}
+
+/// The rest of the configuration. [`Config`] is released with public fields, and can take no more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct MoreConfig {
+    pub gates: FeatureGates,
+    pub datapath: datapath::MoreOptions,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -10,11 +10,12 @@ use super::render::render;
 use super::setting::Setting;
 use super::table::*;
 use super::values::Values;
-use super::{Action, Config, Flags, Note, Servers, Source, Startup, gates, parse};
+use super::{Action, Config, Flags, MoreConfig, Note, Servers, Source, Startup, gates, parse};
 use crate::datapath::host::sysctls;
-use crate::datapath::{self, Limits, NodePortAddresses, PodDetection, SocketLb, XdpMode};
+use crate::datapath::{
+    self, Limits, MoreOptions, NodePortAddresses, PodDetection, SocketLb, XdpMode,
+};
 use crate::logging;
-use crate::model::FeatureGates;
 
 /// kube-proxy's mode. It changes nothing in the datapath, but says which settings apply.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,11 +46,11 @@ const MAX_DEVICE_NAME: usize = libc::IFNAMSIZ - 1;
 impl Flags {
     /// Reads the `--config` file, if any, and checks every value.
     pub fn resolve(&self) -> Result<(Startup, Vec<Note>)> {
-        let (startup, _, notes) = self.resolve_with_gates()?;
+        let (startup, _, notes) = self.resolve_all()?;
         Ok((startup, notes))
     }
 
-    pub(crate) fn resolve_with_gates(&self) -> Result<(Startup, FeatureGates, Vec<Note>)> {
+    pub(crate) fn resolve_all(&self) -> Result<(Startup, MoreConfig, Vec<Note>)> {
         let mut notes = Vec::new();
         let values = Values::merge(self, &mut notes)?;
         let mode = values.parse(&MODE, |text| parse::one_of(&MODES, text))?;
@@ -71,7 +72,10 @@ impl Flags {
             remove_kube_proxy_rules: values.switch(&REMOVE_RULES),
             servers: servers(&values, mode, bind_address)?,
         };
-        let gates = gates::resolve(&values, &mut notes)?;
+        let more = MoreConfig {
+            gates: gates::resolve(&values, &mut notes)?,
+            datapath: more_options(&values)?,
+        };
         notes.extend(advice(&values, mode));
         let startup = Startup {
             action: action(&values)?,
@@ -81,7 +85,7 @@ impl Flags {
             oom_score: values.integer(&OOM_SCORE)?,
             file: values.file,
         };
-        Ok((startup, gates, notes))
+        Ok((startup, more, notes))
     }
 }
 
@@ -184,14 +188,36 @@ fn pod_detection(values: &Values) -> Result<PodDetection> {
     values.parse(&DETECT_LOCAL, |text| parse::one_of(&modes, text))?()
 }
 
+fn more_options(values: &Values) -> Result<MoreOptions> {
+    Ok(MoreOptions {
+        masquerade_mark: 1 << values.integer::<u32>(&MASQUERADE_BIT)?,
+        replies_follow_routes: values.switch(&REPLY_BY_ROUTES),
+        node_ports_on_primary: parse::list(values.text(&NODE_PORT_ADDRESSES)).any(is_primary),
+    })
+}
+
+fn is_primary(entry: &str) -> bool {
+    entry.eq_ignore_ascii_case("primary")
+}
+
+/// Among ranges, `primary` is left to [`more_options`].
 fn node_port_addresses(text: &str) -> Result<NodePortAddresses, String> {
-    match parse::list(text).collect::<Vec<_>>()[..] {
-        [] => Ok(NodePortAddresses::All),
-        ["primary"] => Ok(NodePortAddresses::Primary),
-        _ => parse::cidrs(text)
-            .map(NodePortAddresses::Within)
-            .map_err(|allowed| allowed + ", or primary alone"),
+    let mut ranges = Vec::new();
+    for entry in parse::list(text).filter(|entry| !is_primary(entry)) {
+        let found = match &*entry.to_ascii_lowercase() {
+            "all" => parse::cidrs("0.0.0.0/0,::/0")?,
+            "localhost" => parse::cidrs("127.0.0.0/8,::1/128")?,
+            _ => {
+                parse::cidrs(entry).map_err(|allowed| allowed + ", or primary, localhost or all")?
+            }
+        };
+        ranges.extend(found);
     }
+    Ok(match parse::list(text).next() {
+        None => NodePortAddresses::All,
+        Some(_) if ranges.is_empty() => NodePortAddresses::Primary,
+        Some(_) => NodePortAddresses::Within(ranges),
+    })
 }
 
 fn scheduler(values: &Values, mode: Mode) -> Result<Scheduler> {

@@ -48,6 +48,8 @@ settings! {
         .help("For Services with no annotation: use this node's backends when it has any");
     LOOPBACK_FALLBACK = flag("loopback-fallback", Switch)
         .help("Send a TCP connection for ::1 that has no listener there to the listener on 127.0.0.1");
+    REPLY_BY_ROUTES = flag("reply-by-routes", Switch)
+        .help("Send replies where the routes say, and not out of the device that the request came in on");
     REMOVE_RULES = flag("remove-kube-proxy-rules", Switch)
         .help("Remove the rules that kube-proxy left, once the maps are complete");
     SYNC_PERIOD = flag("sync-period", Duration).default("30s")
@@ -85,9 +87,11 @@ settings! {
     POD_PREFIX = flag("pod-interface-name-prefix", Text("PREFIX")).field("detectLocal.interfaceNamePrefix")
         .help("How the names of the pods' devices start, for InterfaceNamePrefix");
     MASQUERADE_ALL = flag("masquerade-all", Switch).field("iptables.masqueradeAll")
-        .help("Apply source NAT to all traffic for ClusterIPs");
+        .help("Apply SNAT to all traffic for ClusterIPs");
+    MASQUERADE_BIT = flag("iptables-masquerade-bit", Integer(0, 31)).field("iptables.masqueradeBit").default("14")
+        .help("The bit of the firewall mark that asks netfilter for SNAT");
     NODE_PORT_ADDRESSES = flag("nodeport-addresses", List("CIDRS")).field("nodePortAddresses")
-        .help("The addresses that serve NodePorts: ranges, or primary; by default all");
+        .help("The addresses that serve NodePorts: ranges, primary, localhost and all, in any mix; by default all");
     LOCALHOST_NODE_PORTS = flag("iptables-localhost-nodeports", Switch).field("iptables.localhostNodePorts").default("true")
         .help("In iptables mode, let the node reach NodePorts on 127.0.0.1");
     FEATURE_GATES = flag("feature-gates", List("GATES")).field("featureGates")
@@ -144,9 +148,6 @@ pub const IGNORED: &[Setting] = &[
     flag("config-sync-period", Duration)
         .field("configSyncPeriod")
         .default("15m"),
-    flag("iptables-masquerade-bit", Integer(0, 31))
-        .field("iptables.masqueradeBit")
-        .default("14"),
     flag("iptables-min-sync-period", Duration)
         .field("iptables.minSyncPeriod")
         .default("1s"),

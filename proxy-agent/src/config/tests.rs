@@ -207,8 +207,8 @@ fn a_choice_reads_the_same_in_any_letter_case() {
 #[test]
 fn a_gate_is_read_from_a_flag_or_a_file_and_written_back() {
     let external_ips = |line: &str| {
-        let resolved = flags(line).resolve_with_gates();
-        resolved.map(|(_, gates, _)| gates.allow_service_external_ips)
+        let resolved = flags(line).resolve_all();
+        resolved.map(|(_, more, _)| more.gates.allow_service_external_ips)
     };
     for (gates, expected) in [
         ("Other=false,AllBeta=false", true),
@@ -267,10 +267,10 @@ async fn a_change_of_a_gate_asks_for_a_restart() {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, HEADER).unwrap();
     let flags = flags(&format!("--config={}", file.path().display()));
-    let (startup, gates, _) = flags.resolve_with_gates().unwrap();
+    let (startup, gates, _) = flags.resolve_all().unwrap();
     for (gate, restarts) in [("Other", false), ("AllowServiceExternalIPs", true)] {
         fs::write(&file, format!("{HEADER}featureGates: {{{gate}: false}}")).unwrap();
-        let change = changed_with_gates(&flags, &startup, Some(gates));
+        let change = any_changed(&flags, &startup, Some(gates));
         let outcome = tokio::time::timeout(Duration::from_secs(60), change).await;
         assert_eq!(outcome.is_ok(), restarts, "{gate}");
     }

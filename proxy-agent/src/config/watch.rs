@@ -6,23 +6,18 @@ use std::time::Duration;
 
 use tracing::warn;
 
-use super::{Flags, Startup};
-use crate::model::FeatureGates;
+use super::{Flags, MoreConfig, Startup};
 
 /// Looking the path up anew follows a ConfigMap's swapped links, which a watch on the file misses.
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// Returns once the file is valid and no longer means `current`. Never, if there is no file.
 pub async fn changed(flags: &Flags, current: &Startup) {
-    changed_with_gates(flags, current, None).await;
+    any_changed(flags, current, None).await;
 }
 
-/// Also once the file's feature gates are no longer `gates`.
-pub(crate) async fn changed_with_gates(
-    flags: &Flags,
-    current: &Startup,
-    gates: Option<FeatureGates>,
-) {
+/// Also once it no longer means `more`.
+pub(crate) async fn any_changed(flags: &Flags, current: &Startup, more: Option<MoreConfig>) {
     let Some(path) = current.file.as_deref().filter(|path| path.is_file()) else {
         return std::future::pending().await;
     };
@@ -34,11 +29,11 @@ pub(crate) async fn changed_with_gates(
             continue;
         }
         seen = version;
-        match flags.resolve_with_gates() {
-            Ok((mut startup, new_gates, _)) => {
+        match flags.resolve_all() {
+            Ok((mut startup, new_more, _)) => {
                 // These also follow the node's sysctls; the file's say in them is in `conntrack`.
                 startup.config.datapath.timeouts = current.config.datapath.timeouts;
-                if startup != *current || gates.is_some_and(|gates| gates != new_gates) {
+                if startup != *current || more.is_some_and(|more| more != new_more) {
                     return;
                 }
             }

@@ -26,6 +26,26 @@ pub struct Options {
     pub debug_log: bool,
 }
 
+/// The rest of the options. [`Options`] is released with public fields, and can take no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct MoreOptions {
+    /// One bit of the firewall mark.
+    pub masquerade_mark: u32,
+    pub replies_follow_routes: bool,
+    /// Beside the ranges of [`NodePortAddresses::Within`].
+    pub node_ports_on_primary: bool,
+}
+
+impl Default for MoreOptions {
+    fn default() -> Self {
+        Self {
+            masquerade_mark: 1 << 14,
+            replies_follow_routes: false,
+            node_ports_on_primary: false,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum XdpMode {
     #[default]

@@ -18,6 +18,7 @@ use tracing::{info, warn};
 use self::listener::{Connections, Routes};
 use self::routes::Probes;
 use crate::config::Config;
+use crate::datapath::MoreOptions;
 use crate::health::Health;
 use crate::metrics;
 
@@ -31,9 +32,18 @@ const RETRY_PERIOD: Duration = Duration::from_secs(1);
 /// balancer sees a slow answer instead of a failed one.
 const FIRST_SYNC_GRACE: Duration = Duration::from_secs(2);
 
+pub async fn serve(config: &Config, health: Health, registry: Registry) -> Result<Infallible> {
+    run(config, MoreOptions::default(), health, registry).await
+}
+
 /// Runs every server, and adds the metrics of the process, the probes and the datapath's counters
 /// to `registry`. Fails only under `--bind-address-hard-fail`.
-pub async fn serve(config: &Config, health: Health, mut registry: Registry) -> Result<Infallible> {
+pub(crate) async fn run(
+    config: &Config,
+    more: MoreOptions,
+    health: Health,
+    mut registry: Registry,
+) -> Result<Infallible> {
     let servers = &config.servers;
     let probes = Probes::new(health.clone(), &mut registry);
     metrics::register(&mut registry, &config.datapath);
@@ -54,7 +64,11 @@ pub async fn serve(config: &Config, health: Health, mut registry: Registry) -> R
         let routes = move |path: &str| routes::metrics(&registry, proxy_mode, path);
         tasks.spawn(server("metrics", address).run(routes));
     }
-    let node_ports = node_ports::serve(health, config.datapath.node_port_addresses.clone());
+    let node_ports = node_ports::serve(
+        health,
+        config.datapath.node_port_addresses.clone(),
+        more.node_ports_on_primary,
+    );
     tasks.spawn(async { Ok(node_ports.await) });
     tasks
         .join_next()

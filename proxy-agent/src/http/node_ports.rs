@@ -19,7 +19,7 @@ const ANY: [IpAddr; 2] = [
     IpAddr::V6(Ipv6Addr::UNSPECIFIED),
 ];
 
-pub async fn serve(health: Health, allowed: NodePortAddresses) -> Infallible {
+pub async fn serve(health: Health, allowed: NodePortAddresses, on_primary: bool) -> Infallible {
     health.synced().await;
     let mut changes = health.health_check_ports();
     let mut listeners = Listeners::default();
@@ -27,7 +27,7 @@ pub async fn serve(health: Health, allowed: NodePortAddresses) -> Infallible {
         let ports = changes.borrow_and_update().clone();
         let mut wanted = HashSet::new();
         if !ports.services.is_empty() {
-            for address in addresses(&allowed, &ports.primary_addresses) {
+            for address in addresses(&allowed, on_primary, &ports.primary_addresses) {
                 wanted.extend(
                     ports
                         .services
@@ -97,11 +97,21 @@ impl Listeners {
     }
 }
 
-fn addresses(allowed: &NodePortAddresses, primary: &[IpAddr]) -> Vec<IpAddr> {
+fn addresses(allowed: &NodePortAddresses, on_primary: bool, primary: &[IpAddr]) -> Vec<IpAddr> {
     match allowed {
         NodePortAddresses::All => ANY.to_vec(),
         NodePortAddresses::Primary => primary.to_vec(),
-        NodePortAddresses::Within(ranges) => within(ranges, &local_addresses()),
+        NodePortAddresses::Within(ranges) => {
+            let primary = primary
+                .iter()
+                .filter(|_| on_primary)
+                .copied()
+                .map(IpNet::from);
+            within(
+                &Vec::from_iter(ranges.iter().copied().chain(primary)),
+                &local_addresses(),
+            )
+        }
     }
 }
 

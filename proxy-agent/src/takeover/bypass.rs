@@ -8,25 +8,23 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
+use netlink_packet_netfilter::nftables::InetHookNumber::{LocalOut, PostRouting};
 use netlink_packet_netfilter::nftables::{
-    DataAttribute, Expressions, InetHookNumber, ListAttribute, Lookup, MetaKey, NfTablesMessage,
-    Payload, Register, SetAttribute, SetElementAttribute, SetElementList, SetElementMessage,
-    SetMessage,
+    DataAttribute, Expressions, ListAttribute, MetaKey, NfTablesMessage, Payload, Register,
+    SetAttribute, SetElementAttribute, SetElementList, SetElementMessage, SetMessage,
 };
-use proxy_common::{Family, Protocol};
+use proxy_common::Family;
 use rtnetlink::packet_core::NLM_F_CREATE;
 
-use super::nat_table::TABLE;
-use crate::datapath::host::netfilter::expression::{equals, expression, load, mask, meta};
-use crate::datapath::host::netfilter::nftables::{MESSAGES_PER_BATCH, base_chain, commit};
+use super::table::TABLE;
+use crate::datapath::host::netfilter::expression::*;
+use crate::datapath::host::netfilter::nftables::{
+    Base, MESSAGES_PER_BATCH, Rule, commit, ensure_chain,
+};
 
 /// Where IPVS takes the node's own packets.
 const IPVS_PRIORITY: i32 = libc::NF_IP_PRI_NAT_DST + 2;
 
-const NETWORK_HEADER: u32 = libc::NFT_PAYLOAD_NETWORK_HEADER as u32;
-const TRANSPORT_HEADER: u32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32;
-const DESTINATION_PORT: u32 = 2;
-const TCP_FLAGS: u32 = 13;
 const SYN: u8 = 2;
 const RST: u8 = 4;
 const ACK: u8 = 16;
@@ -42,33 +40,57 @@ struct Services {
     port_register: Register,
 }
 
-/// Adds the chains to `nat_table`, or renews them.
+/// Adds the chains to `table`, or renews them.
 pub fn add(services: &[SocketAddr]) -> io::Result<()> {
     let sets = Family::ALL.map(Services::of);
     let hide = sets.iter().map(|set| flip_reset(SYN, set.lookup()));
     let reveal = [flip_reset(SYN | RST, Vec::new())];
-    let chain = |name, priority, rules| {
-        base_chain(
+    commit(
+        Inet,
+        sets.iter().map(Services::declare).collect(),
+        NLM_F_CREATE,
+    )?;
+    let chain = |name: &str, kind, hook, priority, rules: Vec<_>| {
+        let rule = |expressions| Rule {
+            expressions,
+            comment: "ebpf-proxy: past IPVS".into(),
+        };
+        let rules: Vec<_> = rules.into_iter().map(rule).collect();
+        ensure_chain(
+            Inet,
             TABLE,
             name,
-            "filter",
-            InetHookNumber::LocalOut,
-            priority,
-            rules,
+            Some(Base {
+                kind,
+                hook,
+                priority,
+            }),
+            &rules,
         )
     };
-    let messages = (sets.iter().map(Services::declare))
-        .chain(chain("before-ipvs", IPVS_PRIORITY - 1, hide.collect()))
-        .chain(chain("after-ipvs", IPVS_PRIORITY + 1, reveal.into()))
-        .chain(base_chain(
-            TABLE,
-            "no-masquerade",
-            "nat",
-            InetHookNumber::PostRouting,
-            libc::NF_IP_PRI_NAT_SRC - 1,
-            sets.iter().map(Services::keep_source).collect(),
-        ));
-    commit(Inet, messages.collect(), NLM_F_CREATE)?;
+    // Each is there before the one whose work it undoes.
+    let keep_sources = sets.iter().map(Services::keep_source).collect();
+    chain(
+        "no-masquerade",
+        "nat",
+        PostRouting,
+        libc::NF_IP_PRI_NAT_SRC - 2,
+        keep_sources,
+    )?;
+    chain(
+        "after-ipvs",
+        "filter",
+        LocalOut,
+        IPVS_PRIORITY + 1,
+        reveal.into(),
+    )?;
+    chain(
+        "before-ipvs",
+        "filter",
+        LocalOut,
+        IPVS_PRIORITY - 1,
+        hide.collect(),
+    )?;
     for batch in services.chunks(MESSAGES_PER_BATCH) {
         commit(Inet, batch.iter().map(element).collect(), NLM_F_CREATE)?;
     }
@@ -79,10 +101,14 @@ pub fn add(services: &[SocketAddr]) -> io::Result<()> {
 /// it is, since the two chains undo each other.
 fn flip_reset(flags: u8, condition: Vec<Expressions>) -> Vec<Expressions> {
     let load_flags = || load(TRANSPORT_HEADER, TCP_FLAGS, 1, Register::Reg1);
-    let mut rule = vec![meta(MetaKey::L4Proto), equals(&[Protocol::Tcp as u8])];
-    rule.extend([load_flags(), mask(SYN | RST | ACK, 0), equals(&[flags])]);
+    let mut rule = Vec::from(is_tcp());
+    rule.extend([
+        load_flags(),
+        mask(&[SYN | RST | ACK], &[0]),
+        equals(&[flags]),
+    ]);
     rule.extend(condition);
-    rule.extend([load_flags(), mask(u8::MAX, RST)]);
+    rule.extend([load_flags(), mask(&[u8::MAX], &[RST])]);
     rule.push(Expressions::Payload(vec![
         Payload::SourceRegister(Register::Reg1),
         Payload::Base(TRANSPORT_HEADER),
@@ -159,10 +185,7 @@ impl Services {
             equals(&[self.family as u8]),
             load(NETWORK_HEADER, offset, len, Register::Reg1),
             load(TRANSPORT_HEADER, DESTINATION_PORT, 2, self.port_register),
-            Expressions::Lookup(vec![
-                Lookup::Set(self.name.into()),
-                Lookup::SourceRegister(Register::Reg1),
-            ]),
+            is_in(self.name),
         ]
     }
 }

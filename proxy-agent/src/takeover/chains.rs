@@ -26,9 +26,11 @@ const PREFIXES: [&str; 6] = [
     "KUBE-SVL-",
     "KUBE-XLB-",
 ];
+/// It stays, as one of our own chains.
 const MARK_MASQ: &str = "KUBE-MARK-MASQ";
-/// kube-proxy's, but a CNI may borrow them for its host ports, and older kubelets make them too.
-const MASQUERADE: [&str; 2] = [MARK_MASQ, "KUBE-POSTROUTING"];
+/// kube-proxy's, but a CNI that jumps to [`MARK_MASQ`] for its host ports relies on it, and older
+/// kubelets make it too.
+const POSTROUTING: &str = "KUBE-POSTROUTING";
 
 /// Whether this chain shows that kube-proxy has been here.
 pub fn is_leftover(chain: &str) -> bool {
@@ -50,6 +52,6 @@ impl Removal {
     }
 
     pub fn takes(self, chain: &str) -> bool {
-        is_leftover(chain) || (MASQUERADE.contains(&chain) && !self.masquerade_is_borrowed)
+        is_leftover(chain) || (chain == POSTROUTING && !self.masquerade_is_borrowed)
     }
 }

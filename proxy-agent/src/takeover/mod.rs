@@ -1,15 +1,15 @@
 //! Taking a node over from kube-proxy, through netlink and socket options: no other program is run.
 
 mod bypass;
-mod chains;
+pub(crate) mod chains;
 mod frontends;
 mod inherited;
 mod ipset;
 mod ipvs;
 mod legacy;
-mod nat_table;
 mod nftables;
 mod running;
+mod table;
 
 use std::convert::Infallible;
 use std::io;
@@ -43,7 +43,7 @@ impl Takeover {
     pub fn check(config: &Config) -> Result<Self> {
         refuse_if_running(config)?;
         let (leftovers, unfinished) =
-            match leftovers().and_then(|found| Ok((found, nat_table::exists()?))) {
+            match leftovers().and_then(|found| Ok((found, table::exists()?))) {
                 // The datapath needs the same privilege, and says so better.
                 Err(error) if error.raw_os_error() == Some(libc::EPERM) => (Vec::new(), false),
                 result => result.context("cannot look for kube-proxy's rules")?,
@@ -99,8 +99,7 @@ pub fn remove_now(config: &Config) -> Result<()> {
 
 /// Removes what an unfinished takeover keeps on the node.
 pub fn abandon() -> Result<()> {
-    nat_table::delete()
-        .with_context(|| format!("cannot delete nftables table inet {}", nat_table::TABLE))
+    table::delete().with_context(|| format!("cannot delete nftables table inet {}", table::TABLE))
 }
 
 fn rules() -> io::Result<Vec<String>> {
@@ -109,7 +108,7 @@ fn rules() -> io::Result<Vec<String>> {
 
 fn leftovers() -> io::Result<Vec<String>> {
     let mut found = rules()?;
-    if has_device() && !nat_table::exists()? {
+    if has_device() && !table::exists()? {
         found.push(format!("IPVS device {IPVS_DEVICE}"));
     }
     Ok(found)
@@ -121,15 +120,7 @@ fn take_over(pin_path: &Path) -> Result<Frontends> {
         warn!("a new flow may take the port of one of kube-proxy's connections: {error:#}");
     }
     let frontends = Frontends::read(pin_path)?;
-    if let Err(error) = nat_table::add() {
-        // Legacy tables keep their NAT hooks even when empty.
-        let needed = !nftables::leftovers()?.is_empty();
-        ensure!(
-            !needed,
-            "cannot add the NAT chain that keeps kube-proxy's connections alive: {error}"
-        );
-        warn!(%error, "cannot add a NAT chain; kube-proxy's connections rely on the node's other rules");
-    }
+    table::add().with_context(|| format!("cannot add nftables table inet {}", table::TABLE))?;
     // IPVS goes first, since what it serves needs the rules' masquerade.
     if let Err(error) = ipvs::bypass(&frontends) {
         warn!(%error, "the node's own new connections may fail until IPVS has drained");
@@ -176,7 +167,7 @@ impl Resource for Inherited {
             );
             return Ok(Outcome::Pending);
         }
-        nat_table::delete()?;
+        table::delete()?;
         info!("the takeover is complete: no connection from kube-proxy's time is left");
         Ok(Outcome::Done)
     }

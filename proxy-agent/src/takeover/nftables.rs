@@ -4,16 +4,12 @@ use std::collections::BTreeMap;
 use std::io;
 
 use netlink_packet_netfilter::NetfilterProtoFamily::{self, IPv4, IPv6};
-use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, DataAttribute, ExpressionAttribute, Expressions, Immediate,
-    ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, VerdictAttribute,
-};
+use netlink_packet_netfilter::nftables::{NfTablesMessage, RuleAttribute};
 
 use super::chains::{self, Removal};
 use crate::datapath::host::netfilter::nftables::{
-    MESSAGES_PER_BATCH, commit, delete_table, dump, has_table, rule,
+    self, MESSAGES_PER_BATCH, commit, delete_table, has_table, rule,
 };
-use crate::datapath::host::netlink::{attribute, unless_absent};
 
 const KUBE_PROXY_TABLE: &str = "kube-proxy";
 /// Descriptions of what kube-proxy has left.
@@ -48,16 +44,11 @@ pub fn remove_leftovers() -> io::Result<()> {
 /// The chains of each iptables table that kube-proxy uses.
 fn iptables_chains(family: NetfilterProtoFamily) -> io::Result<BTreeMap<String, Vec<String>>> {
     let mut tables = BTreeMap::<_, Vec<_>>::new();
-    let request = NfTablesMessage::GetChain(ChainMessage { attributes: vec![] });
-    unless_absent(dump(family, request, |message| {
-        if let NfTablesMessage::NewChain(chain) = message
-            && let Some(table) = attribute!(chain.attributes, ChainAttribute::Table)
-            && let Some(name) = attribute!(chain.attributes, ChainAttribute::Name)
-            && chains::TABLES.contains(&table.as_str())
-        {
-            tables.entry(table.clone()).or_default().push(name.clone());
+    for chain in nftables::chains(family)? {
+        if chains::TABLES.contains(&chain.table.as_str()) {
+            tables.entry(chain.table).or_default().push(chain.name);
         }
-    }))?;
+    }
     Ok(tables)
 }
 
@@ -65,30 +56,20 @@ fn iptables_chains(family: NetfilterProtoFamily) -> io::Result<BTreeMap<String, 
 fn remove_chains(family: NetfilterProtoFamily, table: &str, names: &[String]) -> io::Result<()> {
     let mut jumps = Vec::new();
     for chain in names.iter().filter(|chain| !chains::is_leftover(chain)) {
-        dump(
-            family,
-            NfTablesMessage::GetRule(rule(table, chain, None)),
-            |message| {
-                if let NfTablesMessage::NewRule(rule) = message
-                    && let Some(&handle) = attribute!(rule.attributes, RuleAttribute::Handle)
-                    && let Some(target) = jump_target(&rule)
-                {
-                    jumps.push((chain, handle, target.clone()));
-                }
-            },
-        )?;
+        for found in nftables::rules(family, table, chain)? {
+            jumps.extend(
+                found
+                    .verdict()
+                    .map(|(_, target)| (chain, found.handle(), target)),
+            );
+        }
     }
     let removal = Removal::given(jumps.iter().map(|(.., target)| target.as_str()));
     let ways_in = (jumps.iter().filter(|(.., target)| removal.takes(target)))
         .map(|(chain, handle, _)| rule(table, chain, Some(RuleAttribute::Handle(*handle))));
     let taken = names.iter().filter(|chain| removal.takes(chain));
     let contents = taken.clone().map(|chain| rule(table, chain, None));
-    let chains = taken.map(|chain| ChainMessage {
-        attributes: vec![
-            ChainAttribute::Table(table.into()),
-            ChainAttribute::Name(chain.clone()),
-        ],
-    });
+    let chains = taken.map(|chain| nftables::chain(table, chain, None));
     let mut messages = (ways_in.chain(contents).map(NfTablesMessage::DeleteRule))
         .chain(chains.map(NfTablesMessage::DeleteChain))
         .peekable();
@@ -100,19 +81,4 @@ fn remove_chains(family: NetfilterProtoFamily, table: &str, names: &[String]) ->
         )?;
     }
     Ok(())
-}
-
-fn jump_target(rule: &RuleMessage) -> Option<&String> {
-    let ListAttribute::Element(last) =
-        attribute!(rule.attributes, RuleAttribute::Expressions)?.last()?
-    else {
-        return None;
-    };
-    let Expressions::Immediate(immediate) = attribute!(last, ExpressionAttribute::Data)? else {
-        return None;
-    };
-    let DataAttribute::Verdict(verdict) = attribute!(immediate, Immediate::Data)? else {
-        return None;
-    };
-    attribute!(verdict, VerdictAttribute::Chain)
 }

@@ -41,6 +41,7 @@ pub fn add_entry<A: Maps>(
     } else {
         room.to
     };
+    room.set_masqueraded(role == Role::FromClient && flow.state.has(State::MASQUERADED));
     room.next_hop = flow.client;
     (room.routed, room.fits, room.checked) = (0, 0, 0);
     (room.service, room.role, room.path, room.same_bridge) =

@@ -7,7 +7,7 @@ use proxy_common::{NatEntry, Side, V4, V6};
 use super::stages::Stages;
 use crate::flow::{self, Opening};
 use crate::maps::PIPELINE;
-use crate::nat::{DROP, NEXT, dummy_gateway, fragment, pending_snat, redirect, reject, translate};
+use crate::nat::{DROP, NEXT, dummy_gateway, fragment, masquerade, redirect, reject, translate};
 use crate::packet::{ETHERNET_LEN, Headers, InPlace, Ip, Kind, Packet, Skb, TcIndex};
 
 #[classifier]
@@ -58,14 +58,14 @@ fn dispatch(context: &TcContext, side: Side, link_len: u32) -> i32 {
             return NEXT;
         }
         (TcIndex::LOOPING, Side::Ingress) => return redirect::deliver_locally(skb),
+        (TcIndex::MARKED, Side::Egress) => masquerade::unmark(skb),
         // The value has come along through a veth, from another node's programs or our own.
-        (TcIndex::SENT | TcIndex::INJECTED, _) | (TcIndex::SNAT_PENDING, Side::Ingress) => {
+        (TcIndex::SENT | TcIndex::INJECTED, _) | (TcIndex::MARKED, Side::Ingress) => {
             skb.set_tc_index(TcIndex::NONE)
         }
         _ => {}
     }
     let may_be_ours = match skb.ether_type() {
-        _ if skb.tc_index() == TcIndex::SNAT_PENDING => true,
         V4::ETHER_TYPE => may_be_ours::<V4>(skb, side, link_len),
         V6::ETHER_TYPE => may_be_ours::<V6>(skb, side, link_len),
         _ => false,
@@ -91,7 +91,7 @@ fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
         context: skb,
         headers: &headers,
     };
-    flow::may_have_entry(&packet.tuple) || flow::may_matter(&packet)
+    flow::may_have_entry(&packet.tuple) || flow::may_matter(&packet) || flow::is_stray(&packet)
 }
 
 /// The side and the link header's length, as [`dispatch`] left them.
@@ -138,18 +138,11 @@ fn serve<A: Stages>(skb: Skb, side: Side, link_len: u32) -> i32 {
     if packet.kind == Kind::IcmpRedirect {
         return translate::filter_icmp_redirect(&packet.tuple);
     }
-    let to = match pending_snat::take(&packet) {
-        Some(to) => to,
-        None => match find_or_open(&packet) {
-            Ok(entry) if translate::is_simple(&packet, entry) => {
-                pending_snat::note(&packet, entry);
-                &entry.to
-            }
-            Ok(entry) => return A::translate(&packet, entry),
-            Err(verdict) => return verdict,
-        },
-    };
-    translate::in_place(&packet, to)
+    match find_or_open(&packet) {
+        Ok(entry) if translate::is_simple(&packet, entry) => translate::in_place(&packet, entry),
+        Ok(entry) => A::translate(&packet, entry),
+        Err(verdict) => verdict,
+    }
 }
 
 /// The packet's entry, or else its verdict.
@@ -159,6 +152,9 @@ fn find_or_open<A: Stages>(packet: &Packet<Skb, A>) -> Result<&'static NatEntry<
         return Ok(entry);
     }
     if !flow::may_open(packet) {
+        if flow::is_stray(packet) && flow::is_served_here(packet) {
+            masquerade::mark(packet.context);
+        }
         return Err(NEXT);
     }
     match A::open(packet) {

@@ -4,7 +4,7 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS, XDP_TX};
 use aya_ebpf::helpers;
 use proxy_common::{Counter, Hop, NatEntry, Protocol, Role};
 
-use crate::fib::{FibLookup, Reach, device_mtu};
+use crate::fib::{FibLookup, Reach, device_mtu, replies_follow_routes};
 use crate::maps::{DEVICES, Lookup};
 use crate::packet::{Bytes, Context, Frame, Ip, Packet};
 use crate::{kernel, report};
@@ -46,6 +46,7 @@ fn route<A: Ip>(frame: Frame, len: u32, entry: &mut NatEntry<A>) -> bool {
     let reach = route.look_up(frame);
     // A reply follows the routes too, unless they lead out of another device than the client's.
     if entry.role == Role::FromClient
+        || replies_follow_routes()
         || (reach.has_device() && route.device == entry.next_hop.device)
     {
         if reach != Reach::Ready {

@@ -3,7 +3,7 @@
 pub mod dummy_gateway;
 pub mod express;
 pub mod fragment;
-pub mod pending_snat;
+pub mod masquerade;
 pub mod redirect;
 pub mod reject;
 mod rewrite;

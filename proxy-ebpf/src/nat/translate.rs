@@ -3,8 +3,8 @@
 use proxy_common::{Counter, Hop, Macs, NatEntry, Path, Protocol, Role, Side, Tuple};
 
 use super::redirect::{DROP, Exit, NEXT, go_on, leave};
-use super::{fragment, reject};
-use crate::fib::{FibLookup, Reach, device_mtu};
+use super::{fragment, masquerade, reject};
+use crate::fib::{FibLookup, Reach, device_mtu, replies_follow_routes};
 use crate::kernel::{self, LOOPBACK, OWN_NETNS, Socket};
 use crate::maps::Lookup;
 use crate::packet::{Context, Fragment, InPlace, Ip, Kind, Packet, Signal, Skb};
@@ -25,19 +25,21 @@ pub fn is_simple<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool {
 }
 
 #[inline(always)]
-pub fn in_place<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> i32 {
-    if !packet.write_in_place(InPlace(packet.context), to, 0) {
+pub fn in_place<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> i32 {
+    if !packet.write_in_place(InPlace(packet.context), &entry.to, 0) {
         report::count(Counter::RewriteFailed);
         return DROP;
     }
-    count(packet);
+    mark_and_count(packet, entry);
     go_on(packet)
 }
 
 #[inline(always)]
 fn stays_in_stack<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool {
     entry.path == Path::Stack
-        && (entry.role != Role::ToClient || entry.next_hop.device == packet.context.device())
+        && (entry.role != Role::ToClient
+            || replies_follow_routes()
+            || entry.next_hop.device == packet.context.device())
 }
 
 #[inline(always)]
@@ -46,7 +48,10 @@ fn is_bridged_reply<A>(entry: &NatEntry<A>) -> bool {
 }
 
 #[inline(always)]
-fn count<A: Ip>(packet: &Packet<Skb, A>) {
+fn mark_and_count<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) {
+    if entry.role == Role::FromClient && entry.is_masqueraded() {
+        masquerade::mark(packet.context);
+    }
     report::count(if packet.tuple.side == Side::Ingress {
         Counter::TcIngress
     } else {
@@ -98,7 +103,7 @@ fn rewrite<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool {
                 })
                 .is_some();
     }
-    count(packet);
+    mark_and_count(packet, entry);
     packet
         .rewrite(&entry.to, (entry.path == Path::Express).into())
         .is_some()
@@ -122,7 +127,7 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>, way: &mut Way) 
         },
         packet.wire_len(),
     );
-    if entry.role == Role::FromClient {
+    if entry.role == Role::FromClient || (entry.path == Path::Express && replies_follow_routes()) {
         (way.exit, way.hop.device) = match route.look_up(context) {
             Reach::Ready | Reach::NoNeighbour => (Exit::Routed, route.device),
             Reach::Nowhere if A::addresses().holds(&{ entry.to.destination }) => {

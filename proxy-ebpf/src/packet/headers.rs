@@ -2,7 +2,7 @@
 
 use core::ops::Deref;
 
-use proxy_common::{Hop, Macs, Side, Tuple};
+use proxy_common::{Device, Hop, Macs, Side, Tuple};
 
 use super::context::{Bytes, Context};
 use super::family::Ip;
@@ -87,6 +87,24 @@ impl<A: Ip> Packet<'_, Skb, A> {
     #[inline(always)]
     pub fn has_ethernet(&self) -> bool {
         self.ip.start != 0
+    }
+
+    /// Whether a frame that has come in is for the node, and not for a guest on the same link.
+    #[inline(always)]
+    pub fn is_for(&self, device: &Device) -> bool {
+        self.context.is_for_host() || self.has_mac(0, device)
+    }
+
+    /// Whether the node has put the link header on a frame that goes out.
+    #[inline(always)]
+    pub fn is_from(&self, device: &Device) -> bool {
+        !self.has_ethernet() || self.has_mac(6, device)
+    }
+
+    #[inline(always)]
+    fn has_mac(&self, offset: u32, device: &Device) -> bool {
+        let word = |[a, b, c, d, e, f]: [u8; 6]| u64::from_ne_bytes([a, b, c, d, e, f, 0, 0]);
+        self.has_ethernet() && self.context.read(offset).map(word) == Some(word(device.mac))
     }
 
     /// Where this packet is, with the Ethernet addresses that an answer to it would have.

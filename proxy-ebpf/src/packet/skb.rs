@@ -34,8 +34,8 @@ impl TcIndex {
     pub const INJECTED: u32 = 0xeaf2;
     /// Translated, and on its first of two turns through loopback.
     pub const LOOPING: u32 = 0xeaf3;
-    /// Translated, with a note left for the egress hook: see `nat::pending_snat`.
-    pub const SNAT_PENDING: u32 = 0xeaf4;
+    /// We have given it the masquerade mark.
+    pub const MARKED: u32 = 0xeaf5;
     /// A clone that is to become the held fragment whose index is in the low byte.
     pub const REPLAY: u32 = 0xeb00;
 }
@@ -66,6 +66,18 @@ impl Skb {
     pub fn set_tc_index(self, value: u32) {
         // SAFETY: the context is valid while the program runs, and TC may write this field.
         unsafe { (&raw mut (*self.0).tc_index).write_volatile(value) }
+    }
+
+    /// The firewall mark.
+    #[inline(always)]
+    pub fn mark(self) -> u32 {
+        field!(self, mark)
+    }
+
+    #[inline(always)]
+    pub fn set_mark(self, mark: u32) {
+        // SAFETY: the context is valid while the program runs, and TC may write this field.
+        unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
     }
 
     /// A word that lasts across a tail call.

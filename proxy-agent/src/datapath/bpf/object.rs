@@ -19,12 +19,12 @@ use super::migrate::{self, Migration, Shape};
 use super::pins::{ADOPT_PROGRAM, Pins};
 use super::sys::{self, RawMap};
 use crate::datapath::host::kernel::kernel_is_at_least;
-use crate::datapath::options::{Limits, Options, XdpMode};
+use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 5] = ["scratch", "closed", "relay", "old_flows", "old_legs"];
+const UNPINNED: [&str; 4] = ["scratch", "closed", "old_flows", "old_legs"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Program {
@@ -75,7 +75,12 @@ pub struct Object {
 }
 
 impl Object {
-    pub fn load(options: &Options, socket_hooks: &SocketHooks, pins: &Pins) -> Result<Self> {
+    pub(crate) fn load(
+        options: &Options,
+        more: MoreOptions,
+        socket_hooks: &SocketHooks,
+        pins: &Pins,
+    ) -> Result<Self> {
         let shapes = shapes(&options.limits)?;
         let migration = Migration::plan(pins, &shapes)?;
         let log_level = if options.debug_log {
@@ -84,10 +89,13 @@ impl Object {
             0
         };
         let fib_gives_source = u8::from(kernel_is_at_least(6, 7));
+        let replies_follow_routes = u8::from(more.replies_follow_routes);
         let pace = pace(&options.timeouts)?;
         let mut loader = loader();
         loader.override_global(aya_log::LEVEL, &log_level, true);
         loader.override_global("FIB_GIVES_SOURCE", &fib_gives_source, true);
+        loader.override_global("MASQUERADE_MARK", &more.masquerade_mark, true);
+        loader.override_global("REPLIES_FOLLOW_ROUTES", &replies_follow_routes, true);
         loader.override_global("PACE", pace.as_bytes(), true);
         loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
         loader.override_global("OLD_FLOW_SIZE_V4", &migration.old_flow_sizes[0], true);

@@ -169,3 +169,19 @@ impl BoundAddress {
         })
     }
 }
+
+/// The id of each XDP program, with its device's name.
+pub fn xdp_programs(netlink: &mut Netlink) -> Result<Vec<(String, u32)>> {
+    const PROGRAM_ID: u16 = 4;
+    let links = netlink.list(GetLink(Default::default()))?;
+    let links = links
+        .iter()
+        .map(|link| link.attributes(LinkHeader::default().buffer_len()));
+    let program = |link: Attributes| {
+        Some((
+            link.text(IFLA_IFNAME),
+            u32::from_ne_bytes(link.nested(libc::IFLA_XDP).array(PROGRAM_ID)?),
+        ))
+    };
+    Ok(links.filter_map(program).collect())
+}

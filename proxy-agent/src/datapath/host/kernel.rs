@@ -9,3 +9,7 @@ pub fn kernel_is_at_least(major: u8, minor: u8) -> bool {
 pub fn has_tcx() -> bool {
     kernel_is_at_least(6, 6)
 }
+
+pub fn has_ipv6() -> bool {
+    std::path::Path::new("/proc/thread-self/net/if_inet6").exists()
+}

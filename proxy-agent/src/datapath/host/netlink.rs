@@ -227,7 +227,7 @@ pub struct Attributes<'a>(&'a [u8]);
 
 impl<'a> Attributes<'a> {
     /// The values of one kind.
-    pub fn all(self, kind: u16) -> impl Iterator<Item = &'a [u8]> {
+    fn all(self, kind: u16) -> impl Iterator<Item = &'a [u8]> {
         let attributes = NlasIterator::new(self.0).map_while(Result::ok);
         attributes
             .filter(move |attribute| attribute.kind() == kind)
@@ -235,6 +235,11 @@ impl<'a> Attributes<'a> {
                 let len = attribute.length().into();
                 attribute.into_inner().get(NLA_HEADER_SIZE..len)
             })
+    }
+
+    /// The lists of one kind.
+    pub fn each(self, kind: u16) -> impl Iterator<Item = Self> {
+        self.all(kind).map(Self)
     }
 
     pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {

@@ -13,18 +13,20 @@ use super::adoption::EarlierFlows;
 use super::hooks::Hooks;
 use super::node::NodeTables;
 use super::preflight;
-use super::reconciler::{Cause, Outcome, Reconciler, Resource};
+use super::reconciler::{Cause, Outcome, Reconciler, Resource, changes_of};
+use super::rules::Rules;
 use crate::datapath::bpf::migrate;
 use crate::datapath::bpf::object::{Object, Program};
 use crate::datapath::bpf::pins::Pins;
 use crate::datapath::host::changes;
 use crate::datapath::host::inventory::Inventory;
 use crate::datapath::host::netlink::Netlink;
-use crate::datapath::options::{NodeNetwork, Options};
+use crate::datapath::options::{MoreOptions, NodeNetwork, Options};
 
 /// The loaded programs, and their attachments to this node's devices. Dropping it detaches nothing.
 pub struct Datapath {
     options: Options,
+    more: MoreOptions,
     pins: Pins,
     object: Object,
     tables: NodeTables,
@@ -35,15 +37,20 @@ pub struct Datapath {
 impl Datapath {
     /// Loads the programs and pins their maps, reusing those of an earlier run. Attaches nothing.
     pub fn open(options: &Options) -> Result<Self> {
+        Self::open_with(options, MoreOptions::default())
+    }
+
+    pub(crate) fn open_with(options: &Options, more: MoreOptions) -> Result<Self> {
         preflight::require(options)?;
         let pins = Pins::claim(&options.pin_path)?;
         let netlink = Netlink::route().context("cannot open a netlink socket")?;
         pins.stamp_format()?;
         let hooks = Hooks::new(options)?;
-        let object = Object::load(options, &hooks.socket_settings(), &pins)?;
-        let tables = NodeTables::open(options)?;
+        let object = Object::load(options, more, &hooks.socket_settings(), &pins)?;
+        let tables = NodeTables::open(options, more)?;
         Ok(Self {
             options: options.clone(),
+            more,
             pins,
             object,
             tables,
@@ -52,13 +59,19 @@ impl Datapath {
         })
     }
 
-    /// Attaches to every device, taking over earlier attachments with no gap. While the Node is not
+    /// Writes our netfilter rules and attaches to every device, taking over earlier attachments with no gap. While the Node is not
     /// known, what depends on it stays as it is pinned.
     pub fn attach(&mut self, node: Option<&NodeNetwork>) -> Result<()> {
+        Rules::new(self.more.masquerade_mark).prepare()?;
         self.reconcile(node)?;
         self.hooks.require_xdp(&self.options)?;
         if migrate::finish(&self.pins)? {
-            self.object = Object::load(&self.options, &self.hooks.socket_settings(), &self.pins)?;
+            self.object = Object::load(
+                &self.options,
+                self.more,
+                &self.hooks.socket_settings(),
+                &self.pins,
+            )?;
             self.reconcile(node)?;
         }
         Ok(())
@@ -77,14 +90,16 @@ impl Datapath {
         }
         let reconciler = Reconciler::new(sync_period, repairs);
         let _adoption = reconciler.start(EarlierFlows(self.options.pin_path.clone()))?;
-        let nodes = stream::unfold(node.clone(), |mut node| async {
-            node.changed().await.ok().map(|()| (Ok(()), node))
-        });
+        let mut rules = reconciler.start(Rules::new(self.more.masquerade_mark))?;
+        let nodes = changes_of(node.clone());
         let attachments = reconciler.start(Attachments {
             datapath: self,
             node,
         })?;
-        attachments.wake_on(stream::select(devices, nodes)).await
+        tokio::select! {
+        result = attachments.wake_on(stream::select(devices, nodes)) => result,
+        error = rules.crashed() => Err(error),
+        }
     }
 
     /// A program, loaded if it was not yet, for running it on a packet.

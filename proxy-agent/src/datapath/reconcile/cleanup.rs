@@ -2,20 +2,67 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
+use aya::maps::MapInfo;
+use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
 
-use super::{hooks, on_link};
+use super::{hooks, on_link, rules};
 use crate::datapath::bpf::object;
-use crate::datapath::bpf::pins::Pins;
+use crate::datapath::bpf::pins::{Pins, has_links};
+use crate::datapath::host::inventory::xdp_programs;
+use crate::datapath::host::kernel::has_tcx;
 use crate::datapath::host::netlink::Netlink;
 
-/// Detaches every program and removes every pin and route of ours. Fails while an agent runs.
+/// Detaches every program and removes every pin, route and rule of ours. Fails while an agent runs,
+/// and if the programs are pinned elsewhere.
 pub fn cleanup(pin_path: &Path) -> Result<()> {
+    let mut netlink = Netlink::route()?;
+    if !has_links(pin_path)
+        && let Some(device) = served_device(&mut netlink)?
+    {
+        bail!(
+            "our programs are attached to {device}, but not pinned under {}: give the --pin-path that the \
+             agent had, and mount its BPF file system there",
+            pin_path.display()
+        );
+    }
     let pins = pin_path
         .exists()
         .then(|| Pins::claim(pin_path))
         .transpose()?;
     on_link::remove_all()?;
-    hooks::detach_all(pins.as_ref(), &mut Netlink::route()?)?;
+    hooks::detach_all(pins.as_ref(), &mut netlink)?;
+    rules::remove_all()?;
     pins.map_or(Ok(()), |pins| pins.remove(&object::pinned_maps()?))
+}
+
+/// One on which a link holds a program of ours. `clsact` filters need no pin to be removed.
+fn served_device(netlink: &mut Netlink) -> Result<Option<String>> {
+    if has_tcx() {
+        // Every release attaches to loopback.
+        let (_, programs) = SchedClassifier::query_tcx("lo", TcAttachType::Ingress).context(
+            "nothing is pinned under --pin-path, and it takes CAP_SYS_ADMIN to tell whose programs are attached",
+        )?;
+        return Ok(programs.iter().any(is_ours).then(|| "lo".into()));
+    }
+    let is_our_id = |id| {
+        loaded_programs()
+            .flatten()
+            .any(|program| program.id() == id && is_ours(&program))
+    };
+    Ok(xdp_programs(netlink)?
+        .into_iter()
+        .find_map(|(device, id)| is_our_id(id).then_some(device)))
+}
+
+/// Many programs are called `tc_ingress`, so this goes by their maps.
+fn is_ours(program: &ProgramInfo) -> bool {
+    let mut maps = program
+        .map_ids()
+        .ok()
+        .flatten()
+        .unwrap_or_default()
+        .into_iter()
+        .flat_map(MapInfo::from_id);
+    maps.any(|map| matches!(map.name_as_str(), Some("leg_counts" | "legs_v4")))
 }

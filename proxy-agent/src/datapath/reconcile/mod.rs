@@ -3,6 +3,7 @@
 mod adoption;
 pub mod attachments;
 pub mod cleanup;
+pub mod health_ports;
 mod hooks;
 mod node;
 pub mod on_link;
@@ -11,6 +12,7 @@ pub mod preflight;
 pub mod programmer;
 mod reconciler;
 pub mod reservations;
+mod rules;
 mod socket_hooks;
 
 pub use reconciler::{Cause, Outcome, Reconciler, Resource, retry};

@@ -10,11 +10,14 @@ use proxy_common::{Device, Family, LocalAddress, NO_NAMESPACE, Settings, V4, V6}
 
 use crate::datapath::bpf::table::{Entry, Prefix, StoredAddress, Table};
 use crate::datapath::host::inventory::{Interface, Inventory};
-use crate::datapath::options::{NodeNetwork, NodePortAddresses, Options, PodDetection};
+use crate::datapath::options::{
+    MoreOptions, NodeNetwork, NodePortAddresses, Options, PodDetection,
+};
 
 pub struct NodeTables {
     devices: Table<u32, Device>,
     settings: Table<u32, Settings>,
+    node_ports_on_primary: bool,
     v4: FamilyTables<V4>,
     v6: FamilyTables<V6>,
 }
@@ -26,8 +29,9 @@ struct FamilyTables<A> {
 
 impl NodeTables {
     /// Also writes the settings, which ends a drain.
-    pub fn open(options: &Options) -> Result<Self> {
+    pub fn open(options: &Options, more: MoreOptions) -> Result<Self> {
         let tables = Self {
+            node_ports_on_primary: more.node_ports_on_primary,
             devices: Table::open(&options.pin_path, "devices")?,
             settings: Table::open(&options.pin_path, "settings")?,
             v4: FamilyTables::open(options)?,
@@ -52,8 +56,12 @@ impl NodeTables {
             )
         });
         let mut writes = make_equal(&self.devices, devices.collect())?
-            + self.v4.update(options, inventory, node)?
-            + self.v6.update(options, inventory, node)?;
+            + self
+                .v4
+                .update(options, inventory, node, self.node_ports_on_primary)?
+            + self
+                .v6
+                .update(options, inventory, node, self.node_ports_on_primary)?;
 
         let current = self.settings.get(&0)?;
         let draining = current.is_some_and(|settings| settings.draining);
@@ -98,13 +106,14 @@ impl<A: StoredAddress> FamilyTables<A> {
         options: &Options,
         inventory: &Inventory,
         node: Option<&NodeNetwork>,
+        on_primary: bool,
     ) -> Result<u64> {
         let mut addresses = HashMap::new();
         for (ip, address) in inventory
             .addresses()
             .filter_map(|ip| Some((ip, A::from_ip(ip)?)))
         {
-            let entry = match serves_node_ports(ip, options, node) {
+            let entry = match serves_node_ports(ip, options, node, on_primary) {
                 Some(serves_node_ports) => LocalAddress { serves_node_ports },
                 None => self.addresses.get(&address)?.unwrap_or(LocalAddress {
                     serves_node_ports: false,
@@ -134,7 +143,12 @@ impl<A: StoredAddress> FamilyTables<A> {
 }
 
 /// `None` while it depends on a Node that is not known yet.
-fn serves_node_ports(ip: IpAddr, options: &Options, node: Option<&NodeNetwork>) -> Option<bool> {
+fn serves_node_ports(
+    ip: IpAddr,
+    options: &Options,
+    node: Option<&NodeNetwork>,
+    on_primary: bool,
+) -> Option<bool> {
     if ip.is_loopback() && !(ip.is_ipv4() && options.localhost_node_ports) {
         return Some(false);
     }
@@ -142,11 +156,18 @@ fn serves_node_ports(ip: IpAddr, options: &Options, node: Option<&NodeNetwork>) 
         NodePortAddresses::All => true,
         NodePortAddresses::Primary => node?.primary_addresses.contains(&ip),
         NodePortAddresses::Within(ranges) => {
-            let mut ranges = ranges
-                .iter()
-                .filter(|range| range.addr().is_ipv4() == ip.is_ipv4())
-                .peekable();
-            ranges.peek().is_none() || ranges.any(|range| range.contains(&ip))
+            let is_own_family = |other: IpAddr| other.is_ipv4() == ip.is_ipv4();
+            let primary = || {
+                Some(if on_primary {
+                    &node?.primary_addresses[..]
+                } else {
+                    &[]
+                })
+            };
+            let names_family = ranges.iter().any(|range| is_own_family(range.addr()));
+            ranges.iter().any(|range| range.contains(&ip))
+                || primary()?.contains(&ip)
+                || !(names_family || primary()?.iter().copied().any(is_own_family))
         }
     })
 }

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use backon::{BackoffBuilder, BlockingRetryable, ExponentialBuilder};
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, stream};
 use nix::time::ClockId;
 use prometheus_client::metrics::counter::Counter;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tracing::warn;
 
 const BACK_OFF: ExponentialBuilder =
@@ -158,6 +158,13 @@ impl Handle {
             self.wake();
         }
     }
+}
+
+/// For [`Handle::wake_on`].
+pub fn changes_of<T>(watched: watch::Receiver<T>) -> impl Stream<Item = Result<()>> {
+    stream::unfold(watched, |mut watched| async {
+        watched.changed().await.ok().map(|()| (Ok(()), watched))
+    })
 }
 
 /// For work that is done once, and that its caller waits for: a few tries, with the same back-off.

@@ -7,12 +7,24 @@ use crate::flow::admit;
 use crate::flow::table::{self, Admission};
 use crate::maps::Lookup;
 use crate::packet::{Ip, Packet, Skb};
+use crate::report;
 
 impl<A: Ip> Draft<A> {
     #[inline(always)]
     pub fn make_room(&mut self, key: &Tuple<A>, settings: &Settings) -> bool {
         self.failure = Counter::FlowTableFull;
         admit::make_room(key, settings, &mut self.evicted)
+    }
+
+    #[inline(always)]
+    pub fn report(&mut self, key: &Tuple<A>) {
+        let (outside, onward) = (&self.flow.outside, &mut self.onward);
+        (onward.destination, onward.destination_port) =
+            (outside.destination, outside.destination_port);
+        if !self.flow.state.has(State::MASQUERADED) {
+            onward.source = outside.source;
+        }
+        report::opened(key, onward, &self.flow, self.rule);
     }
 
     /// Enters the flow, the entries of its replies first.
@@ -24,7 +36,6 @@ impl<A: Ip> Draft<A> {
         }
         self.failure = Counter::FlowTableFull;
         if admit::insert(key, &self.flow, self.counted) != Admission::Added {
-            table::remove_entry(key, &self.flow, Role::ToBackend);
             table::remove_entry(key, &self.flow, Role::FromBackend);
             table::remove_entry(key, &self.flow, Role::ToClient);
         }

@@ -26,6 +26,8 @@ pub struct Draft<A> {
     pub search: PortSearch<A>,
     /// The key of a flow that may have to give way.
     pub evicted: Tuple<A>,
+    /// For `trace`: the backend, and the address that it will see.
+    pub onward: Tuple<A>,
     pub device: Device,
     /// Where the backend's sockets are, if that is on this node and known.
     pub backend_netns: u64,
@@ -74,12 +76,11 @@ impl<A: Ip> Draft<A> {
         if flow.client.device == LOOPBACK {
             return true;
         }
-        let mac = |mac: [u8; 6]| {
-            u64::from_ne_bytes([mac[0], mac[1], mac[2], mac[3], mac[4], mac[5], 0, 0])
-        };
-        let for_us = packet.is_routed()
-            || packet.context.is_for_host()
-            || mac(flow.client.macs.source) == mac(self.device.mac);
+        // A macvlan child or a bridge's guest sends through the node's device, as another machine.
+        if packet.is_routed() && !packet.is_from(device) && !A::addresses().holds(&tuple.source) {
+            return false;
+        }
+        let for_us = packet.is_routed() || packet.is_for(device);
         self.is_bridged = !for_us;
         (for_us || self.device.bridge != 0)
             && tuple.source.is_unicast()

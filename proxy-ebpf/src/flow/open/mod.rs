@@ -68,7 +68,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     }
     match opening {
         Opening::NotOurs => {}
-        Opening::Opened => report::opened(tuple, &draft.flow, draft.rule),
+        Opening::Opened => draft.report(tuple),
         Opening::Refuse | Opening::Drop => {
             report::dropped(tuple, draft.flow.service, draft.failure)
         }

@@ -1,6 +1,6 @@
 //! A new flow's way through the node, and its SNAT address.
 
-use proxy_common::{Counter, Path, Rule};
+use proxy_common::{Counter, Path, Rule, State};
 
 use super::draft::Draft;
 use crate::fib::{FibLookup, Reach};
@@ -55,18 +55,19 @@ impl<A: Ip> Draft<A> {
                 && route.device == entry;
             return true;
         }
-        self.failure = Counter::NoRoute;
-        let Some(source) = route.source::<A>(reach) else {
-            return false;
-        };
-        flow.outside.source = source;
-        if self.device.has_xdp
-            && flow.path == Path::Stack
-            && reach != Reach::Nowhere
-            && exit.is_some_and(|exit| exit.has_xdp)
-        {
+        let source = route.source::<A>(reach);
+        if flow.path == Path::Stack {
+            if !self.device.has_xdp
+                || reach == Reach::Nowhere
+                || !exit.is_some_and(|exit| exit.has_xdp)
+            {
+                flow.state.bits |= State::MASQUERADED;
+                self.onward.source = source.unwrap_or(*client);
+                return true;
+            }
             flow.path = Path::Express;
         }
-        true
+        self.failure = Counter::NoRoute;
+        source.map(|source| flow.outside.source = source).is_some()
     }
 }

@@ -46,17 +46,10 @@ impl<A: Ip> Draft<A> {
         } else {
             self.claim(packet, Role::FromBackend, settings)
         };
-        if claimed {
-            if !self.flow.has_entry(Role::ToBackend)
-                || table::add_entry(key, &self.flow, Role::ToBackend, &mut self.entry)
-                    == Admission::Added
-            {
-                return true;
-            }
-            table::remove_entry(key, &self.flow, Role::FromBackend);
+        if !claimed {
+            table::remove_entry(key, &self.flow, Role::ToClient);
         }
-        table::remove_entry(key, &self.flow, Role::ToClient);
-        false
+        claimed
     }
 
     #[inline(always)]

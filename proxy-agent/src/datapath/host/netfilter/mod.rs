@@ -2,6 +2,9 @@
 
 pub mod conntrack;
 pub mod expression;
+pub mod iptables;
 pub mod ipvs;
 pub mod legacy;
 pub mod nftables;
+pub mod ruleset;
+pub mod xt;

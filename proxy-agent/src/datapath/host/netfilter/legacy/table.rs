@@ -1,7 +1,6 @@
 //! The tables of iptables-legacy, each of which is read and replaced as one block.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -10,6 +9,7 @@ use proxy_common::Family;
 use socket2::{Domain, Socket, Type};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::entry::Entry;
 use crate::datapath::host::proc_net;
 
 /// Every iptables command holds this while it changes a table.
@@ -18,11 +18,7 @@ const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
 const SET_REPLACE: i32 = 64;
 const SET_ADD_COUNTERS: i32 = 65;
-const HOOKS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
-/// In a target: after its size comes its name, and after that its verdict or the chain's name.
-const TARGET_NAME: usize = 2;
-const TARGET_DATA: usize = 32;
-
+pub const HOOKS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// `ipt_getinfo`
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -75,16 +71,6 @@ pub struct Chain {
     tail: Entry,
 }
 
-pub struct Entry {
-    /// The chain that it jumps to.
-    pub jump: Option<String>,
-    bytes: Vec<u8>,
-    /// Where its target starts.
-    target: usize,
-    /// Its place in the table that was read, which is that of its counters too.
-    index: usize,
-}
-
 /// Held while a table is changed. Where the file cannot be made, no iptables command that shares
 /// our mounts can run either.
 pub fn lock() -> io::Result<Option<File>> {
@@ -109,10 +95,9 @@ pub fn existing_tables(family: Family) -> io::Result<Vec<String>> {
 
 impl Table {
     pub fn read(family: Family, name: &str) -> io::Result<Self> {
-        // The last is where `ipt_entry` or `ip6t_entry` holds its target's offset and its own size.
-        let (domain, level, offsets) = match family {
-            Family::V4 => (Domain::IPV4, libc::IPPROTO_IP, 88),
-            Family::V6 => (Domain::IPV6, libc::IPPROTO_IPV6, 140),
+        let (domain, level) = match family {
+            Family::V4 => (Domain::IPV4, libc::IPPROTO_IP),
+            Family::V6 => (Domain::IPV6, libc::IPPROTO_IPV6),
         };
         let socket = Socket::new(domain, Type::DGRAM, None)?;
         let mut info = Info::new_zeroed();
@@ -129,7 +114,7 @@ impl Table {
         block.resize(size_of::<Heading>() + info.size as usize, 0);
         get(&socket, level, GET_ENTRIES, &mut block)?;
         block.drain(..size_of::<Heading>());
-        let (chains, end) = parse(&block, &info, offsets).ok_or_else(|| {
+        let (chains, end) = parse(&block, &info, family).ok_or_else(|| {
             io::Error::other(format!(
                 "iptables-legacy table {name} has an unknown layout"
             ))
@@ -168,7 +153,7 @@ impl Table {
             .collect();
         let mut block = Vec::new();
         for entry in &entries {
-            let verdict = block.len() + entry.target + TARGET_DATA;
+            let verdict = block.len() + entry.verdict_place();
             block.extend(&entry.bytes);
             // A rule with no target leads to the next one.
             let next = entry.offset().map(|_| block.len() as u32);
@@ -225,32 +210,24 @@ impl Table {
 }
 
 impl Chain {
+    /// An empty chain of the user's.
+    pub fn new(family: Family, name: &str) -> Self {
+        let [head, tail] = Entry::around_chain(family, name);
+        Self {
+            name: name.into(),
+            rules: Vec::new(),
+            head: Some(head),
+            tail,
+        }
+    }
+
     fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.head.iter().chain(&self.rules).chain([&self.tail])
     }
 }
 
-impl Entry {
-    fn len(&self) -> u32 {
-        self.bytes.len() as u32
-    }
-
-    fn text(&self, in_target: usize) -> Option<String> {
-        let text = CStr::from_bytes_until_nul(self.bytes.get(self.target + in_target..)?).ok()?;
-        Some(text.to_string_lossy().into_owned())
-    }
-
-    /// The verdict of the standard target, if that is a place in the block as it was read.
-    fn offset(&self) -> Option<usize> {
-        self.text(TARGET_NAME).filter(String::is_empty)?;
-        let (verdict, _) =
-            i32::read_from_prefix(self.bytes.get(self.target + TARGET_DATA..)?).ok()?;
-        verdict.try_into().ok()
-    }
-}
-
 /// The chains, and the entry that ends the block.
-fn parse(block: &[u8], info: &Info, offsets: usize) -> Option<(Vec<Chain>, Entry)> {
+fn parse(block: &[u8], info: &Info, family: Family) -> Option<(Vec<Chain>, Entry)> {
     let built_in = |at| {
         (0..5)
             .find(|&hook| info.valid_hooks & (1 << hook) != 0 && info.hooks[0][hook] as usize == at)
@@ -259,20 +236,13 @@ fn parse(block: &[u8], info: &Info, offsets: usize) -> Option<(Vec<Chain>, Entry
     let (mut parts, mut names) = (Vec::<(String, _, Vec<_>)>::new(), HashMap::new());
     let mut start = 0;
     for index in 0..info.entries as usize {
-        let ([target, len], _) =
-            <[u16; 2]>::read_from_prefix(block.get(start + offsets..)?).ok()?;
-        let end = start + usize::from(len);
-        let entry = Entry {
-            jump: None,
-            bytes: block.get(start..end)?.into(),
-            target: target.into(),
-            index,
-        };
+        let entry = Entry::read(family, block.get(start..)?, index)?;
+        let end = start + entry.bytes.len();
         if let Some(hook) = built_in(start) {
             parts.push((HOOKS[hook].into(), None, vec![entry]));
-        } else if entry.text(TARGET_NAME)? == "ERROR" {
-            names.insert(end, entry.text(TARGET_DATA)?);
-            parts.push((entry.text(TARGET_DATA)?, Some(entry), Vec::new()));
+        } else if let Some(name) = entry.starts_chain() {
+            names.insert(end, name.clone());
+            parts.push((name, Some(entry), Vec::new()));
         } else {
             parts.last_mut()?.2.push(entry);
         }

@@ -1,0 +1,7 @@
+//! iptables-legacy.
+
+mod entry;
+mod table;
+
+pub use entry::Entry;
+pub use table::{Chain, HOOKS, Table, existing_tables, lock, prefix};

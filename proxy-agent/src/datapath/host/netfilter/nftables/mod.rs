@@ -1,0 +1,7 @@
+//! nf_tables.
+
+mod read;
+mod write;
+
+pub use read::*;
+pub use write::*;

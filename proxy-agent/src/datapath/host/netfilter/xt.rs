@@ -1,0 +1,86 @@
+//! Rules as iptables makes them, which are the same bytes under both of its back ends. Older
+//! releases of `iptables-save` can read no others.
+
+/// `--ctstate`'s bits.
+pub const INVALID: u16 = 1;
+pub const ESTABLISHED: u16 = 1 << 1;
+pub const RELATED: u16 = 1 << 2;
+pub const DNAT: u16 = 1 << 7;
+
+/// Places in `xt_conntrack_mtinfo3`.
+pub mod conntrack {
+    pub const ORIGINAL_DESTINATION: usize = 32;
+    pub const ORIGINAL_DESTINATION_MASK: usize = 48;
+    pub const ORIGINAL_PORT: usize = 140;
+    pub const MATCH_FLAGS: usize = 146;
+    pub const INVERT_FLAGS: usize = 148;
+    pub const STATES: usize = 150;
+    pub const LAST_ORIGINAL_PORT: usize = 156;
+    pub const LEN: usize = 164;
+
+    pub const BY_STATE: u16 = 1;
+    pub const BY_ORIGINAL_DESTINATION: u16 = 1 << 3;
+    pub const BY_ORIGINAL_PORT: u16 = 1 << 9;
+}
+
+#[derive(Clone)]
+pub struct Rule {
+    pub matches: Vec<Extension>,
+    pub target: Target,
+    /// It tells this rule from any other of ours.
+    pub comment: String,
+}
+
+#[derive(Clone)]
+pub enum Target {
+    Accept,
+    Jump(&'static str),
+    Extension(Extension),
+}
+
+/// A match or a target, with its structure padded as the kernel wants it.
+#[derive(Clone)]
+pub struct Extension {
+    pub name: String,
+    pub revision: u8,
+    pub data: Vec<u8>,
+}
+
+impl Extension {
+    pub fn new(name: &str, revision: u8, data: &[u8], len: usize) -> Self {
+        let mut data = data.to_vec();
+        data.resize(len.next_multiple_of(8), 0);
+        Self {
+            name: name.into(),
+            revision,
+            data,
+        }
+    }
+
+    /// `-m mark --mark BIT/BIT`
+    pub fn has_mark(bit: u32) -> Self {
+        Self::new("mark", 1, [bit.to_ne_bytes(); 2].as_flattened(), 12)
+    }
+
+    /// `-j MARK --or-mark BIT`
+    pub fn set_mark(bit: u32) -> Self {
+        Self::new("MARK", 2, [bit.to_ne_bytes(); 2].as_flattened(), 8)
+    }
+
+    /// `-m conntrack --ctstate STATES`
+    pub fn in_state(states: u16) -> Self {
+        let mut found = Self::new("conntrack", 3, &[], conntrack::LEN);
+        for (place, value) in [
+            (conntrack::MATCH_FLAGS, conntrack::BY_STATE),
+            (conntrack::STATES, states),
+        ] {
+            found.data[place..][..2].copy_from_slice(&value.to_ne_bytes());
+        }
+        found
+    }
+
+    /// `-m comment --comment TEXT`
+    pub fn comment(text: &str) -> Self {
+        Self::new("comment", 0, text.as_bytes(), 256)
+    }
+}

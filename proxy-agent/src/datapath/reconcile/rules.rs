@@ -1,0 +1,199 @@
+//! Our netfilter rules: the same few, whatever the Services.
+//!
+//! What we do ourselves is in our own table. An accept counts only in the chain whose policy would
+//! drop, so those go where kube-proxy has its own: in iptables' `filter`.
+
+use anyhow::{Context, Result};
+use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
+use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalIn, PostRouting};
+use netlink_packet_netfilter::nftables::{Expressions, InetHookNumber, Register, Verdict};
+use proxy_common::Family;
+
+use super::reconciler::{Cause, Outcome, Resource};
+use crate::datapath::host::kernel::has_ipv6;
+use crate::datapath::host::netfilter::expression::*;
+use crate::datapath::host::netfilter::iptables::{Backend, Chain};
+use crate::datapath::host::netfilter::nftables::{self, Base, Rule};
+use crate::datapath::host::netfilter::xt::{self, Extension, Target};
+
+pub const TABLE: &str = "ebpf-proxy";
+
+pub struct Rules {
+    mark: u32,
+}
+
+impl Resource for Rules {
+    const NAME: &str = "the netfilter rules";
+    type Desired = Vec<Backend>;
+
+    /// A rule that fails holds up no other.
+    fn reconcile(&mut self, _: Cause) -> Result<Outcome<Vec<Backend>>> {
+        let mut results = vec![self.masquerade(), self.forward(), self.input()];
+        let backends = backends()?;
+        for backend in &backends {
+            results.extend(self.iptables_chains().iter().map(|chain| {
+                let Chain { name, table, .. } = chain;
+                let written = backend.ensure(chain);
+                written.with_context(|| {
+                    format!("cannot write the chain {name} in {backend} table {table}")
+                })
+            }));
+        }
+        let writes = results
+            .into_iter()
+            .map(|changed| changed.map(u64::from))
+            .sum::<Result<_>>()?;
+        Ok(Outcome::InSync {
+            desired: backends,
+            writes,
+        })
+    }
+}
+
+impl Rules {
+    pub fn new(mark: u32) -> Self {
+        Self { mark }
+    }
+
+    /// Before the programs ask for SNAT. The other rules matter only on some nodes, so their
+    /// failures are left to the reconciler.
+    pub fn prepare(&mut self) -> Result<()> {
+        self.masquerade()
+            .context("SNAT needs nf_tables, with its NAT and masquerade modules")?;
+        let _ = self.reconcile(Cause::Work);
+        Ok(())
+    }
+
+    /// Ahead of iptables' `nat`, as kube-proxy's rule is ahead of the CNI's.
+    fn masquerade(&self) -> Result<bool> {
+        const FLAGS: u16 = 1;
+        const FULLY_RANDOM: i32 = 1 << 4;
+        let mut actions = Vec::from(set_mark(self.mark, false));
+        actions.push(expression("masq", &[(FLAGS, FULLY_RANDOM)]));
+        let base = Base {
+            kind: "nat",
+            hook: PostRouting,
+            priority: libc::NF_IP_PRI_NAT_SRC - 1,
+        };
+        own_chain("postrouting", base, &[self.marked("masquerade", actions)])
+    }
+
+    /// The programs also mark TCP segments that are for a frontend and have no flow.
+    fn forward(&self) -> Result<bool> {
+        const NEW: u32 = 1 << 3;
+        const SYN_OR_RST: u8 = 0x06;
+        const REJECT_TYPE: u16 = 1;
+        let in_state = |state: u32| {
+            [
+                ct(libc::NFT_CT_STATE),
+                mask(&state.to_ne_bytes(), &[0; 4]),
+                equals(&state.to_ne_bytes()),
+            ]
+        };
+        let mut drop = Vec::from(in_state(xt::INVALID.into()));
+        drop.push(verdict(Verdict::Other(libc::NF_DROP as u32), None));
+        let mut reset = Vec::from(in_state(NEW));
+        reset.extend(is_tcp());
+        reset.extend([
+            load(TRANSPORT_HEADER, TCP_FLAGS, 1, Register::Reg1),
+            mask(&[SYN_OR_RST], &[0]),
+            equals(&[0]),
+        ]);
+        reset.push(expression(
+            "reject",
+            &[(REJECT_TYPE, libc::NFT_REJECT_TCP_RST)],
+        ));
+        let rules = [
+            self.marked("drop what NAT would pass over", drop),
+            self.marked("reset what has no connection", reset),
+        ];
+        own_chain("forward", before_filter(Forward, 1), &rules)
+    }
+
+    /// From here on, only `health_ports` may have the mark let a packet in.
+    fn input(&self) -> Result<bool> {
+        let rule = self.marked("unmark", set_mark(self.mark, false).into());
+        own_chain("input", before_filter(LocalIn, 2), &[rule])
+    }
+
+    fn marked(&self, what: &str, rest: Vec<Expressions>) -> Rule {
+        Rule {
+            expressions: [has_mark(self.mark).into(), rest].concat(),
+            comment: comment(what, self.mark),
+        }
+    }
+
+    fn iptables_chains(&self) -> [Chain; 3] {
+        let rule = |what, matches, target| xt::Rule {
+            matches,
+            target,
+            comment: comment(what, self.mark),
+        };
+        let marked = |what| rule(what, vec![Extension::has_mark(self.mark)], Target::Accept);
+        let known = vec![Extension::in_state(xt::ESTABLISHED | xt::RELATED)];
+        let set_mark = Target::Extension(Extension::set_mark(self.mark));
+        [
+            Chain {
+                table: "filter",
+                name: "EBPF-PROXY-FORWARD",
+                rules: vec![
+                    marked("to be masqueraded"),
+                    rule("already admitted", known, Target::Accept),
+                ],
+                from: Some(Forward),
+            },
+            Chain {
+                table: "filter",
+                name: "EBPF-PROXY-INPUT",
+                rules: vec![marked("healthCheckNodePort")],
+                from: Some(LocalIn),
+            },
+            // The portmap plugin may be set to jump here.
+            Chain {
+                table: "nat",
+                name: "KUBE-MARK-MASQ",
+                rules: vec![rule("ask for SNAT", Vec::new(), set_mark)],
+                from: None,
+            },
+        ]
+    }
+}
+
+pub fn remove_all() -> Result<()> {
+    for backend in backends()? {
+        for chain in Rules::new(0).iptables_chains() {
+            let removed = backend.remove(&chain);
+            removed.with_context(|| {
+                format!("cannot remove the chain {} from {backend}", chain.name)
+            })?;
+        }
+    }
+    nftables::delete_table(Inet, TABLE)
+        .with_context(|| format!("cannot delete nftables table inet {TABLE}"))
+}
+
+fn backends() -> Result<Vec<Backend>> {
+    let mut backends = Backend::in_use(Family::V4)?;
+    if has_ipv6() {
+        backends.extend(Backend::in_use(Family::V6)?);
+    }
+    Ok(backends)
+}
+
+/// With the mark in it, a rule for another `--iptables-masquerade-bit` is told from ours.
+pub fn comment(what: &str, mark: u32) -> String {
+    format!("ebpf-proxy {mark:#x}: {what}")
+}
+
+pub fn before_filter(hook: InetHookNumber, by: i32) -> Base {
+    Base {
+        kind: "filter",
+        hook,
+        priority: libc::NF_IP_PRI_FILTER - by,
+    }
+}
+
+pub fn own_chain(name: &str, base: Base, rules: &[Rule]) -> Result<bool> {
+    let written = nftables::ensure_chain(Inet, TABLE, name, Some(base), rules);
+    written.with_context(|| format!("cannot write the chain {name} in nftables table inet {TABLE}"))
+}

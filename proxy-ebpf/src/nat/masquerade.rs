@@ -1,0 +1,24 @@
+//! Asking netfilter for SNAT, by kube-proxy's masquerade mark.
+//!
+//! Every request gets the mark, so that a flow outlives the loss of its entry in conntrack. The NAT
+//! rule sees only a flow's first packet, so we take the mark off the others: a tunnel's outer packet
+//! would inherit it, and be masqueraded too.
+
+use aya_ebpf::Global;
+
+use crate::packet::{Skb, TcIndex};
+
+#[unsafe(no_mangle)]
+static MASQUERADE_MARK: Global<u32> = Global::new(0);
+
+#[inline(always)]
+pub fn mark(skb: Skb) {
+    skb.set_mark(skb.mark() | MASQUERADE_MARK.load());
+    skb.set_tc_index(TcIndex::MARKED);
+}
+
+#[inline(always)]
+pub fn unmark(skb: Skb) {
+    skb.set_mark(skb.mark() & !MASQUERADE_MARK.load());
+    skb.set_tc_index(TcIndex::NONE);
+}
