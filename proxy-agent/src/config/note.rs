@@ -32,6 +32,7 @@ impl fmt::Display for Note {
                 )
             }
             Self::UnknownField { path, similar } => {
+                let path = path.escape_debug();
                 write!(f, "unknown field {path} in the --config file is ignored")?;
                 similar.map_or(Ok(()), |similar| write!(f, "; did you mean {similar}?"))
             }

@@ -151,3 +151,10 @@ ports: [{port: 53, protocol: <UDP>}]
     assert_eq!(usual.len(), 3);
     assert!(spelt(str::to_lowercase) == usual && spelt(str::to_uppercase) == usual);
 }
+
+#[test]
+fn a_name_cannot_forge_a_line_of_the_log() {
+    let content = read(r#"{kind: Service, metadata: {name: "a\nERROR b"}}"#);
+    let expected = "ignoring this version of Service default/a ERROR b: it has no spec.clusterIP";
+    assert_eq!(messages(&content), [expected]);
+}

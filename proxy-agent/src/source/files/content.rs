@@ -90,7 +90,7 @@ impl Content {
 
     fn report(&mut self, message: impl Into<String>) {
         let message = match self.problems.len() {
-            ..MAX_PROBLEMS => message.into(),
+            ..MAX_PROBLEMS => message.into().replace(char::is_control, " "),
             MAX_PROBLEMS => format!("only the first {MAX_PROBLEMS} problems are named"),
             _ => return,
         };
