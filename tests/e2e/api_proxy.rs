@@ -85,7 +85,12 @@ fn a_server_that_hangs_is_noticed_with_or_without_a_proxy() -> Result<()> {
         api.signal(Signal::STOP)?;
         let stopped = UNIX_EPOCH.elapsed()?.as_secs_f64();
         for (node, _, agent) in &agents {
-            eventually(|| ensure_mentions(&agent.log()?, &["cannot watch Services", "timed out"]))?;
+            eventually(|| {
+                ensure_mentions(
+                    &agent.log()?,
+                    &["cannot watch Services", "stopped answering"],
+                )
+            })?;
             ensure!((1.0..stopped + 1.0).contains(&node.metric(contact)?));
             ensure_eq!(
                 node.get((Ipv4Addr::LOCALHOST, 10256), "/livez")?.status,

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use futures::stream::BoxStream;
 use futures::{AsyncBufReadExt, StreamExt, TryStreamExt, future};
 use hyper::Version;
@@ -67,7 +67,7 @@ impl Events {
         };
         let line = tokio::select! {
             biased;
-            line = self.lines.next() => line.transpose()?,
+            line = self.lines.next() => line.transpose().map_err(lost)?,
             alive = silence => return alive.map(Heard::Silence),
         };
         match line.map(|line| serde_json::from_str(&line)) {
@@ -77,4 +77,13 @@ impl Events {
             _ => Ok(Heard::End(self.opened)),
         }
     }
+}
+
+/// hyper reports an unanswered ping as a broken pipe.
+fn lost(error: io::Error) -> anyhow::Error {
+    let error = anyhow::Error::new(error);
+    anyhow!(
+        "the server has gone or stopped answering: {}",
+        error.root_cause()
+    )
 }
