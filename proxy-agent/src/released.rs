@@ -3,8 +3,24 @@
 pub mod conntrack {
     pub use crate::datapath::host::sysctls::Settings;
 
+    /// Conntrack now gives out every port, so there is nothing left to reserve.
     pub mod reservations {
-        pub use crate::datapath::reconcile::reservations::{follow, refresh};
+        use std::convert::Infallible;
+        use std::path::{Path, PathBuf};
+        use std::time::Duration;
+
+        pub async fn follow(
+            _: PathBuf,
+            _: Duration,
+            ready: impl FnOnce(),
+        ) -> anyhow::Result<Infallible> {
+            ready();
+            std::future::pending().await
+        }
+
+        pub fn refresh(_: &Path) -> anyhow::Result<()> {
+            Ok(())
+        }
     }
 }
 

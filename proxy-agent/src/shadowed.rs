@@ -9,11 +9,14 @@ use anyhow::{Context, Result};
 use proxy_common::{Family, FrontendKind, Protocol};
 
 use crate::datapath::host::interfaces;
+use crate::datapath::host::netfilter::expression::octets;
 use crate::datapath::host::netfilter::ruleset::{self, Chain, Destination, Rule};
 use crate::datapath::{PinnedMaps, has_links};
 use crate::plan::Planner;
 use crate::takeover::chains::is_leftover;
 
+/// It asks for DNAT only to let in what `route_localnet` would, which we do not use.
+const KUBELETS: &str = "KUBE-FIREWALL";
 /// The API server's default, for the NodePorts that are yet to be given out.
 const NODE_PORTS: [u16; 2] = [30000, 32767];
 
@@ -30,7 +33,8 @@ struct Services {
 pub fn rules(pin_path: &Path, mark: u32) -> Result<Vec<String>> {
     let services = Services::read(pin_path)
         .context("cannot read the Services to check the firewall against")?;
-    let chains = ruleset::read(is_leftover).context("cannot read the firewall's rules")?;
+    let chains = ruleset::read(|chain| is_leftover(chain) || chain == KUBELETS)
+        .context("cannot read the firewall's rules")?;
     let mut findings = Vec::new();
     for chain in &chains {
         for (rule, number) in chain.rules.iter().zip(1..) {
@@ -148,12 +152,5 @@ impl Services {
                 .node_addresses
                 .iter()
                 .any(|&own| address.holds(&octets(own)))
-    }
-}
-
-fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
     }
 }

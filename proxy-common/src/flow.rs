@@ -34,9 +34,9 @@ stored_enum! {
     pub enum Path {
         /// Translated at the edges; the stack routes it, and netfilter sees client and backend.
         Stack,
-        /// Caught on its way out, or on loopback, and routed again by us.
+        /// Caught on its way out, or on loopback. See [`State::SECOND_PASS`].
         Rerouted,
-        /// From one uplink to another without the stack: by XDP, or by TC where XDP cannot.
+        /// From one uplink to another without the stack. Only the first release opened such flows.
         Express,
         /// Sent to its backend at `connect`. It appears in traces, and has no flow.
         Socket,
@@ -86,15 +86,16 @@ stored! {
     pub struct NatEntry<A> {
         /// What the packet becomes.
         pub to: Tuple<A>,
-        /// For a reply, the way to the client. In XDP, the route last found.
+        /// Where the last probe left. Before that, the way to the client.
         pub next_hop: Hop,
         pub service: ServiceId,
         /// When the flow was last told of a packet here, in jiffies; zero to tell it of the next.
         pub reported: u32,
         /// TCP's next sequence number in this direction, or SCTP's tag. Resets and FINs are checked against it.
         pub sequence: u32,
-        /// When XDP found that a packet of `fits` bytes can go by `next_hop`, in jiffies.
-        pub routed: u32,
+        /// When the last probe was sent, in jiffies.
+        pub probed: u32,
+        /// The longest probe that has come out since. Zero off the fast path.
         pub fits: u16,
         pub role: Role,
         pub path: Path,
@@ -106,16 +107,22 @@ stored! {
         pub checked: u16,
         /// The key of its flow.
         pub flow: Tuple<A>,
-        /// What the packet is when our last hook has seen it. Format 1 has no spare byte but its
-        /// padding, which holds [`Self::is_masqueraded`].
-        pub onward: Tuple<A>,
+        /// The source that the last probe left with.
+        pub seen_as: A,
+        pub _pad: A,
+        /// The device that the last probe came in by.
+        pub arrives_on: u32,
+        pub seen_as_port: u16,
+        /// These two are zero in format 1.
+        pub flags: u8,
+        pub fast_hooks: u8,
     }
 
     /// How long an entry goes without looking further, in jiffies.
     pub struct Pace {
         /// Between reports to its flow: [`Timeouts::report_interval`].
         pub report: u32,
-        /// Between route lookups in XDP.
+        /// Between two probes of a flow on the fast path.
         pub route: u32,
     }
 
@@ -220,17 +227,14 @@ impl<A: Address> Tuple<A> {
     }
 }
 
-impl<A> NatEntry<A> {
-    /// Whether its packets get the masquerade mark.
-    #[inline(always)]
-    pub fn is_masqueraded(&self) -> bool {
-        self.onward._pad[0] != 0
-    }
-
-    #[inline(always)]
-    pub fn set_masqueraded(&mut self, is_masqueraded: bool) {
-        self.onward._pad[0] = is_masqueraded.into();
-    }
+/// The bits of [`NatEntry::flags`].
+pub mod entry_flags {
+    /// Its packets get the masquerade mark.
+    pub const MASQUERADE: u8 = 1;
+    /// Its packets go through `OUTPUT` again.
+    pub const SECOND_PASS: u8 = 1 << 1;
+    /// It only leads the fast path to the entry for the client's side, and rewrites nothing.
+    pub const ALIAS: u8 = 1 << 2;
 }
 
 impl Hop {
@@ -264,11 +268,14 @@ impl<A: Address> Flow<A> {
 
     #[inline(always)]
     pub fn has_entry(&self, role: Role) -> bool {
-        let stack = self.path == Path::Stack;
+        let stack = self.path == Path::Stack || self.state.has(State::SECOND_PASS);
+        let has_own_snat = || self.has_source_nat() && !self.state.has(State::LEARNT);
         match role {
             Role::FromClient => true,
-            Role::ToBackend => stack && self.has_source_nat(),
-            Role::FromBackend => !stack || self.same_bridge || self.has_source_nat(),
+            Role::ToBackend => stack && has_own_snat(),
+            Role::FromBackend => {
+                !stack || self.same_bridge || self.state.has(State::ALIAS) || has_own_snat()
+            }
             Role::ToClient => stack,
         }
     }
@@ -323,8 +330,16 @@ impl State {
     pub const AWAITS_BACKEND: u32 = 1 << 9;
     /// The client has sent a SYN with a new number, which the backend may take for a new connection.
     pub const NEW_SYN: u32 = 1 << 10;
-    /// Its SNAT is netfilter's, so `outside` does not show it.
+    /// We ask netfilter for SNAT.
     pub const MASQUERADED: u32 = 1 << 11;
+    /// The node's own flow, which goes through the stack again. Other rerouted flows skip it.
+    pub const SECOND_PASS: u32 = 1 << 12;
+    /// `outside` is what a probe came out as, after netfilter's SNAT.
+    pub const LEARNT: u32 = 1 << 13;
+    /// The replies to that have an entry.
+    pub const ALIAS: u32 = 1 << 14;
+    /// It is keyed by the backend that its socket was connected to, and that has left.
+    pub const MOVED: u32 = 1 << 15;
 
     pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
     pub const ENDING: u32 = Self::BOTH_FINS | Self::RESET;

@@ -2,9 +2,6 @@
 
 use crate::{Address, Family, Masquerade, Timeouts, TraceFilter, V4, V6};
 
-/// The Ethernet address of the gateway, which does not exist, on the routes to on-link frontends.
-pub const DUMMY_GATEWAY_MAC: [u8; 6] = [0x02, 0xeb, 0x9f, 0xeb, 0x9f, 0x01];
-
 stored! {
     /// Value of `devices`, by interface index.
     pub struct Device {
@@ -13,7 +10,7 @@ stored! {
         pub source_v6: V6,
         /// For a veth, the id of its peer's namespace; otherwise [`NO_NAMESPACE`].
         pub peer_namespace: u32,
-        /// The index of the bridge that this is a port of, or zero.
+        /// The index of the bridge that this is, or is a port of. Otherwise zero.
         pub bridge: u32,
         /// Frames to this address are for the node: the device's own, or its bridge's.
         pub mac: [u8; 6],

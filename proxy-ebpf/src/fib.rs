@@ -7,7 +7,7 @@ use aya_ebpf::bindings::{
     BPF_FIB_LOOKUP_OUTPUT, BPF_FIB_LOOKUP_SRC, bpf_fib_lookup,
 };
 use aya_ebpf::{Global, helpers};
-use proxy_common::{Macs, Tuple};
+use proxy_common::Tuple;
 
 use crate::maps::{DEVICES, Lookup};
 use crate::packet::{Context, Ip};
@@ -38,8 +38,7 @@ pub struct FibLookup {
     source: [u32; 4],
     destination: [u32; 4],
     _table: u32,
-    source_mac: [u8; 6],
-    destination_mac: [u8; 6],
+    _macs: [u8; 12],
 }
 
 const _: () = assert!(size_of::<FibLookup>() == size_of::<bpf_fib_lookup>());
@@ -75,8 +74,7 @@ impl FibLookup {
             source: tuple.source.words(),
             destination: tuple.destination.words(),
             _table: 0,
-            source_mac: [0; 6],
-            destination_mac: [0; 6],
+            _macs: [0; 12],
         }
     }
 
@@ -114,14 +112,6 @@ impl FibLookup {
             .find(&self.device)
             .map(|device| device.source::<A>())
             .filter(A::is_unicast)
-    }
-
-    #[inline(always)]
-    pub fn macs(&self) -> Macs {
-        Macs {
-            destination: self.destination_mac,
-            source: self.source_mac,
-        }
     }
 
     #[inline(always)]

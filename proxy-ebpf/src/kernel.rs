@@ -5,7 +5,9 @@ use core::intrinsics::{self, AtomicOrdering::SeqCst};
 use core::ops::ControlFlow;
 use core::ptr;
 
-use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_CLOSE, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT};
+use aya_ebpf::bindings::{
+    BPF_F_CURRENT_NETNS, BPF_TCP_CLOSE, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_sock,
+};
 use aya_ebpf::{Global, helpers};
 use proxy_common::{Address, Pace, Protocol, Tuple, ticks};
 
@@ -120,6 +122,23 @@ fn look_up_socket<A: Address, const TCP: bool>(
     tuple: &Tuple<A>,
     netns: u64,
 ) -> Socket {
+    // SAFETY: the socket is held.
+    match with_socket::<A, _, TCP>(context, tuple, netns, |socket| unsafe { (*socket).state }) {
+        None => Socket::None,
+        Some(BPF_TCP_LISTEN | BPF_TCP_CLOSE) => Socket::Listening,
+        Some(BPF_TCP_TIME_WAIT) => Socket::TimeWait,
+        Some(_) => Socket::Connected,
+    }
+}
+
+/// Holds the socket that would receive a packet, if there is one, while `read` runs.
+#[inline(always)]
+pub fn with_socket<A: Address, T, const TCP: bool>(
+    context: *mut c_void,
+    tuple: &Tuple<A>,
+    netns: u64,
+    read: impl FnOnce(*mut bpf_sock) -> T,
+) -> Option<T> {
     #[repr(C)]
     struct Query<A>([A; 2], [u16; 2]);
 
@@ -134,20 +153,13 @@ fn look_up_socket<A: Address, const TCP: bool>(
     } else {
         helpers::bpf_sk_lookup_udp
     };
-    // SAFETY: `Query` has the layout of `bpf_sock_tuple` for its family, and a socket that is found
-    // is read only before its release.
-    let state = unsafe {
-        let socket = look_up(context, query, size, netns, 0);
-        if socket.is_null() {
-            return Socket::None;
-        }
-        let state = (*socket).state;
-        helpers::bpf_sk_release(socket.cast());
-        state
-    };
-    match state {
-        BPF_TCP_LISTEN | BPF_TCP_CLOSE => Socket::Listening,
-        BPF_TCP_TIME_WAIT => Socket::TimeWait,
-        _ => Socket::Connected,
+    // SAFETY: `Query` has the layout of `bpf_sock_tuple` for its family.
+    let socket = unsafe { look_up(context, query, size, netns, 0) };
+    if socket.is_null() {
+        return None;
     }
+    let value = read(socket);
+    // SAFETY: the lookup took this reference.
+    unsafe { helpers::bpf_sk_release(socket.cast()) };
+    Some(value)
 }

@@ -100,6 +100,16 @@ pub fn covers<K, const SIZE: usize>(trie: &LpmTrie<K, u8, SIZE>, key: K) -> bool
         .is_some()
 }
 
+#[repr(C)]
+pub struct Probe<A> {
+    /// The key of its flow.
+    pub key: Tuple<A>,
+    pub device: u32,
+    /// Counts up. The packet carries it too.
+    pub number: u32,
+    pub is_reply: bool,
+}
+
 /// Declares each map twice, and [`Maps`] to reach the one of a family.
 macro_rules! per_family {
     ($($(#[$doc:meta])* $name:ident($v4:tt, $v6:tt): $type:ty;)*) => {
@@ -144,7 +154,11 @@ per_family! {
     closed("closed_v4", "closed_v6"): Queue<Tuple<A>, { CLOSED_FLOWS as usize }>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
     affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, 65536>;
-    /// Replies that the node or a pod waits for, and when it last asked.
+    /// The backends that the node's UDP sockets have been sent to. The agent removes them.
+    placed("placed_v4", "placed_v6"): Table<BackendKey<A>, u8, 4096>;
+    /// The probe that this CPU has last sent into the stack.
+    probes("probes_v4", "probes_v6"): PerCpuArray<Probe<A>, 1>;
+    /// UDP replies to a frontend's port that the node or a pod waits for, and when it last asked.
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, 16384>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, 16384>;
 }
@@ -164,9 +178,13 @@ pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 #[btf_map(name = "leg_counts")]
 pub static ENTRY_COUNTS: Array<[u32; 2], { FILTER_BUCKETS as usize / 2 }> = Array::new();
 
-/// What the agent has found in conntrack and IPVS, by [`Reservation`].
-#[btf_map(name = "reservations")]
-pub static RESERVATIONS: Array<ReservationPage, { RESERVATION_PAGES as usize }> = Array::new();
+/// The ports in `placed_v*`, as bits. None is ever cleared.
+#[btf_map(name = "placed_ports")]
+pub static PLACED_PORTS: Array<u32, 2048> = Array::new();
+
+/// Where the fast path may start and end: see [`fast_path`].
+#[btf_map(name = "fast_devices")]
+pub static FAST_DEVICES: Table<u32, u8, 16384> = Table::new();
 
 #[btf_map(name = "maglev")]
 pub static MAGLEV: Table<SlotKey, MaglevChunk> = Table::new();

@@ -7,10 +7,16 @@ use proxy_common::{
 
 use crate::kernel;
 use crate::maps::{COUNTERS, Lookup, TRACE_EVENTS, TRACE_FILTER};
+use crate::spill::copy;
 
 #[inline(always)]
 pub fn count(counter: Counter) {
-    if let Some(count) = COUNTERS.find(&(counter as u32)) {
+    count_at(counter as u32);
+}
+
+#[inline(always)]
+pub fn count_at(index: u32) {
+    if let Some(count) = COUNTERS.find(&index) {
         *count += 1;
     }
 }
@@ -83,11 +89,11 @@ fn trace<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -
     let Some(mut event) = TRACE_EVENTS.reserve(0) else {
         return false;
     };
-    event.write(TraceEvent {
-        client: tuple.source.words(),
-        frontend: tuple.destination.words(),
-        backend: onward.destination.words(),
-        seen_as: onward.source.words(),
+    let room = event.write(TraceEvent {
+        client: [0; 4],
+        frontend: [0; 4],
+        backend: [0; 4],
+        seen_as: [0; 4],
         service,
         client_port: tuple.source_port,
         frontend_port: tuple.destination_port,
@@ -99,6 +105,11 @@ fn trace<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -
         path,
         _pad: 0,
     });
+    // One by one, which keeps them off the stack.
+    copy(&mut room.client, &tuple.source.words());
+    copy(&mut room.frontend, &tuple.destination.words());
+    copy(&mut room.backend, &onward.destination.words());
+    copy(&mut room.seen_as, &onward.source.words());
     event.submit(0);
     true
 }

@@ -21,7 +21,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use self::driver::Driver;
 use self::engine::Engine;
 use crate::config::{Config, MoreConfig, Source};
-use crate::datapath::reconcile::{Reconciler, health_ports, on_link, reservations};
+use crate::datapath::reconcile::{Reconciler, health_ports, on_link};
 use crate::datapath::{self, Datapath, Programmer};
 use crate::events::{Outbox, Reporter};
 use crate::health::Health;
@@ -48,9 +48,10 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
     let takeover = Takeover::check(config)?;
     // The lists come in while the kernel verifies the programs.
     let mut source = JoinSet::from_iter([source]);
-    let options = config.datapath.clone();
+    let (options, more_options) = (config.datapath.clone(), more.datapath.clone());
+    let mark = more_options.masquerade_mark;
     let mut datapath =
-        spawn_blocking(move || Datapath::open_with(&options, more.datapath)).await??;
+        spawn_blocking(move || Datapath::open_with(&options, more_options)).await??;
 
     let programmer = Programmer::open(pin_path, &mut registry)?;
     let repairs = programmer.drift_repairs();
@@ -77,14 +78,12 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
         let attach = move || datapath.attach(known.as_ref()).map(|()| datapath);
         let datapath = spawn_blocking(attach).await??;
         let period = config.sync_period;
-        // Conntrack is read once the programs see every new SYN, so that no connection is missed.
-        let ready = || _ = tell_ready.send(());
+        _ = tell_ready.send(());
         tokio::select! {
-                   result = reservations::follow(pin_path.clone(), period, ready) => result,
-                   result = datapath.follow(network, period, repairs.clone()) => result,
-                   result = on_link::follow(pin_path.clone(), frontend_changes, period, repairs.clone()) => result,
-        result = admit_health_checks(&health, Reconciler::new(period, repairs), more) => result,
-               }
+            result = datapath.follow(network, period, repairs.clone()) => result,
+            result = on_link::follow(pin_path.clone(), frontend_changes, period, repairs.clone()) => result,
+            result = admit_health_checks(&health, Reconciler::new(period, repairs), mark) => result,
+        }
     };
     tokio::select! {
         // A failure among the first two also ends the driver, with less to say.
@@ -93,7 +92,7 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
         Some(result) = source.join_next() => result.context("the source has crashed")?,
         result = http::run(config, more.datapath, health.clone(), registry) => result,
         result = takeover.finish(health.clone()) => result,
-        never = warn_of_shadowed_rules(&health, pin_path, more) => Ok(never),
+        never = warn_of_shadowed_rules(&health, pin_path, mark) => Ok(never),
         never = query::serve(pin_path, querier) => Ok(never),
         result = driver => {
             result.context("the update loop has crashed")??;
@@ -106,24 +105,21 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
 async fn admit_health_checks(
     health: &Health,
     reconciler: Reconciler,
-    more: MoreConfig,
+    mark: u32,
 ) -> Result<Infallible> {
     health.synced().await;
-    let mark = more.datapath.masquerade_mark;
     health_ports::follow(health.health_check_ports(), mark, &reconciler).await
 }
 
-async fn warn_of_shadowed_rules(health: &Health, pin_path: &Path, more: MoreConfig) -> Infallible {
+async fn warn_of_shadowed_rules(health: &Health, pin_path: &Path, mark: u32) -> Infallible {
     health.synced().await;
     let pin_path = pin_path.to_owned();
-    spawn_blocking(
-        move || match shadowed::rules(&pin_path, more.datapath.masquerade_mark) {
-            Ok(findings) => findings
-                .iter()
-                .for_each(|finding| tracing::warn!("{finding}")),
-            Err(error) => tracing::warn!("{error:#}"),
-        },
-    );
+    spawn_blocking(move || match shadowed::rules(&pin_path, mark) {
+        Ok(findings) => findings
+            .iter()
+            .for_each(|finding| tracing::warn!("{finding}")),
+        Err(error) => tracing::warn!("{error:#}"),
+    });
     std::future::pending().await
 }
 

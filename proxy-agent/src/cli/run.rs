@@ -90,7 +90,7 @@ async fn serve(flags: &Flags, startup: &Startup, more: MoreConfig) -> Result<()>
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::select! {
-        result = crate::agent::run_with(&startup.config, more) => match result? {},
+        result = crate::agent::run_with(&startup.config, more.clone()) => match result? {},
         () = config::any_changed(flags, startup, Some(more)) => bail!("the --config file has changed: exiting to be restarted with it"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

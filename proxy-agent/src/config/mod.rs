@@ -42,7 +42,7 @@ pub struct Startup {
 }
 
 /// The rest of the configuration. [`Config`] is released with public fields, and can take no more.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct MoreConfig {
     pub gates: FeatureGates,
     pub datapath: datapath::MoreOptions,

@@ -190,6 +190,7 @@ fn pod_detection(values: &Values) -> Result<PodDetection> {
 
 fn more_options(values: &Values) -> Result<MoreOptions> {
     Ok(MoreOptions {
+        host_root: values.text(&HOST_ROOT).into(),
         masquerade_mark: 1 << values.integer::<u32>(&MASQUERADE_BIT)?,
         replies_follow_routes: values.switch(&REPLY_BY_ROUTES),
         node_ports_on_primary: parse::list(values.text(&NODE_PORT_ADDRESSES)).any(is_primary),

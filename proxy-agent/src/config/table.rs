@@ -53,7 +53,7 @@ settings! {
     REMOVE_RULES = flag("remove-kube-proxy-rules", Switch)
         .help("Remove the rules that kube-proxy left, once the maps are complete");
     SYNC_PERIOD = flag("sync-period", Duration).default("30s")
-        .help("How often the kernel's state is checked for drift, and conntrack is read");
+        .help("How often the kernel's state is checked for drift");
     MAX_SERVICES = flag("max-services", LIMIT).default("131072")
         .help("Room for Service ports, in each family");
     MAX_ENDPOINTS = flag("max-endpoints", LIMIT).default("1048576")

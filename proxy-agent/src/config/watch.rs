@@ -33,7 +33,7 @@ pub(crate) async fn any_changed(flags: &Flags, current: &Startup, more: Option<M
             Ok((mut startup, new_more, _)) => {
                 // These also follow the node's sysctls; the file's say in them is in `conntrack`.
                 startup.config.datapath.timeouts = current.config.datapath.timeouts;
-                if startup != *current || more.is_some_and(|more| more != new_more) {
+                if startup != *current || more.as_ref().is_some_and(|more| *more != new_more) {
                     return;
                 }
             }

@@ -27,8 +27,10 @@ pub struct Options {
 }
 
 /// The rest of the options. [`Options`] is released with public fields, and can take no more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct MoreOptions {
+    /// Holds the node's `proc`.
+    pub host_root: PathBuf,
     /// One bit of the firewall mark.
     pub masquerade_mark: u32,
     pub replies_follow_routes: bool,
@@ -36,9 +38,21 @@ pub(crate) struct MoreOptions {
     pub node_ports_on_primary: bool,
 }
 
+impl MoreOptions {
+    /// The bit that routes a reply to our device: the other of the two that are Kubernetes' by custom.
+    pub fn reply_mark(&self) -> u32 {
+        if self.masquerade_mark == 1 << 15 {
+            1 << 14
+        } else {
+            1 << 15
+        }
+    }
+}
+
 impl Default for MoreOptions {
     fn default() -> Self {
         Self {
+            host_root: "/".into(),
             masquerade_mark: 1 << 14,
             replies_follow_routes: false,
             node_ports_on_primary: false,
@@ -54,7 +68,7 @@ pub enum XdpMode {
     Generic,
 }
 
-/// Whose TCP connections to a Service go to a backend at `connect`.
+/// Whose sockets are sent straight to a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SocketLb {
     Off,

@@ -5,22 +5,16 @@
 //! just after. A third keeps kube-proxy's masquerade off them: the stack would drop their replies.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
 use netlink_packet_netfilter::nftables::InetHookNumber::{LocalOut, PostRouting};
-use netlink_packet_netfilter::nftables::{
-    DataAttribute, Expressions, ListAttribute, MetaKey, NfTablesMessage, Payload, Register,
-    SetAttribute, SetElementAttribute, SetElementList, SetElementMessage, SetMessage,
-};
-use proxy_common::Family;
-use rtnetlink::packet_core::NLM_F_CREATE;
+use netlink_packet_netfilter::nftables::{Expressions, Payload, Register};
+use proxy_common::{Family, Protocol};
 
 use super::table::TABLE;
 use crate::datapath::host::netfilter::expression::*;
-use crate::datapath::host::netfilter::nftables::{
-    Base, MESSAGES_PER_BATCH, Rule, commit, ensure_chain,
-};
+use crate::datapath::host::netfilter::nftables::{Base, Part, Rule, Set, ensure_chain};
 
 /// Where IPVS takes the node's own packets.
 const IPVS_PRIORITY: i32 = libc::NF_IP_PRI_NAT_DST + 2;
@@ -29,27 +23,13 @@ const SYN: u8 = 2;
 const RST: u8 = 4;
 const ACK: u8 = 16;
 
-/// A family's set of addresses and ports, and where a packet holds its key.
-struct Services {
-    name: &'static str,
-    family: i32,
-    /// nft's number for the address's type, by which it prints the set.
-    address_type: u32,
-    address_offset: u32,
-    address_len: u32,
-    port_register: Register,
-}
-
 /// Adds the chains to `table`, or renews them.
 pub fn add(services: &[SocketAddr]) -> io::Result<()> {
-    let sets = Family::ALL.map(Services::of);
-    let hide = sets.iter().map(|set| flip_reset(SYN, set.lookup()));
+    let hide = Family::ALL.map(|family| flip_reset(SYN, lookup(family)));
     let reveal = [flip_reset(SYN | RST, Vec::new())];
-    commit(
-        Inet,
-        sets.iter().map(Services::declare).collect(),
-        NLM_F_CREATE,
-    )?;
+    for family in Family::ALL {
+        set(family).ensure()?;
+    }
     let chain = |name: &str, kind, hook, priority, rules: Vec<_>| {
         let rule = |expressions| Rule {
             expressions,
@@ -69,7 +49,7 @@ pub fn add(services: &[SocketAddr]) -> io::Result<()> {
         )
     };
     // Each is there before the one whose work it undoes.
-    let keep_sources = sets.iter().map(Services::keep_source).collect();
+    let keep_sources = Family::ALL.map(keep_source).into();
     chain(
         "no-masquerade",
         "nat",
@@ -89,10 +69,18 @@ pub fn add(services: &[SocketAddr]) -> io::Result<()> {
         "filter",
         LocalOut,
         IPVS_PRIORITY - 1,
-        hide.collect(),
+        hide.into(),
     )?;
-    for batch in services.chunks(MESSAGES_PER_BATCH) {
-        commit(Inet, batch.iter().map(element).collect(), NLM_F_CREATE)?;
+    for family in Family::ALL {
+        let (set, own) = (
+            set(family),
+            services
+                .iter()
+                .filter(|service| Family::of(service.ip()) == family),
+        );
+        set.add(&Vec::from_iter(own.map(|service| {
+            set.key(service.ip(), Protocol::Tcp, service.port())
+        })))?;
     }
     Ok(())
 }
@@ -118,90 +106,53 @@ fn flip_reset(flags: u8, condition: Vec<Expressions>) -> Vec<Expressions> {
     rule
 }
 
-impl Services {
-    fn of(family: Family) -> Self {
-        match family {
-            Family::V4 => Self {
-                name: "ipvs-v4",
-                family: libc::NFPROTO_IPV4,
-                address_type: 7,
-                address_offset: 16,
-                address_len: 4,
-                port_register: Register::Reg32_01,
-            },
-            Family::V6 => Self {
-                name: "ipvs-v6",
-                family: libc::NFPROTO_IPV6,
-                address_type: 8,
-                address_offset: 24,
-                address_len: 16,
-                port_register: Register::Reg2,
-            },
-        }
-    }
-
-    fn declare(&self) -> NfTablesMessage {
-        const PORT_TYPE: u32 = 13;
-        let attributes = vec![
-            SetAttribute::Table(TABLE.into()),
-            SetAttribute::Name(self.name.into()),
-            SetAttribute::KeyType(self.address_type << 6 | PORT_TYPE),
-            SetAttribute::KeyLen(self.address_len + 4),
-            SetAttribute::Id(self.address_type),
-        ];
-        NfTablesMessage::NewSet(SetMessage { attributes })
-    }
-
-    /// SNAT to the address that the packet has, after which no other chain is asked.
-    fn keep_source(&self) -> Vec<Expressions> {
-        const NAT_TYPE: u16 = 1;
-        const NAT_FAMILY: u16 = 2;
-        const NAT_ADDRESS: u16 = 3;
-        let source = self.address_offset - self.address_len;
-        let nat = [
-            (NAT_TYPE, libc::NFT_NAT_SNAT),
-            (NAT_FAMILY, self.family),
-            (NAT_ADDRESS, libc::NFT_REG_1),
-        ];
-        let mut rule = vec![
-            meta(MetaKey::Oiftype),
-            equals(&libc::ARPHRD_LOOPBACK.to_ne_bytes()),
-        ];
-        rule.extend(self.lookup());
-        rule.push(load(
-            NETWORK_HEADER,
-            source,
-            self.address_len,
-            Register::Reg1,
-        ));
-        rule.push(expression("nat", &nat));
-        rule
-    }
-
-    fn lookup(&self) -> Vec<Expressions> {
-        let (offset, len) = (self.address_offset, self.address_len);
-        vec![
-            meta(MetaKey::Nfproto),
-            equals(&[self.family as u8]),
-            load(NETWORK_HEADER, offset, len, Register::Reg1),
-            load(TRANSPORT_HEADER, DESTINATION_PORT, 2, self.port_register),
-            is_in(self.name),
-        ]
+fn set(family: Family) -> Set {
+    let name = if family == Family::V4 {
+        "ipvs-v4"
+    } else {
+        "ipvs-v6"
+    };
+    Set {
+        family: Inet,
+        table: TABLE,
+        name,
+        parts: vec![Part::Address(family), Part::Port],
     }
 }
 
-fn element(service: &SocketAddr) -> NfTablesMessage {
-    let mut key = match service.ip() {
-        IpAddr::V4(ip) => ip.octets().to_vec(),
-        IpAddr::V6(ip) => ip.octets().to_vec(),
-    };
-    // Each part of a key fills whole words.
-    key.extend((u32::from(service.port()) << 16).to_be_bytes());
-    let key = SetElementAttribute::Key(DataAttribute::Value(key));
-    let attributes = vec![
-        SetElementList::Table(TABLE.into()),
-        SetElementList::Set(Services::of(Family::of(service.ip())).name.into()),
-        SetElementList::Elements(vec![ListAttribute::Element(vec![key])]),
+/// SNAT to the address that the packet has, after which no other chain is asked.
+fn keep_source(family: Family) -> Vec<Expressions> {
+    const NAT_TYPE: u16 = 1;
+    const NAT_FAMILY: u16 = 2;
+    const NAT_ADDRESS: u16 = 3;
+    let nat = [
+        (NAT_TYPE, libc::NFT_NAT_SNAT),
+        (NAT_FAMILY, number(family)),
+        (NAT_ADDRESS, libc::NFT_REG_1),
     ];
-    NfTablesMessage::NewSetElement(SetElementMessage { attributes })
+    let mut rule = vec![
+        meta(libc::NFT_META_OIFTYPE),
+        equals(&libc::ARPHRD_LOOPBACK.to_ne_bytes()),
+    ];
+    rule.extend(lookup(family));
+    rule.extend([source_address(family), expression("nat", &nat)]);
+    rule
+}
+
+fn lookup(family: Family) -> Vec<Expressions> {
+    vec![
+        meta(libc::NFT_META_NFPROTO),
+        equals(&[number(family) as u8]),
+        destination_address(family),
+        destination_port(after_address(family)),
+        is_in(set(family).name),
+    ]
+}
+
+fn number(family: Family) -> i32 {
+    if family == Family::V4 {
+        libc::NFPROTO_IPV4
+    } else {
+        libc::NFPROTO_IPV6
+    }
 }

@@ -26,7 +26,7 @@ use self::frontends::Frontends;
 use crate::config::Config;
 use crate::datapath::host::interfaces::IPVS_DEVICE;
 use crate::datapath::host::netfilter::ipvs::has_device;
-use crate::datapath::reconcile::{Cause, Outcome, Reconciler, Resource, reservations, retry};
+use crate::datapath::reconcile::{Cause, Outcome, Reconciler, Resource, retry};
 use crate::health::Health;
 
 /// The kernel frees deleted rules in the background, and only then the IP sets that they used.
@@ -115,10 +115,6 @@ fn leftovers() -> io::Result<Vec<String>> {
 }
 
 fn take_over(pin_path: &Path) -> Result<Frontends> {
-    // kube-proxy's rules went on opening connections until the first sync.
-    if let Err(error) = reservations::refresh(pin_path) {
-        warn!("a new flow may take the port of one of kube-proxy's connections: {error:#}");
-    }
     let frontends = Frontends::read(pin_path)?;
     table::add().with_context(|| format!("cannot add nftables table inet {}", table::TABLE))?;
     // IPVS goes first, since what it serves needs the rules' masquerade.

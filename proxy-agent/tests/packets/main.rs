@@ -4,7 +4,6 @@
 mod kernel;
 mod network;
 mod packet;
-mod reservations;
 mod rig;
 mod service;
 

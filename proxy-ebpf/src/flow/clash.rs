@@ -1,10 +1,10 @@
 //! Traffic that is for no Service, but whose tuple clashes with a flow's.
 
-use proxy_common::{Flow, Path, Protocol, Role, Settings, Side, Tuple, seconds_to_ticks};
+use proxy_common::{Flow, Path, Protocol, Role, Side, Tuple, entry_flags, seconds_to_ticks};
 
 use super::{filter, table};
 use crate::maps::{Lookup, SETTINGS};
-use crate::packet::{Context, Headers, Ip, Packet, Skb};
+use crate::packet::{Headers, Ip, Packet, Skb};
 use crate::spill::copy;
 use crate::{kernel, service};
 
@@ -27,12 +27,14 @@ fn has_live_owner<A: Ip>(packet: &Packet<Skb, A>) -> bool {
         return false;
     };
     let takes_its_replies = if packet.is_routed() {
-        // On a bridge's flow this is the flow's own request.
-        entry.role == Role::FromBackend && !entry.same_bridge
+        // Conntrack keeps all others apart, but does not know of SNAT that was done in TC.
+        entry.role == Role::FromBackend
+            && !entry.same_bridge
+            && entry.flags & entry_flags::ALIAS == 0
     } else {
         entry.role == Role::ToClient
             && entry.path == Path::Stack
-            && entry.next_hop.device == packet.context.device()
+            && entry.next_hop.device == packet.context.attachment().device
     };
     // A copy, since the entry that holds it may be about to go.
     copy(&mut key, &entry.flow);
@@ -58,19 +60,13 @@ fn reply_key<A: Ip>(packet: &Packet<Skb, A>) -> Tuple<A> {
     packet.tuple.reply(side)
 }
 
-/// Remembers a reply that we could take for ours: one to a frontend's port, or to a port that
-/// SNAT may choose. A CNI's masquerade sends from both.
+/// Remembers a UDP reply that we could take for a request. Masquerade may send from a NodePort's number.
 #[inline(never)]
 fn expect_reply<A: Ip>(request: &Headers<A>) {
     let reply = &request.tuple.reply(Side::Ingress);
-    let at_risk = has_risky_port(reply)
-        && match reply.protocol {
-            Protocol::Udp => {
-                service::frontend_at(&reply.destination, reply.destination_port, Protocol::Udp)
-                    .is_some()
-            }
-            _ => A::addresses().holds(&reply.destination),
-        };
+    let at_risk = reply.protocol == Protocol::Udp
+        && service::frontend_at(&reply.destination, reply.destination_port, Protocol::Udp)
+            .is_some();
     if at_risk {
         let now = kernel::now();
         match A::expected().find(reply) {
@@ -82,13 +78,7 @@ fn expect_reply<A: Ip>(request: &Headers<A>) {
 
 #[inline(always)]
 fn has_risky_port<A>(reply: &Tuple<A>) -> bool {
-    let port = reply.destination_port;
-    match reply.protocol {
-        Protocol::Udp => service::is_frontend_port(port),
-        _ => SETTINGS
-            .find(&0)
-            .is_some_and(|settings| !is_ephemeral(port, settings)),
-    }
+    reply.protocol == Protocol::Udp && service::is_frontend_port(reply.destination_port)
 }
 
 /// Whether UDP to a frontend's port answers something that went out from that port.
@@ -106,9 +96,4 @@ pub fn is_expected_reply<A: Ip>(tuple: &Tuple<A>) -> bool {
         *asked = now;
     }
     fresh
-}
-
-#[inline(always)]
-pub fn is_ephemeral(port: u16, settings: &Settings) -> bool {
-    (settings.ephemeral_ports[0]..=settings.ephemeral_ports[1]).contains(&port)
 }

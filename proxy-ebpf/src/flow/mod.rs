@@ -15,4 +15,5 @@ pub use filter::may_have_entry;
 pub use inherit::{adopt, find_entry};
 pub use open::{Opening, may_matter, may_open, open};
 pub use stray::{is_served_here, is_stray};
+pub use table::learn_outside;
 pub use track::{track, track_in_entry};

@@ -1,6 +1,6 @@
 //! A flow's NAT entries and the counts that follow it, and its removal.
 
-use proxy_common::{Flow, NatEntry, Role, State, Tuple};
+use proxy_common::{Flow, NatEntry, Role, State, Tuple, entry_flags};
 
 use super::filter;
 use crate::kernel;
@@ -36,18 +36,47 @@ pub fn add_entry<A: Maps>(
 ) -> Admission {
     room.to = flow.entry_target(key, role);
     room.flow = *key;
-    room.onward = if role.is_original() {
-        flow.outside
-    } else {
-        room.to
-    };
-    room.set_masqueraded(role == Role::FromClient && flow.state.has(State::MASQUERADED));
+    room.flags = flags(flow, role);
     room.next_hop = flow.client;
-    (room.routed, room.fits, room.checked) = (0, 0, 0);
+    (room.probed, room.fits, room.fast_hooks, room.checked) = (kernel::jiffies(), 0, 0, 0);
+    (room.seen_as, room._pad, room.seen_as_port, room.arrives_on) =
+        (A::UNSPECIFIED, A::UNSPECIFIED, 0, 0);
     (room.service, room.role, room.path, room.same_bridge) =
         (flow.service, role, flow.path, flow.same_bridge);
     (room.reported, room.sequence, room.has_sequence) = (0, 0, false);
     Admission::of(filter::insert(&flow.entry_key(key, role), room))
+}
+
+#[inline(always)]
+fn flags<A>(flow: &Flow<A>, role: Role) -> u8 {
+    match role {
+        Role::FromClient if flow.state.has(State::SECOND_PASS) => entry_flags::SECOND_PASS,
+        Role::FromClient if flow.state.has(State::MASQUERADED) => entry_flags::MASQUERADE,
+        Role::FromBackend if flow.state.has(State::LEARNT) && !flow.same_bridge => {
+            entry_flags::ALIAS
+        }
+        _ => 0,
+    }
+}
+
+/// Notes what netfilter makes of a flow's requests, and gives the replies to that an entry. Fails if it
+/// has made something else of them before.
+#[inline(never)]
+pub fn learn_outside<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>, outside: &Tuple<A>) -> bool {
+    if flow.same_bridge
+        || kernel::set_bits(&mut flow.state.bits, State::LEARNT) & State::LEARNT != 0
+    {
+        return outside.is(&flow.outside);
+    }
+    (flow.outside.source, flow.outside.source_port) = (outside.source, outside.source_port);
+    // SAFETY: `add_entry` fills it, and no flow is being opened.
+    if let Some(room) = unsafe { maps::scratch() }
+        && add_entry(key, flow, Role::FromBackend, room) == Admission::Added
+        && kernel::set_bits(&mut flow.state.bits, State::ALIAS) & State::ENDED != 0
+    {
+        remove_entry(key, flow, Role::FromBackend);
+    }
+    true
 }
 
 #[inline(never)]

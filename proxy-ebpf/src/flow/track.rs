@@ -34,15 +34,10 @@ pub fn track_in_entry<A: Ip>(packet: &Headers<A>, entry: &mut NatEntry<A>) -> bo
 /// Each direction may have two entries, of which one is enough.
 #[inline(always)]
 fn is_tracked(role: Role, path: Path) -> bool {
-    role == Role::FromClient || role == reply_role(path)
-}
-
-#[inline(always)]
-fn reply_role(path: Path) -> Role {
-    if path == Path::Stack {
-        Role::ToClient
-    } else {
-        Role::FromBackend
+    match role {
+        Role::FromClient | Role::ToClient => true,
+        Role::FromBackend => path != Path::Stack,
+        Role::ToBackend => false,
     }
 }
 
@@ -84,7 +79,8 @@ pub fn track<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> bool {
 fn is_superseded<A: Ip>(packet: &Headers<A>, entry: &NatEntry<A>, flow: &Flow<A>) -> bool {
     if packet.tuple.protocol == Protocol::Udp {
         let owner = || find_frontend(&packet.tuple).map(|frontend| frontend.service);
-        return has_lost_backend(entry) || (flow.service != 0 && owner() != Some(flow.service));
+        let has_frontend = flow.service != 0 && !flow.state.has(State::MOVED);
+        return has_lost_backend(entry) || (has_frontend && owner() != Some(flow.service));
     }
     packet.signal == Signal::Open && tcp::supersedes(packet, flow)
 }
@@ -95,7 +91,14 @@ fn report<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>, flow: &mut Fl
     let is_original = entry.role == Role::FromClient;
     let transition = match packet.tuple.protocol {
         Protocol::Tcp => {
-            opposite(entry, flow).and_then(|other| tcp::follow(packet, entry, other, flow))
+            opposite(entry, flow).and_then(|other| {
+                // Conntrack must see what follows a SYN, a FIN or a reset, even a stray one.
+                if packet.signal != Signal::None {
+                    (entry.fits, other.fits) = (0, 0);
+                    (entry.probed, other.probed) = (kernel::jiffies(), kernel::jiffies());
+                }
+                tcp::follow(packet, entry, other, flow)
+            })
         }
         Protocol::Udp => Some(Transition::default()),
         Protocol::Sctp => follow_sctp(packet, entry),
@@ -106,7 +109,9 @@ fn report<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>, flow: &mut Fl
     let is_open = packet.signal == Signal::Open;
     // Routers fail over, and devices are made anew.
     if !is_original {
-        (entry.fits, entry.next_hop) = (0, flow.client);
+        if entry.fits == 0 || entry.next_hop.device != flow.client.device {
+            (entry.fits, entry.next_hop) = (0, flow.client);
+        }
         set |= State::REPLIED;
     } else if !is_open || !flow.state.has(State::CONFIRMED) {
         flow.client = packet.way_back();
@@ -128,10 +133,10 @@ fn report<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>, flow: &mut Fl
 
 #[inline(never)]
 fn opposite<A: Ip>(entry: &NatEntry<A>, flow: &Flow<A>) -> Option<&'static mut NatEntry<A>> {
-    let role = if entry.role == Role::FromClient {
-        reply_role(flow.path)
-    } else {
-        Role::FromClient
+    let role = match entry.role {
+        Role::FromClient if flow.has_entry(Role::ToClient) => Role::ToClient,
+        Role::FromClient => Role::FromBackend,
+        _ => Role::FromClient,
     };
     A::nat_entries().find(&flow.entry_key(&entry.flow, role))
 }

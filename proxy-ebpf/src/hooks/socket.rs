@@ -1,14 +1,14 @@
-//! The socket hooks, which change where a TCP `connect` goes so that no packet needs translating.
-//! They are a short cut: whatever they leave alone, TC serves.
+//! The socket hooks, which send a socket straight to a backend, so that no packet needs translating.
+//! Whatever they leave alone, TC serves.
 
 use aya_ebpf::macros::cgroup_sock_addr;
 use aya_ebpf::programs::SockAddrContext;
 use aya_ebpf::{Global, helpers};
-use proxy_common::{Address, Redirection, SocketHooks, V4, V6};
+use proxy_common::{Address, Protocol, Redirection, SocketHooks, V4, V6};
 
 use crate::maps::REDIRECTIONS;
-use crate::packet::{Call, Target};
-use crate::service::{self, Connection, loopback};
+use crate::packet::{Call, Ip, Target};
+use crate::service::{self, Connection, loopback, placed};
 
 #[unsafe(no_mangle)]
 static SOCKET_HOOKS: Global<SocketHooks> = Global::new(SocketHooks::NONE);
@@ -35,10 +35,30 @@ fn socket_peer6(context: SockAddrContext) -> i32 {
     peer_name(Call::<V6>::new(context))
 }
 
+#[cgroup_sock_addr(sendmsg4)]
+fn socket_send4(context: SockAddrContext) -> i32 {
+    send(Call::<V4>::new(context))
+}
+
+#[cgroup_sock_addr(sendmsg6)]
+fn socket_send6(context: SockAddrContext) -> i32 {
+    send(Call::<V6>::new(context))
+}
+
+#[cgroup_sock_addr(recvmsg4)]
+fn socket_receive4(context: SockAddrContext) -> i32 {
+    peer_name(Call::<V4>::new(context))
+}
+
+#[cgroup_sock_addr(recvmsg6)]
+fn socket_receive6(context: SockAddrContext) -> i32 {
+    peer_name(Call::<V6>::new(context))
+}
+
 #[inline(always)]
 fn connect<A: Address>(call: Call<A>) -> i32 {
     const ECONNREFUSED: i32 = 111;
-    if !call.is_tcp() {
+    if !call.is(Protocol::Tcp) && !call.is(Protocol::Udp) {
         return PROCEED;
     }
     let (hooks, asked) = (SOCKET_HOOKS.load(), call.target());
@@ -52,23 +72,7 @@ fn connect<A: Address>(call: Call<A>) -> i32 {
     };
     match connection {
         Connection::Unchanged => {}
-        Connection::Redirected => {
-            // The kernel frees it with the socket.
-            // SAFETY: a pointer that is not null is valid while the program runs.
-            if let Some(redirection) = unsafe {
-                REDIRECTIONS
-                    .get_or_insert_ptr_mut(call.context(), None)
-                    .as_mut()
-            } {
-                *redirection = Redirection {
-                    asked: asked.address,
-                    given: target.address,
-                    asked_port: asked.port,
-                    given_port: target.port,
-                };
-                call.set_target(&target);
-            }
-        }
+        Connection::Redirected => redirect(&call, &asked, &target),
         Connection::Refused => {
             // SAFETY: the helper has no precondition.
             unsafe { helpers::bpf_set_retval(-ECONNREFUSED) };
@@ -78,19 +82,79 @@ fn connect<A: Address>(call: Call<A>) -> i32 {
     PROCEED
 }
 
-/// Shows `getpeername` the address that the application asked for.
+/// A UDP socket that names its peer with each datagram is placed only if the first is a Service, and
+/// only for that one. So no backend's own datagrams are taken for a Service's.
+#[inline(always)]
+fn send<A: Ip>(call: Call<A>) -> i32 {
+    let (hooks, asked) = (SOCKET_HOOKS.load(), call.target());
+    if !call.is(Protocol::Udp) || asked.port == 0 || call.netns_cookie() != hooks.node_namespace {
+        return PROCEED;
+    }
+    if let Some(earlier) = redirection(&call) {
+        if asked.is(&earlier.given, earlier.given_port) && !call.is_connected() {
+            earlier.given_port = 0;
+        }
+        if earlier.given_port == 0 || !asked.is(&earlier.asked, earlier.asked_port) {
+            return PROCEED;
+        }
+        // A connected socket hears only from that backend, so it is for TC to move it.
+        if call.is_connected() || placed::still_serves::<A>(earlier) {
+            call.set_target(&Target {
+                address: earlier.given,
+                port: earlier.given_port,
+            });
+            return PROCEED;
+        }
+    }
+    let mut target = asked;
+    match service::connect(&call, asked.address_in::<A>(), &hooks, &mut target) {
+        Connection::Redirected => redirect(&call, &asked, &target),
+        _ => drop(remember(&call, &asked, &Target { port: 0, ..asked })),
+    }
+    PROCEED
+}
+
+#[inline(always)]
+fn redirect<A: Address>(call: &Call<A>, asked: &Target, given: &Target) {
+    if remember(call, asked, given).is_some() {
+        call.set_target(given);
+    }
+}
+
+/// The kernel frees it with the socket.
+#[inline(always)]
+fn remember<A: Address>(call: &Call<A>, asked: &Target, given: &Target) -> Option<()> {
+    // SAFETY: a pointer that is not null is valid while the program runs.
+    *unsafe {
+        REDIRECTIONS
+            .get_or_insert_ptr_mut(call.context(), None)
+            .as_mut()
+    }? = Redirection {
+        asked: asked.address,
+        given: given.address,
+        asked_port: asked.port,
+        given_port: given.port,
+    };
+    Some(())
+}
+
+#[inline(always)]
+fn redirection<A: Address>(call: &Call<A>) -> Option<&'static mut Redirection> {
+    // SAFETY: a pointer that is not null is valid while the program runs.
+    unsafe { REDIRECTIONS.get_ptr_mut(call.context()).as_mut() }
+}
+
+/// Shows the application the address that it asked for.
 #[inline(always)]
 fn peer_name<A: Address>(call: Call<A>) -> i32 {
-    // SAFETY: a pointer that is not null is valid while the program runs.
-    if let Some(redirection) = unsafe { REDIRECTIONS.get_ptr_mut(call.context()).as_ref() } {
-        // A socket can be disconnected, and connected elsewhere.
-        let peer = call.target();
-        if peer.address.is(&redirection.given) && peer.port == redirection.given_port {
-            call.set_target(&Target {
-                address: redirection.asked,
-                port: redirection.asked_port,
-            });
-        }
+    if let Some(redirection) = redirection(&call)
+        && redirection.given_port != 0
+        && call.target().is(&redirection.given, redirection.given_port)
+    {
+        call.set_target(&Target {
+            address: redirection.asked,
+            port: redirection.asked_port,
+        });
     }
     PROCEED
 }

@@ -11,12 +11,17 @@ use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{NatEntry, V4, V6};
 
 use crate::flow::{self, Opening};
-use crate::nat::{fragment, translate};
+use crate::nat::{NEXT, fast_path, fragment, probe, translate};
 use crate::packet::{Headers, Ip, Packet, Skb};
 
 pub trait Stages: Ip {
     /// For a packet that cannot be read in place. Fails for one that is none of our business.
     fn read(skb: Skb, headers: &mut Headers<Self>) -> bool;
+
+    /// Returns [`NEXT`] for a packet that is to take the stack.
+    fn take_fast_path(packet: &Packet<Skb, Self>, entry: &mut NatEntry<Self>) -> i32;
+
+    fn learn(probe: &Packet<Skb, Self>) -> bool;
 
     fn track(packet: &Packet<Skb, Self>, entry: &mut NatEntry<Self>) -> bool;
 
@@ -48,6 +53,28 @@ macro_rules! stages {
                     fragment::read_headers(Skb(raw), borrow!(headers.as_mut() else false))
                 }
                 read(skb.0, headers)
+            }
+
+            #[inline(always)]
+            fn take_fast_path(packet: &Packet<Skb, Self>, entry: &mut NatEntry<Self>) -> i32 {
+                #[unsafe(export_name = concat!($name, "_fast_path"))]
+                #[inline(never)]
+                extern "C" fn take(raw: *mut __sk_buff, headers: *const Headers<$family>, entry: *mut NatEntry<$family>) -> i32 {
+                    let packet = Packet { context: Skb(raw), headers: borrow!(headers.as_ref() else NEXT) };
+                    fast_path::in_tc(&packet, borrow!(entry.as_mut() else NEXT))
+                }
+                take(packet.context.0, packet.headers, entry)
+            }
+
+            #[inline(always)]
+            fn learn(packet: &Packet<Skb, Self>) -> bool {
+                #[unsafe(export_name = concat!($name, "_learn"))]
+                #[inline(never)]
+                extern "C" fn learn(raw: *mut __sk_buff, headers: *const Headers<$family>) -> bool {
+                    let headers = borrow!(headers.as_ref() else false);
+                    probe::learn(&Packet { context: Skb(raw), headers }).is_some()
+                }
+                learn(packet.context.0, packet.headers)
             }
 
             #[inline(always)]

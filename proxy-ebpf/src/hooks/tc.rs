@@ -2,13 +2,18 @@
 
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
-use proxy_common::{NatEntry, Side, V4, V6};
+use proxy_common::{NatEntry, Side, V4, V6, entry_flags};
 
 use super::stages::Stages;
 use crate::flow::{self, Opening};
+use crate::kernel::LOOPBACK;
 use crate::maps::PIPELINE;
-use crate::nat::{DROP, NEXT, dummy_gateway, fragment, masquerade, redirect, reject, translate};
-use crate::packet::{ETHERNET_LEN, Headers, InPlace, Ip, Kind, Packet, Skb, TcIndex};
+use crate::nat::{
+    DROP, NEXT, fast_path, fragment, masquerade, redirect, reject, second_pass, translate,
+};
+use crate::packet::{
+    Attachment, Context, ETHERNET_LEN, Headers, InPlace, Ip, Kind, Packet, Skb, TcIndex,
+};
 
 #[classifier]
 fn tc_ingress(context: TcContext) -> i32 {
@@ -31,52 +36,82 @@ fn tc_egress_raw(context: TcContext) -> i32 {
     enter(&context, Side::Egress, 0)
 }
 
-/// Where the four above lead. So it is verified once, and replaced on every device at once.
+/// On the egress of our own device.
+#[classifier]
+fn tc_second_pass(context: TcContext) -> i32 {
+    let skb = Skb::new(&context);
+    let attachment = second_pass::begin(skb);
+    skb.set_attachment(attachment);
+    // A request that we have translated comes here only because its backend is also a frontend.
+    if attachment.side == Side::Egress || !skb.is_translated() {
+        dispatch(&context, attachment);
+    }
+    second_pass::finish(skb, attachment.side)
+}
+
+/// Where the five above lead. So it is verified once, and replaced on every device at once.
 #[classifier]
 fn tc_serve(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
     let verdict = serve_any(skb);
     // Read again, which spares the stack.
-    let (side, link_len) = attachment(skb);
-    dummy_gateway::reroute(skb, side, link_len, verdict)
+    let attachment = skb.attachment();
+    if verdict == NEXT && attachment.is_second_pass {
+        return second_pass::finish(skb, attachment.side);
+    }
+    verdict
 }
 
 #[inline(always)]
 fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
-    let verdict = dispatch(context, side, link_len);
-    dummy_gateway::reroute(Skb::new(context), side, link_len, verdict)
-}
-
-/// Calls `tc_serve` if the packet may be for it, with what only the attachment knows.
-#[inline(always)]
-fn dispatch(context: &TcContext, side: Side, link_len: u32) -> i32 {
     let skb = Skb::new(context);
     match (skb.tc_index(), side) {
+        (TcIndex::NONE, _) => {}
         (TcIndex::SENT, Side::Egress) => return NEXT,
         (TcIndex::INJECTED, Side::Ingress) => {
-            skb.set_tc_index(TcIndex::NONE);
+            skb.set_tc_index(TcIndex::TRANSLATED);
             return NEXT;
         }
         (TcIndex::LOOPING, Side::Ingress) => return redirect::deliver_locally(skb),
-        (TcIndex::MARKED, Side::Egress) => masquerade::unmark(skb),
+        // It was injected where we have no program.
+        (TcIndex::INJECTED, Side::Egress) => {
+            skb.set_tc_index(TcIndex::TRANSLATED);
+            masquerade::unmark(skb);
+        }
+        (_, Side::Egress) if skb.is_translated() => masquerade::unmark(skb),
+        (TcIndex::TRANSLATED, Side::Ingress) if skb.device() == LOOPBACK => return NEXT,
         // The value has come along through a veth, from another node's programs or our own.
-        (TcIndex::SENT | TcIndex::INJECTED, _) | (TcIndex::MARKED, Side::Ingress) => {
+        (index, Side::Ingress) if index == TcIndex::SENT || skb.is_translated() => {
             skb.set_tc_index(TcIndex::NONE)
         }
         _ => {}
     }
+    dispatch(
+        context,
+        Attachment {
+            side,
+            link_len,
+            device: skb.device(),
+            is_second_pass: false,
+        },
+    );
+    NEXT
+}
+
+/// Calls `tc_serve` if the packet may be for it, and then does not return.
+#[inline(always)]
+fn dispatch(context: &TcContext, attachment: Attachment) {
+    let (skb, Attachment { side, link_len, .. }) = (Skb::new(context), attachment);
     let may_be_ours = match skb.ether_type() {
         V4::ETHER_TYPE => may_be_ours::<V4>(skb, side, link_len),
         V6::ETHER_TYPE => may_be_ours::<V6>(skb, side, link_len),
         _ => false,
     };
-    if !may_be_ours {
-        return NEXT;
+    if may_be_ours || (side == Side::Egress && skb.is_probe()) {
+        skb.set_attachment(attachment);
+        // SAFETY: the call does not return if it succeeds, and nothing is left to clean up.
+        unsafe { PIPELINE.tail_call(context, 0) };
     }
-    skb.set_argument(link_len << 8 | side as u32);
-    // SAFETY: the call does not return if it succeeds, and nothing is left to clean up.
-    unsafe { PIPELINE.tail_call(context, 0) };
-    NEXT
 }
 
 /// The early exit. It is here because `tc_serve` writes to packets, so the kernel unshares each
@@ -94,21 +129,9 @@ fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
     flow::may_have_entry(&packet.tuple) || flow::may_matter(&packet) || flow::is_stray(&packet)
 }
 
-/// The side and the link header's length, as [`dispatch`] left them.
-#[inline(always)]
-fn attachment(skb: Skb) -> (Side, u32) {
-    let argument = skb.argument();
-    let side = if argument & 1 == 0 {
-        Side::Ingress
-    } else {
-        Side::Egress
-    };
-    (side, argument >> 8 & 0xff)
-}
-
 #[inline(always)]
 fn serve_any(skb: Skb) -> i32 {
-    let ((side, link_len), tc_index) = (attachment(skb), skb.tc_index());
+    let (Attachment { side, link_len, .. }, tc_index) = (skb.attachment(), skb.tc_index());
     if tc_index & !0xff == TcIndex::REPLAY && !fragment::become_held(skb, tc_index & 0xff, link_len)
     {
         return DROP;
@@ -138,36 +161,69 @@ fn serve<A: Stages>(skb: Skb, side: Side, link_len: u32) -> i32 {
     if packet.kind == Kind::IcmpRedirect {
         return translate::filter_icmp_redirect(&packet.tuple);
     }
-    match find_or_open(&packet) {
+    let mut entry = flow::find_entry(&packet.tuple);
+    if fast_path::is_on()
+        && side == Side::Ingress
+        && let Some(entry) = &mut entry
+    {
+        let verdict = A::take_fast_path(&packet, entry);
+        if verdict != NEXT {
+            return verdict;
+        }
+    }
+    let entry = track_or_open(&packet, entry);
+    if fast_path::is_on() && side == Side::Egress && skb.is_probe() {
+        A::learn(&packet);
+    }
+    match entry {
         Ok(entry) if translate::is_simple(&packet, entry) => translate::in_place(&packet, entry),
         Ok(entry) => A::translate(&packet, entry),
         Err(verdict) => verdict,
     }
 }
 
-/// The packet's entry, or else its verdict.
+/// The entry to translate the packet by, or else its verdict.
 #[inline(always)]
-fn find_or_open<A: Stages>(packet: &Packet<Skb, A>) -> Result<&'static NatEntry<A>, i32> {
-    if let Some(entry) = find(packet) {
-        return Ok(entry);
+fn track_or_open<A: Stages>(
+    packet: &Packet<Skb, A>,
+    found: Option<&'static mut NatEntry<A>>,
+) -> Result<&'static NatEntry<A>, i32> {
+    if let Some(entry) = found {
+        if entry.flags & entry_flags::ALIAS != 0 {
+            return Err(NEXT);
+        }
+        if track(packet, entry) {
+            return Ok(entry);
+        }
     }
     if !flow::may_open(packet) {
-        if flow::is_stray(packet) && flow::is_served_here(packet) {
-            masquerade::mark(packet.context);
+        if flow::is_stray(packet) {
+            second_pass::leave_alone(packet.context);
+            if flow::is_served_here(packet) {
+                masquerade::mark(packet.context);
+            }
         }
         return Err(NEXT);
     }
     match A::open(packet) {
-        Opening::Opened => find(packet).ok_or(DROP),
-        Opening::NotOurs => Err(NEXT),
+        Opening::Opened => {
+            let entry = flow::find_entry(&packet.tuple).ok_or(DROP)?;
+            track(packet, entry).then_some(&*entry).ok_or(DROP)
+        }
+        Opening::NoFrontend => Err(NEXT),
+        Opening::NotOurs => {
+            if !packet.is_routed() {
+                second_pass::leave_alone(packet.context);
+            }
+            Err(NEXT)
+        }
         Opening::Refuse => Err(reject::refuse(packet)),
         Opening::Drop => Err(DROP),
     }
 }
 
-/// A flow that the packet shows to be over is ended.
+/// Fails if the packet shows its flow to be over, which is then ended.
 #[inline(always)]
-fn find<A: Stages>(packet: &Packet<Skb, A>) -> Option<&'static NatEntry<A>> {
-    let entry = flow::find_entry(&packet.tuple)?;
-    (flow::track_in_entry(packet, entry) || A::track(packet, entry)).then_some(entry)
+fn track<A: Stages>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> bool {
+    flow::track_in_entry(packet, entry) || A::track(packet, entry)
 }

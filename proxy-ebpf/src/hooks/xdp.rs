@@ -1,17 +1,12 @@
-//! The XDP program, a short cut for flows that only pass through the node.
-//!
-//! It opens no flow and changes no flow's state: a NIC that strips VLAN tags does not tell XDP, and
-//! only a packet that the kernel sends has it check a stale neighbour. Those packets, one in each
-//! direction every few seconds, and whatever is unusual, it leaves unchanged to TC.
+//! The XDP program: the fast path, earlier. All else it leaves unchanged to TC.
 
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
-use proxy_common::{Path, Side, V4, V6};
+use proxy_common::{Side, V4, V6};
 
-use crate::flow;
 use crate::maps::Lookup;
-use crate::nat::express;
+use crate::nat::fast_path;
 use crate::packet::{Bytes, ETHERNET_LEN, Frame, Headers, Ip, Packet};
 
 #[xdp(frags)]
@@ -34,15 +29,8 @@ fn serve<A: Ip>(frame: Frame) -> u32 {
         context: frame,
         headers: &headers,
     };
-    let Some(entry) = A::nat_entries().find(&packet.tuple) else {
-        return XDP_PASS;
-    };
-    if entry.path == Path::Express
-        && express::can_forward(&packet)
-        && flow::track_in_entry(&packet, entry)
-    {
-        express::forward(&packet, entry)
-    } else {
-        XDP_PASS
-    }
+    let entry = A::nat_entries().find(&packet.tuple);
+    entry
+        .and_then(|entry| fast_path::in_xdp(&packet, entry))
+        .unwrap_or(XDP_PASS)
 }

@@ -6,7 +6,7 @@
 
 use aya_ebpf::Global;
 
-use crate::packet::{Skb, TcIndex};
+use crate::packet::Skb;
 
 #[unsafe(no_mangle)]
 static MASQUERADE_MARK: Global<u32> = Global::new(0);
@@ -14,11 +14,9 @@ static MASQUERADE_MARK: Global<u32> = Global::new(0);
 #[inline(always)]
 pub fn mark(skb: Skb) {
     skb.set_mark(skb.mark() | MASQUERADE_MARK.load());
-    skb.set_tc_index(TcIndex::MARKED);
 }
 
 #[inline(always)]
 pub fn unmark(skb: Skb) {
     skb.set_mark(skb.mark() & !MASQUERADE_MARK.load());
-    skb.set_tc_index(TcIndex::NONE);
 }

@@ -1,12 +1,13 @@
 //! Rewriting a packet as its NAT entry says, and sending it on.
 
-pub mod dummy_gateway;
-pub mod express;
+pub mod fast_path;
 pub mod fragment;
 pub mod masquerade;
+pub mod probe;
 pub mod redirect;
 pub mod reject;
 mod rewrite;
+pub mod second_pass;
 pub mod translate;
 
 pub use redirect::{DROP, NEXT};

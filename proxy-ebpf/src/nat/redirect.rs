@@ -23,12 +23,16 @@ pub enum Exit {
     Direct,
     /// Into the stack, as if it had arrived on a device.
     Inject,
+    /// Into the stack by loopback, from where one of our rules takes it through `OUTPUT`.
+    Output,
 }
 
 #[inline(always)]
 pub fn go_on<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
     if packet.tuple.side == Side::Egress {
         packet.context.set_tc_index(TcIndex::SENT);
+    } else if !packet.context.is_probe() {
+        packet.context.set_tc_index(TcIndex::TRANSLATED);
     }
     NEXT
 }
@@ -39,7 +43,7 @@ pub fn leave<A: Ip>(packet: &Packet<Skb, A>, exit: Exit, hop: &Hop) -> i32 {
     match exit {
         Exit::Inject if !packet.is_routed() && hop.device == skb.device() => return NEXT,
         Exit::Onward => return go_on(packet),
-        Exit::Inject => skb.set_tc_index(TcIndex::INJECTED),
+        Exit::Inject | Exit::Output => skb.set_tc_index(TcIndex::INJECTED),
         Exit::Routed | Exit::Direct => skb.set_tc_index(TcIndex::SENT),
     }
     if !packet.has_ethernet() && skb.add_ethernet().is_none() {
@@ -47,6 +51,9 @@ pub fn leave<A: Ip>(packet: &Packet<Skb, A>, exit: Exit, hop: &Hop) -> i32 {
     }
     match exit {
         Exit::Routed => redirect_by_route(hop.device),
+        Exit::Output => skb
+            .set_macs(&hop.macs)
+            .map_or(DROP, |()| redirect(LOOPBACK, BPF_F_INGRESS)),
         // It still carries conntrack's entry for its old tuple, which only this turn takes off.
         _ if hop.device == LOOPBACK && packet.is_routed() => {
             skb.set_tc_index(TcIndex::LOOPING);
@@ -74,7 +81,7 @@ pub fn redirect_by_route(device: u32) -> i32 {
 }
 
 #[inline(always)]
-fn redirect(device: u32, flags: u32) -> i32 {
+pub fn redirect(device: u32, flags: u32) -> i32 {
     // SAFETY: the helper only records where the packet is to go.
     unsafe { helpers::bpf_redirect(device, flags.into()) as i32 }
 }

@@ -139,7 +139,7 @@ fn send_back<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
     let exit = match packet.tuple.side {
         Side::Egress => Exit::Inject,
         Side::Ingress if hop.device == LOOPBACK => Exit::Inject,
-        Side::Ingress if packet.has_ethernet() => Exit::Direct,
+        Side::Ingress if hop.has_macs() => Exit::Direct,
         Side::Ingress => Exit::Routed,
     };
     leave(packet, exit, &hop)

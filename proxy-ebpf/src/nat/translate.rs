@@ -1,6 +1,6 @@
 //! Translating a packet by its NAT entry, and sending it on its flow's path.
 
-use proxy_common::{Counter, Hop, Macs, NatEntry, Path, Protocol, Role, Side, Tuple};
+use proxy_common::{Counter, Hop, Macs, NatEntry, Path, Protocol, Role, Side, Tuple, entry_flags};
 
 use super::redirect::{DROP, Exit, NEXT, go_on, leave};
 use super::{fragment, masquerade, reject};
@@ -49,7 +49,7 @@ fn is_bridged_reply<A>(entry: &NatEntry<A>) -> bool {
 
 #[inline(always)]
 fn mark_and_count<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) {
-    if entry.role == Role::FromClient && entry.is_masqueraded() {
+    if entry.flags & entry_flags::MASQUERADE != 0 {
         masquerade::mark(packet.context);
     }
     report::count(if packet.tuple.side == Side::Ingress {
@@ -109,11 +109,15 @@ fn rewrite<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool {
         .is_some()
 }
 
-/// Does the stack's work for a packet that skips it. Nothing is changed yet, so that an error can
-/// still quote the packet as it came.
+/// For the node's own flows, a reply that is not on its client's device, and the first release's flows
+/// that skip the stack. Nothing is changed yet, so that an error can still quote the packet as it came.
 #[inline(never)]
 fn find_way<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>, way: &mut Way) -> bool {
     let (context, device) = (packet.context, packet.context.device());
+    if entry.flags & entry_flags::SECOND_PASS != 0 {
+        (way.exit, way.hop.macs) = (Exit::Output, Macs::default());
+        return true;
+    }
     if entry.path == Path::Express && packet.ip.hop_limit <= 1 {
         way.obstacle = Counter::HopLimit;
         return false;

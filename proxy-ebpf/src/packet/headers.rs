@@ -92,22 +92,12 @@ impl<A: Ip> Packet<'_, Skb, A> {
     /// Whether a frame that has come in is for the node, and not for a guest on the same link.
     #[inline(always)]
     pub fn is_for(&self, device: &Device) -> bool {
-        self.context.is_for_host() || self.has_mac(0, device)
-    }
-
-    /// Whether the node has put the link header on a frame that goes out.
-    #[inline(always)]
-    pub fn is_from(&self, device: &Device) -> bool {
-        !self.has_ethernet() || self.has_mac(6, device)
-    }
-
-    #[inline(always)]
-    fn has_mac(&self, offset: u32, device: &Device) -> bool {
         let word = |[a, b, c, d, e, f]: [u8; 6]| u64::from_ne_bytes([a, b, c, d, e, f, 0, 0]);
-        self.has_ethernet() && self.context.read(offset).map(word) == Some(word(device.mac))
+        self.context.is_for_host()
+            || (self.has_ethernet() && self.context.read(0).map(word) == Some(word(device.mac)))
     }
 
-    /// Where this packet is, with the Ethernet addresses that an answer to it would have.
+    /// The sender's device, with the Ethernet addresses that an answer would have.
     #[inline(always)]
     pub fn way_back(&self) -> Hop {
         let macs = if self.has_ethernet() {
@@ -120,7 +110,7 @@ impl<A: Ip> Packet<'_, Skb, A> {
             source,
         } = macs.unwrap_or_default();
         Hop {
-            device: self.context.device(),
+            device: self.context.attachment().device,
             macs: Macs {
                 destination: source,
                 source: destination,

@@ -16,5 +16,5 @@ pub use frame::Frame;
 pub use headers::{Headers, Kind, Packet, Signal};
 pub use ip::{Fragment, IpHeader, write_ip_header};
 pub use parse::ICMP_HEADER_LEN;
-pub use skb::{InPlace, Skb, TcIndex};
+pub use skb::{Attachment, InPlace, Skb, TcIndex};
 pub use sock_addr::{Call, Target};

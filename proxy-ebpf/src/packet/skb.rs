@@ -7,7 +7,7 @@ use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_
 use aya_ebpf::programs::TcContext;
 use aya_ebpf::{EbpfContext, helpers};
 use proxy_common::checksum::Sum;
-use proxy_common::{Macs, Protocol, Stored};
+use proxy_common::{Macs, Protocol, Side, Stored};
 
 use super::context::{Bytes, Change, Context, ETHERNET_LEN, field};
 use super::window::{Plain, Window};
@@ -34,10 +34,23 @@ impl TcIndex {
     pub const INJECTED: u32 = 0xeaf2;
     /// Translated, and on its first of two turns through loopback.
     pub const LOOPING: u32 = 0xeaf3;
-    /// We have given it the masquerade mark.
-    pub const MARKED: u32 = 0xeaf5;
+    /// Translated, and on its way through the stack.
+    pub const TRANSLATED: u32 = 0xeaf5;
+    /// The same, and the fast path learns from it. Its number is in the low bits.
+    pub const PROBE: u32 = 0xd000;
+    pub const PROBE_NUMBER: u32 = 0x0fff;
     /// A clone that is to become the held fragment whose index is in the low byte.
     pub const REPLAY: u32 = 0xeb00;
+}
+
+/// What only the attached program knows.
+#[derive(Clone, Copy)]
+pub struct Attachment {
+    pub side: Side,
+    pub link_len: u32,
+    pub device: u32,
+    /// It is on our own device, and the other fields say where we would have met it.
+    pub is_second_pass: bool,
 }
 
 impl Skb {
@@ -80,17 +93,68 @@ impl Skb {
         unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
     }
 
-    /// A word that lasts across a tail call.
     #[inline(always)]
-    pub fn argument(self) -> u32 {
-        // SAFETY: the context is valid while the program runs.
-        unsafe { (&raw const (*self.0).cb[4]).read_volatile() }
+    pub fn is_probe(self) -> bool {
+        self.tc_index() & !TcIndex::PROBE_NUMBER == TcIndex::PROBE
     }
 
     #[inline(always)]
-    pub fn set_argument(self, word: u32) {
+    pub fn is_translated(self) -> bool {
+        self.tc_index() == TcIndex::TRANSLATED || self.is_probe()
+    }
+
+    #[inline(always)]
+    pub fn priority(self) -> u32 {
+        field!(self, priority)
+    }
+
+    #[inline(always)]
+    pub fn set_priority(self, priority: u32) {
         // SAFETY: the context is valid while the program runs, and TC may write this field.
-        unsafe { (&raw mut (*self.0).cb[4]).write_volatile(word) }
+        unsafe { (&raw mut (*self.0).priority).write_volatile(priority) }
+    }
+
+    /// Whether it has come in by some device, and so is not the node's own on its way out.
+    #[inline(always)]
+    pub fn has_arrived(self) -> bool {
+        self.arrival_device() != 0
+    }
+
+    #[inline(always)]
+    pub fn arrival_device(self) -> u32 {
+        field!(self, ingress_ifindex)
+    }
+
+    /// As [`Self::set_attachment`] left it before the tail call.
+    #[inline(always)]
+    pub fn attachment(self) -> Attachment {
+        // SAFETY: the context is valid while the program runs.
+        let (device, word) = unsafe {
+            (
+                (&raw const (*self.0).cb[3]).read_volatile(),
+                (&raw const (*self.0).cb[4]).read_volatile(),
+            )
+        };
+        Attachment {
+            device,
+            side: if word & 1 == 0 {
+                Side::Ingress
+            } else {
+                Side::Egress
+            },
+            link_len: word >> 8 & 0xff,
+            is_second_pass: word & 2 != 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_attachment(self, at: Attachment) {
+        let word = at.link_len << 8 | u32::from(at.is_second_pass) << 1 | at.side as u32;
+        // SAFETY: the context is valid while the program runs, and TC may write this field.
+        unsafe {
+            (&raw mut (*self.0).cb[3]).write_volatile(at.device);
+            (&raw mut (*self.0).cb[4]).write_volatile(word);
+        }
     }
 
     /// Whether the device has taken the frame for the node's own.

@@ -2,6 +2,7 @@
 
 use core::marker::PhantomData;
 
+use aya_ebpf::bindings::BPF_TCP_ESTABLISHED;
 use aya_ebpf::programs::SockAddrContext;
 use aya_ebpf::{EbpfContext, helpers};
 use proxy_common::{Address, Family, Protocol, V4, V6};
@@ -38,6 +39,11 @@ impl Target {
         } else {
             words
         })
+    }
+
+    #[inline(always)]
+    pub fn is(&self, address: &V6, port: u16) -> bool {
+        self.address.is(address) && self.port == port
     }
 
     #[inline(always)]
@@ -82,8 +88,14 @@ impl<A: Address> Call<A> {
     }
 
     #[inline(always)]
-    pub fn is_tcp(&self) -> bool {
-        field!(self.context.sock_addr, protocol) == Protocol::Tcp as u32
+    pub fn is(&self, protocol: Protocol) -> bool {
+        field!(self.context.sock_addr, protocol) == protocol as u32
+    }
+
+    #[inline(always)]
+    pub fn is_connected(&self) -> bool {
+        let socket = field!(self.context.sock_addr, __bindgen_anon_1.sk);
+        field!(socket, state) == BPF_TCP_ESTABLISHED
     }
 
     #[inline(always)]
@@ -118,11 +130,12 @@ impl<A: Address> Call<A> {
         }
     }
 
-    /// Whether the application has chosen the socket's address, port or device.
+    /// Whether the application has chosen the socket's address, its device, or its TCP port.
     #[inline(always)]
     pub fn is_bound(&self) -> bool {
         let socket = field!(self.context.sock_addr, __bindgen_anon_1.sk);
-        field!(socket, src_ip4) | field!(socket, src_port) | field!(socket, bound_dev_if) != 0
+        field!(socket, src_ip4) | field!(socket, bound_dev_if) != 0
+            || (self.is(Protocol::Tcp) && field!(socket, src_port) != 0)
     }
 
     #[inline(always)]

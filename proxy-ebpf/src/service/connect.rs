@@ -4,10 +4,12 @@ use proxy_common::*;
 
 use super::frontend::frontend_at;
 use super::pick::Pick;
+use super::placed;
 use crate::maps::{Lookup, SERVICES, SETTINGS};
 use crate::packet::{Call, Ip, Target};
 use crate::report::{self, Decision};
 
+#[repr(u32)]
 pub enum Connection {
     Unchanged,
     Redirected,
@@ -26,13 +28,15 @@ pub fn connect<S: Address, A: Ip>(
         return Connection::Unchanged;
     }
     let port = target.port;
-    let Some(frontend) = frontend_at(&address, port, Protocol::Tcp) else {
+    let Some(frontend) = frontend_at(&address, port, protocol(call)) else {
         return Connection::Unchanged;
     };
     let client = match call.netns_cookie() == hooks.node_namespace {
         true => Client::Node,
         // A pod's loopback addresses are its own, not the node's.
-        false if hooks.serve_pods && !address.is_loopback() => Client::Pod,
+        false if hooks.serve_pods && call.is(Protocol::Tcp) && !address.is_loopback() => {
+            Client::Pod
+        }
         false => return Connection::Unchanged,
     };
     // A source that the application chose may need SNAT, or clash at the backend.
@@ -45,13 +49,29 @@ pub fn connect<S: Address, A: Ip>(
         rule: Rule::ClusterPolicy,
         path: Path::Socket,
     };
-    let connection = choose::<A>(frontend, client, target, &mut decision.rule);
-    match connection {
-        Connection::Unchanged => {}
-        Connection::Refused => report_refusal(&address, port, decision.service),
-        Connection::Redirected => report_redirect(&address, port, target, &decision),
+    match choose_once::<A>(frontend, client, target, &mut decision) {
+        // UDP is refused by an ICMP error, and may be served later.
+        Connection::Refused if call.is(Protocol::Tcp) => {
+            report_refusal(&address, port, decision.service);
+            Connection::Refused
+        }
+        Connection::Redirected
+            if call.is(Protocol::Tcp) || placed::note::<A>(decision.service, target) =>
+        {
+            report_redirect(call, &address, port, target, &decision);
+            Connection::Redirected
+        }
+        _ => Connection::Unchanged,
     }
-    connection
+}
+
+#[inline(always)]
+fn protocol<S: Address>(call: &Call<S>) -> Protocol {
+    if call.is(Protocol::Tcp) {
+        Protocol::Tcp
+    } else {
+        Protocol::Udp
+    }
 }
 
 /// This and the next have frames of their own, so that their tuples are not on the stack of a pick.
@@ -65,18 +85,64 @@ fn report_refusal<A: Ip>(&address: &A, port: u16, service: ServiceId) {
 }
 
 #[inline(never)]
-fn report_redirect<A: Ip>(&address: &A, port: u16, backend: &Target, decision: &Decision) {
-    let onward = Tuple::towards(backend.address_in(), backend.port, Protocol::Tcp);
+fn report_redirect<S: Address, A: Ip>(
+    call: &Call<S>,
+    &address: &A,
+    port: u16,
+    backend: &Target,
+    decision: &Decision,
+) {
+    let onward = Tuple::towards(backend.address_in(), backend.port, protocol(call));
     report::count(Counter::Socket);
     report::announce(
-        &Tuple::towards(address, port, Protocol::Tcp),
+        &Tuple::towards(address, port, onward.protocol),
         &onward,
         decision,
     );
 }
 
+/// [`choose`] as a global function, which the verifier checks once: see `hooks::stages`.
+#[inline(always)]
+fn choose_once<A: Ip>(
+    frontend: &Frontend,
+    client: Client,
+    target: &mut Target,
+    decision: &mut Decision,
+) -> Connection {
+    macro_rules! global {
+        ($name:literal, $family:ty) => {{
+            #[unsafe(export_name = $name)]
+            #[inline(never)]
+            extern "C" fn once(
+                frontend: *const Frontend,
+                is_node: bool,
+                target: *mut Target,
+                decision: *mut Decision,
+            ) -> Connection {
+                // SAFETY: the only caller is below, and passes references.
+                let arguments = unsafe { (frontend.as_ref(), target.as_mut(), decision.as_mut()) };
+                let (Some(&frontend), Some(target), Some(decision)) = arguments else {
+                    return Connection::Unchanged;
+                };
+                choose::<$family>(
+                    &frontend,
+                    if is_node { Client::Node } else { Client::Pod },
+                    target,
+                    &mut decision.rule,
+                )
+            }
+            once
+        }};
+    }
+    let once = match A::FAMILY {
+        Family::V4 => global!("socket_v4_choose", V4),
+        Family::V6 => global!("socket_v6_choose", V6),
+    };
+    once(frontend, client == Client::Node, target, decision)
+}
+
 /// Turns `target` from the frontend to a backend, and says by which `rule`.
-#[inline(never)]
+#[inline(always)]
 fn choose<A: Ip>(
     frontend: &Frontend,
     client: Client,

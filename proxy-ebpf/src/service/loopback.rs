@@ -16,6 +16,7 @@ const LOCALHOST: V4 = V4 {
 pub fn falls_back<A: Address>(call: &Call<A>, target: &mut Target) -> bool {
     // An IPv6-only socket, or one bound to an IPv6 address, cannot use a mapped one.
     let falls_back = target.address.is_loopback()
+        && call.is(Protocol::Tcp)
         && !listens::<_, V6>(call, target.address, target.port)
         && listens(call, LOCALHOST, target.port)
         && !call.is_ipv6_only()
@@ -27,7 +28,7 @@ pub fn falls_back<A: Address>(call: &Call<A>, target: &mut Target) -> bool {
     falls_back
 }
 
-#[inline(always)]
+#[inline(never)]
 fn listens<S: Address, A: Address>(call: &Call<S>, address: A, port: u16) -> bool {
     let tuple = Tuple {
         source: address,

@@ -4,6 +4,7 @@ mod connect;
 mod frontend;
 pub mod loopback;
 mod pick;
+pub mod placed;
 
 pub use connect::{Connection, connect};
 pub use frontend::{find_frontend, frontend_at, is_frontend_port, is_in_source_ranges};

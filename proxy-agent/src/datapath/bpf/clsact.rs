@@ -16,7 +16,7 @@ use crate::datapath::host::inventory::Interface;
 use crate::datapath::host::netlink::Netlink;
 
 /// Tells our filter from others of the same priority.
-const HANDLE: TcHandle = TcHandle {
+pub const HANDLE: TcHandle = TcHandle {
     major: 0,
     minor: 0xeb9f,
 };
@@ -136,7 +136,7 @@ pub fn filters(netlink: &mut Netlink, device: u32, side: Side) -> io::Result<Vec
     Ok(answers.into_iter().filter_map(read).collect())
 }
 
-fn on_side(device: u32, side: Side) -> TcMessage {
+pub fn on_side(device: u32, side: Side) -> TcMessage {
     let mut message = TcMessage::with_index(device as i32);
     let minor = if side == Side::Ingress {
         TcHandle::MIN_INGRESS

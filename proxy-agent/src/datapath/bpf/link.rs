@@ -25,7 +25,8 @@ pub enum Hook {
     },
     Socket {
         cgroup: PathBuf,
-        kind: AttachType,
+        /// The kernel's `bpf_attach_type`.
+        kind: u32,
         name: &'static str,
     },
 }
@@ -83,9 +84,12 @@ impl Hook {
                 AttachType::Xdp,
                 if *native { XDP_NATIVE } else { XDP_GENERIC },
             ),
-            Self::Socket { cgroup, kind, .. } => {
-                sys::create_link(program, File::open(cgroup)?.as_raw_fd() as u32, *kind, 0)
-            }
+            Self::Socket { cgroup, kind, .. } => sys::create_link_by_number(
+                program,
+                File::open(cgroup)?.as_raw_fd() as u32,
+                *kind,
+                0,
+            ),
         }
     }
 }

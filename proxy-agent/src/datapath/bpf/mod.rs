@@ -5,6 +5,7 @@ pub mod flows;
 pub mod link;
 pub mod migrate;
 pub mod object;
+pub mod other_tc;
 pub mod pins;
 pub mod service_maps;
 pub mod state;

@@ -24,8 +24,11 @@ use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 4] = ["scratch", "closed", "old_flows", "old_legs"];
+const UNPINNED: [&str; 5] = ["scratch", "closed", "probes", "old_flows", "old_legs"];
+/// Maps that only earlier formats have.
+const DROPPED: [&str; 1] = ["reservations"];
 
+/// The programs that the first release had. Later ones go by name alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Program {
     TcIngress,
@@ -70,14 +73,14 @@ pub struct Loaded<'a> {
 pub struct Object {
     ebpf: Ebpf,
     pinned: Vec<(String, MapData)>,
-    programs: HashMap<Program, (OwnedFd, u32)>,
+    programs: HashMap<&'static str, (OwnedFd, u32)>,
     log: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
 impl Object {
     pub(crate) fn load(
         options: &Options,
-        more: MoreOptions,
+        more: &MoreOptions,
         socket_hooks: &SocketHooks,
         pins: &Pins,
     ) -> Result<Self> {
@@ -90,12 +93,15 @@ impl Object {
         };
         let fib_gives_source = u8::from(kernel_is_at_least(6, 7));
         let replies_follow_routes = u8::from(more.replies_follow_routes);
+        let (reply_mark, fast_path) = (more.reply_mark(), u8::from(options.xdp != XdpMode::Off));
         let pace = pace(&options.timeouts)?;
         let mut loader = loader();
         loader.override_global(aya_log::LEVEL, &log_level, true);
         loader.override_global("FIB_GIVES_SOURCE", &fib_gives_source, true);
         loader.override_global("MASQUERADE_MARK", &more.masquerade_mark, true);
         loader.override_global("REPLIES_FOLLOW_ROUTES", &replies_follow_routes, true);
+        loader.override_global("REPLY_MARK", &reply_mark, true);
+        loader.override_global("FAST_PATH", &fast_path, true);
         loader.override_global("PACE", pace.as_bytes(), true);
         loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
         loader.override_global("OLD_FLOW_SIZE_V4", &migration.old_flow_sizes[0], true);
@@ -127,24 +133,25 @@ impl Object {
             .into_iter()
             .chain(xdp)
         {
-            object.program(program)?;
+            object.program(program.name())?;
         }
+        pins.stamp_format()?;
         migration.begin(pins, &object.ebpf)?;
+        pins.unpin(DROPPED)?;
         for (name, _) in shapes {
             object
                 .pinned
                 .push((name.clone(), MapData::from_pin(pins.root().join(name))?));
         }
         pins.pin(
-            object.program(Program::AdoptFlow)?.fd,
+            object.program(ADOPT_PROGRAM)?.fd,
             &pins.root().join(ADOPT_PROGRAM),
         )?;
         Ok(object)
     }
 
-    pub fn program(&mut self, program: Program) -> Result<Loaded<'_>> {
-        let name = program.name();
-        let (fd, id) = match self.programs.entry(program) {
+    pub fn program(&mut self, name: &'static str) -> Result<Loaded<'_>> {
+        let (fd, id) = match self.programs.entry(name) {
             std::collections::hash_map::Entry::Occupied(loaded) => loaded.into_mut(),
             std::collections::hash_map::Entry::Vacant(room) => {
                 let unloaded = self
@@ -166,8 +173,8 @@ impl Object {
 
     /// Has every attached TC program call this object's `tc_serve`. Returns whether it had to.
     pub fn take_over_pipeline(&mut self) -> Result<bool> {
-        self.program(Program::TcServe)?;
-        let (program, id) = &self.programs[&Program::TcServe];
+        self.program(Program::TcServe.name())?;
+        let (program, id) = &self.programs[Program::TcServe.name()];
         let (_, pipeline) = self
             .pinned
             .iter()
@@ -189,7 +196,7 @@ impl Object {
         pins.stamp_format()?;
         let adopt = self
             .programs
-            .get(&Program::AdoptFlow)
+            .get(ADOPT_PROGRAM)
             .map(|(fd, _)| (ADOPT_PROGRAM, fd.as_fd()));
         let mut restored = 0;
         for (name, fd) in self
@@ -246,7 +253,7 @@ fn pace(timeouts: &Timeouts) -> Result<Pace> {
     let second = (1_000_000_000 / jiffy) as u32;
     Ok(Pace {
         report: timeouts.report_interval() * second,
-        route: second,
+        route: 2 * second,
     })
 }
 
@@ -288,6 +295,7 @@ pub fn pinned_maps() -> Result<Vec<String>> {
     Ok(shapes(&Limits::default())?
         .into_iter()
         .map(|(name, _)| name)
+        .chain(DROPPED.map(String::from))
         .collect())
 }
 

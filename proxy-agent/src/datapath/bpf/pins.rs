@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail};
 
 use super::sys;
 
-/// Raised whenever a pinned key or value changes; `migrate` says what a change may be.
-pub const FORMAT: u32 = 1;
+/// Raised whenever a pinned key or value changes its layout or meaning; `migrate` says what a change may be.
+pub const FORMAT: u32 = 2;
 /// A symbolic link whose target is the format's number: a BPF file system holds no ordinary files.
 const FORMAT_LINK: &str = "format";
 pub const ADOPT_PROGRAM: &str = "adopt_flow";
@@ -96,21 +96,27 @@ impl Pins {
             .with_context(|| format!("cannot pin {}", path.display()))
     }
 
+    pub fn unpin<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+        names
+            .into_iter()
+            .map(|name| self.root.join(name))
+            .try_for_each(|path| {
+                absent_is_fine(fs::remove_file(&path))
+                    .with_context(|| format!("cannot remove {}", path.display()))
+            })
+    }
+
     /// Removes what is ours by name, since the directory may be shared.
     pub fn remove(self, maps: &[String]) -> Result<()> {
         for directory in [self.links(), self.retired(), self.spent()] {
             absent_is_fine(fs::remove_dir_all(&directory))
                 .with_context(|| format!("cannot remove {}", directory.display()))?;
         }
-        for name in maps
-            .iter()
-            .map(String::as_str)
-            .chain([ADOPT_PROGRAM, STAGED, FORMAT_LINK])
-        {
-            let path = self.root.join(name);
-            absent_is_fine(fs::remove_file(&path))
-                .with_context(|| format!("cannot remove {}", path.display()))?;
-        }
+        self.unpin(
+            maps.iter()
+                .map(String::as_str)
+                .chain([ADOPT_PROGRAM, STAGED, FORMAT_LINK]),
+        )?;
         // It stays if it is a mount point, or holds what is not ours.
         let _ = fs::remove_dir(&self.root);
         Ok(())

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use proxy_common::{
-    BackendKey, Frontend, FrontendKey, MaglevChunk, Member, Service, ServiceId, ServiceName, Slot,
-    SlotKey, SourceRangeKey, V4, V6,
+    BackendKey, Family, Frontend, FrontendKey, MaglevChunk, Member, Service, ServiceId,
+    ServiceName, Slot, SlotKey, SourceRangeKey, V4, V6,
 };
+use zerocopy::TryFromBytes;
 
 use super::table::{Entry, Prefix, StoredAddress, Table};
 use crate::plan::{Map, Maps};
@@ -67,6 +68,30 @@ impl Maps for PinnedMaps {
 
     fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
         self.table(map)?.scan_bytes(visit)
+    }
+}
+
+/// The backends that the socket hooks have sent a UDP socket to.
+pub struct Placed(Table<BackendKey<V4>, u8>, Table<BackendKey<V6>, u8>);
+
+impl Placed {
+    pub fn open(pin_path: &Path) -> Result<Self> {
+        Ok(Self(
+            Table::open(pin_path, "placed_v4")?,
+            Table::open(pin_path, "placed_v6")?,
+        ))
+    }
+
+    /// By a key of `members_v*`.
+    pub fn holds(&self, family: Family, key: &[u8]) -> bool {
+        fn holds<A: StoredAddress>(table: &Table<BackendKey<A>, u8>, key: &[u8]) -> bool {
+            BackendKey::try_read_from_bytes(key)
+                .is_ok_and(|key| matches!(table.get(&key), Ok(Some(_))))
+        }
+        match family {
+            Family::V4 => holds(&self.0, key),
+            Family::V6 => holds(&self.1, key),
+        }
     }
 }
 

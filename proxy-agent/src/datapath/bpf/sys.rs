@@ -16,6 +16,7 @@ const OBJ_PIN: libc::c_int = 6;
 const OBJ_GET: libc::c_int = 7;
 const PROG_TEST_RUN: libc::c_int = 10;
 const OBJ_GET_INFO_BY_FD: libc::c_int = 15;
+const PROG_QUERY: libc::c_int = 16;
 const MAP_LOOKUP_BATCH: libc::c_int = 24;
 const LINK_CREATE: libc::c_int = 28;
 const LINK_UPDATE: libc::c_int = 29;
@@ -226,9 +227,29 @@ pub fn create_link(
     kind: AttachType,
     flags: u32,
 ) -> io::Result<OwnedFd> {
-    let mut attr = [program.as_raw_fd() as u32, target, kind as u32, flags];
+    create_link_by_number(program, target, kind as u32, flags)
+}
+
+/// For an attach type that [`AttachType`] was not released with.
+pub fn create_link_by_number(
+    program: BorrowedFd<'_>,
+    target: u32,
+    kind: u32,
+    flags: u32,
+) -> io::Result<OwnedFd> {
+    let mut attr = [program.as_raw_fd() as u32, target, kind, flags];
     // SAFETY: the attribute holds no address, and the call returns a new descriptor.
     unsafe { bpf(LINK_CREATE, &mut attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// How many programs a device has on one of its TCX hooks.
+pub fn count_programs(device: u32, kind: AttachType) -> io::Result<u32> {
+    const COUNT: usize = 6;
+    let mut attr = [0; 16];
+    [attr[0], attr[1]] = [device, kind as u32];
+    // SAFETY: the attribute holds no address, and has room for all that the kernel writes back.
+    unsafe { bpf(PROG_QUERY, &mut attr) }?;
+    Ok(attr[COUNT])
 }
 
 /// Swaps the program behind a link of any kind, with no gap.

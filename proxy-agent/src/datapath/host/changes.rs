@@ -1,4 +1,4 @@
-//! Word from the kernel that a device, an address or a route has changed. The reader lists them
+//! Word from the kernel that a device, an address, a route or a filter has changed. The reader lists them
 //! afresh, so it does not matter which, nor that the kernel drops notices when they come too fast.
 
 use std::io;
@@ -13,6 +13,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub const DEVICES: i32 = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+pub const TC: i32 = libc::RTMGRP_TC;
 pub const ROUTES: i32 = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
 
 pub fn subscribe(groups: i32) -> Result<impl Stream<Item = Result<()>>> {

@@ -6,6 +6,10 @@ use std::net::IpAddr;
 /// kube-proxy's IPVS mode binds every ClusterIP here. They are not the node's to keep.
 pub const IPVS_DEVICE: &str = "kube-ipvs0";
 
+/// Ours, for the second pass, and its other end, which only gives it a carrier.
+pub const OWN_DEVICE: &str = "ebpf-proxy";
+pub const OWN_DEVICE_PEER: &str = "ebpf-proxy-peer";
+
 /// Each with its device's name.
 pub fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
     let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {

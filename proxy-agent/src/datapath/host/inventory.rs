@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use libc::{
     IFA_ADDRESS, IFA_LOCAL, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_INFO_SLAVE_KIND,
-    IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER,
+    IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
 };
 use proxy_common::Family;
 use rtnetlink::packet_core::Emitable;
@@ -14,7 +14,7 @@ use rtnetlink::packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
 use rtnetlink::packet_route::address::{AddressHeader, AddressHeaderFlags, AddressScope};
 use rtnetlink::packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
 
-use super::interfaces::IPVS_DEVICE;
+use super::interfaces::{IPVS_DEVICE, OWN_DEVICE, OWN_DEVICE_PEER};
 use super::netlink::{Attributes, Netlink};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,8 +27,11 @@ pub struct Inventory {
 pub struct Interface {
     pub name: String,
     pub mac: [u8; 6],
+    pub mtu: u32,
+    pub is_up: bool,
     /// `None` where our TC programs do not belong.
     pub framing: Option<Framing>,
+    /// The one that it is, or is a port of.
     pub bridge: Option<u32>,
     pub peer_netns: Option<u32>,
     pub addresses: Vec<BoundAddress>,
@@ -98,8 +101,14 @@ impl Interface {
         Self {
             name: link.text(IFLA_IFNAME),
             mac: link.array(IFLA_ADDRESS).unwrap_or_default(),
+            mtu: link.array(IFLA_MTU).map_or(0, u32::from_ne_bytes),
+            is_up: header.flags.contains(LinkFlags::Up),
             framing: Framing::of(header.link_layer_type).filter(|_| is_edge),
-            bridge: master.filter(|_| port_kind == "bridge"),
+            bridge: match (&*kind, &*port_kind) {
+                ("bridge", _) => Some(header.index),
+                (_, "bridge") => master,
+                _ => None,
+            },
             peer_netns: netns
                 .and_then(|id| id.try_into().ok())
                 .filter(|_| matches!(&*kind, "veth" | "netkit")),
@@ -107,6 +116,14 @@ impl Interface {
             kind,
             has_arp: !header.flags.contains(LinkFlags::Noarp),
         }
+    }
+
+    pub fn is_ours(&self) -> bool {
+        [OWN_DEVICE, OWN_DEVICE_PEER].contains(&&*self.name)
+    }
+
+    pub fn is_pod_veth(&self) -> bool {
+        self.peer_netns.is_some() && !self.is_uplink()
     }
 
     /// A NIC, or what stands in for one, with the node's address on a network. A CNI's
@@ -126,7 +143,7 @@ impl Interface {
 
     /// Whether what the node sends here meets our programs only once a neighbour has answered.
     pub fn resolves_neighbours(&self) -> bool {
-        self.framing == Some(Framing::Ethernet) && self.has_arp
+        self.has_arp && self.framing != Some(Framing::Loopback)
     }
 
     pub fn source(&self, family: Family) -> Option<IpAddr> {

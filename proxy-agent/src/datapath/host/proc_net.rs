@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use procfs::FromBufReadSI;
 use procfs::net::{TcpNetEntries, UdpNetEntries};
@@ -18,12 +18,22 @@ pub fn read(listing: &str) -> io::Result<String> {
     }
 }
 
+fn parse<T: FromBufReadSI>(listing: &str) -> io::Result<T> {
+    T::from_buf_read(read(listing)?.as_bytes(), procfs::current_system_info())
+        .map_err(io::Error::other)
+}
+
+/// What the UDP sockets are connected to.
+pub fn udp_peers() -> io::Result<Vec<SocketAddr>> {
+    let (UdpNetEntries(v4), UdpNetEntries(v6)) = (parse("udp")?, parse("udp6")?);
+    let peers = v4.iter().chain(&v6).map(|socket| socket.remote_address);
+    Ok(peers
+        .map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port()))
+        .collect())
+}
+
 /// The source address of each connected TCP or UDP socket, those in TIME-WAIT among them.
 pub fn source_addresses() -> io::Result<Vec<IpAddr>> {
-    fn parse<T: FromBufReadSI>(listing: &str) -> io::Result<T> {
-        T::from_buf_read(read(listing)?.as_bytes(), procfs::current_system_info())
-            .map_err(io::Error::other)
-    }
     let mut ends = Vec::new();
     for suffix in ["", "6"] {
         let TcpNetEntries(tcp) = parse(&format!("tcp{suffix}"))?;

@@ -1,4 +1,4 @@
-//! The routes to the dummy gateway. Each protocol and port has a table of its addresses, and a
+//! Routes that bring the node's own packets to our device. Each protocol and port has a table of its addresses, and a
 //! rule that sends the node's own packets there. The rule comes first and goes last, so the rules
 //! name every table that we have.
 
@@ -8,11 +8,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use proxy_common::{DUMMY_GATEWAY_MAC, Family, Protocol};
+use proxy_common::{Family, Protocol};
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
-use rtnetlink::packet_route::neighbour::{NeighbourAttribute, NeighbourMessage, NeighbourState};
+use rtnetlink::packet_route::neighbour::{NeighbourAttribute, NeighbourMessage};
 use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteType,
+    RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope, RouteType,
 };
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
@@ -24,7 +24,7 @@ const TABLES: u8 = 0xeb;
 /// Just before the main table, so that the operator's own rules still win.
 const PRIORITY: u32 = 32765;
 /// `RTPROT_KERNEL`: network managers delete other rules and routes that they did not make.
-const OWNER: RouteProtocol = RouteProtocol::Kernel;
+pub const OWNER: RouteProtocol = RouteProtocol::Kernel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
@@ -38,7 +38,7 @@ pub type Wanted = HashMap<Target, Exit>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exit {
     pub device: u32,
-    source: Option<IpAddr>,
+    pub source: Option<IpAddr>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -82,13 +82,13 @@ impl Routes {
         })
     }
 
-    pub fn targets(&self) -> impl Iterator<Item = &Target> {
-        self.routes.keys()
+    pub fn held(&self) -> &Wanted {
+        &self.routes
     }
 
-    /// The way to an address that needs no gateway. The question names no port, so our own rules
+    /// The way to an address, and whether it is on-link. The question names no port, so our own rules
     /// have no say in it.
-    pub fn on_link_exit(&mut self, address: IpAddr) -> Option<Exit> {
+    pub fn look_up(&mut self, address: IpAddr) -> Option<(Exit, bool)> {
         let mut question = RouteMessage::default();
         question.header.address_family = netlink_family(Family::of(address));
         set_destination(&mut question, address);
@@ -105,24 +105,15 @@ impl Routes {
         };
         let is_on_link =
             route.header.kind == RouteType::Unicast && !route.attributes.iter().any(is_gateway);
-        exit(&route).filter(|_| is_on_link)
+        Some((exit(&route)?, is_on_link))
     }
 
     /// Returns how many rules and routes were missing. One that fails holds up no other.
     pub fn add(&mut self, wanted: &Wanted) -> Result<u64> {
-        let (mut gateways, mut added, mut failure) = (HashSet::new(), 0, None);
+        let (mut added, mut failure) = (0, None);
         for (target, exit) in wanted {
-            let gateway = (exit.device, Family::of(target.address.ip()));
-            let ready = if gateways.contains(&gateway) {
-                Ok(())
-            } else {
-                self.add_gateway(gateway)
-            };
-            match ready.and_then(|()| self.add_route(target, exit)) {
-                Ok(count) => {
-                    gateways.insert(gateway);
-                    added += count;
-                }
+            match self.add_route(target, exit) {
+                Ok(count) => added += count,
                 Err(error) => failure = Some((target.address, error)),
             }
         }
@@ -148,6 +139,7 @@ impl Routes {
         Ok(())
     }
 
+    /// The first release led these routes to a permanent neighbour on each device.
     pub fn remove_gateways(&mut self, devices: impl Iterator<Item = u32>) -> Result<()> {
         for gateway in devices.flat_map(|device| Family::ALL.map(|family| (device, family))) {
             match self
@@ -162,16 +154,6 @@ impl Routes {
         Ok(())
     }
 
-    fn add_gateway(&mut self, gateway: (u32, Family)) -> io::Result<()> {
-        let mut entry = neighbour(gateway);
-        entry.header.state = NeighbourState::Permanent;
-        entry.attributes.push(NeighbourAttribute::LinkLayerAddress(
-            DUMMY_GATEWAY_MAC.into(),
-        ));
-        self.netlink
-            .change(Message::NewNeighbour(entry), NLM_F_CREATE | NLM_F_REPLACE)
-    }
-
     fn add_route(&mut self, target: &Target, exit: &Exit) -> io::Result<u64> {
         let (rule, mut added) = (Rule::of(target), 0);
         if !self.rules.contains(&rule) {
@@ -181,13 +163,8 @@ impl Routes {
             added += 1;
         }
         if self.routes.get(target) != Some(exit) {
-            let mut route = route_to(target);
-            (route.header.kind, route.header.protocol) = (RouteType::Unicast, OWNER);
-            route.header.flags = RouteFlags::Onlink;
-            route.attributes.extend([
-                RouteAttribute::Oif(exit.device),
-                RouteAttribute::Gateway(dummy_gateway(rule.family).into()),
-            ]);
+            let mut route = route_through(rule.family, exit.device, rule.table());
+            set_destination(&mut route, target.address.ip());
             route.attributes.extend(
                 exit.source
                     .map(|source| RouteAttribute::PrefSource(source.into())),
@@ -276,11 +253,22 @@ impl Rule {
 
 fn route_to(target: &Target) -> RouteMessage {
     let mut route = Rule::of(target).route();
+    // Of any scope.
+    route.header.scope = RouteScope::NoWhere;
     set_destination(&mut route, target.address.ip());
     route
 }
 
-fn set_destination(route: &mut RouteMessage, address: IpAddr) {
+/// A default route, until it is given a destination.
+pub fn route_through(family: Family, device: u32, table: u32) -> RouteMessage {
+    let mut route = RouteMessage::default();
+    (route.header.address_family, route.header.scope) = (netlink_family(family), RouteScope::Link);
+    (route.header.kind, route.header.protocol) = (RouteType::Unicast, OWNER);
+    route.attributes = vec![RouteAttribute::Table(table), RouteAttribute::Oif(device)];
+    route
+}
+
+pub fn set_destination(route: &mut RouteMessage, address: IpAddr) {
     route.header.destination_prefix_length = IpNet::from(address).prefix_len();
     route
         .attributes
@@ -329,7 +317,6 @@ fn neighbour((device, family): (u32, Family)) -> NeighbourMessage {
     entry
 }
 
-/// Link-local, and in IPv4 from the block that no host may pick for itself.
 fn dummy_gateway(family: Family) -> IpAddr {
     match family {
         Family::V4 => Ipv4Addr::new(169, 254, 255, 235).into(),
@@ -337,7 +324,7 @@ fn dummy_gateway(family: Family) -> IpAddr {
     }
 }
 
-fn netlink_family(family: Family) -> AddressFamily {
+pub fn netlink_family(family: Family) -> AddressFamily {
     match family {
         Family::V4 => AddressFamily::Inet,
         Family::V6 => AddressFamily::Inet6,

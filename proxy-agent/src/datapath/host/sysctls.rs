@@ -108,16 +108,20 @@ impl Settings {
     }
 
     fn sysctl(&self, name: &str) -> PathBuf {
-        self.root.join(SYSCTLS).join(format!("nf_conntrack_{name}"))
+        conntrack_sysctl(&self.root, name)
     }
 }
 
-fn get(path: &Path) -> Option<u32> {
+pub fn conntrack_sysctl(root: &Path, name: &str) -> PathBuf {
+    root.join(SYSCTLS).join(format!("nf_conntrack_{name}"))
+}
+
+pub fn get(path: &Path) -> Option<u32> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 /// Writes only a difference, so that a read-only `/proc/sys` with the right values is no failure.
-fn set(path: &Path, value: u32) -> Result<()> {
+pub fn set(path: &Path, value: u32) -> Result<()> {
     if get(path) != Some(value) {
         fs::write(path, value.to_string())
             .with_context(|| format!("cannot set {} to {value}", path.display()))?;

@@ -1,5 +1,6 @@
 //! The programs on the node's devices, and the maps that describe those.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -10,11 +11,13 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
 
 use super::adoption::EarlierFlows;
+use super::fast_path::FastPath;
 use super::hooks::Hooks;
 use super::node::NodeTables;
 use super::preflight;
 use super::reconciler::{Cause, Outcome, Reconciler, Resource, changes_of};
 use super::rules::Rules;
+use super::second_pass::SecondPass;
 use crate::datapath::bpf::migrate;
 use crate::datapath::bpf::object::{Object, Program};
 use crate::datapath::bpf::pins::Pins;
@@ -31,6 +34,7 @@ pub struct Datapath {
     object: Object,
     tables: NodeTables,
     hooks: Hooks,
+    fast_path: FastPath,
     netlink: Netlink,
 }
 
@@ -44,11 +48,11 @@ impl Datapath {
         preflight::require(options)?;
         let pins = Pins::claim(&options.pin_path)?;
         let netlink = Netlink::route().context("cannot open a netlink socket")?;
-        pins.stamp_format()?;
         let hooks = Hooks::new(options)?;
-        let object = Object::load(options, more, &hooks.socket_settings(), &pins)?;
-        let tables = NodeTables::open(options, more)?;
+        let object = Object::load(options, &more, &hooks.socket_settings(), &pins)?;
+        let tables = NodeTables::open(options, &more)?;
         Ok(Self {
+            fast_path: FastPath::open(options, &more)?,
             options: options.clone(),
             more,
             pins,
@@ -59,16 +63,17 @@ impl Datapath {
         })
     }
 
-    /// Writes our netfilter rules and attaches to every device, taking over earlier attachments with no gap. While the Node is not
-    /// known, what depends on it stays as it is pinned.
+    /// Writes our rules and routes, and attaches to every device, taking over earlier attachments with
+    /// no gap. While the Node is not known, what depends on it stays as it is pinned.
     pub fn attach(&mut self, node: Option<&NodeNetwork>) -> Result<()> {
         Rules::new(self.more.masquerade_mark).prepare()?;
+        self.second_pass().reconcile(Cause::Work)?;
         self.reconcile(node)?;
         self.hooks.require_xdp(&self.options)?;
         if migrate::finish(&self.pins)? {
             self.object = Object::load(
                 &self.options,
-                self.more,
+                &self.more,
                 &self.hooks.socket_settings(),
                 &self.pins,
             )?;
@@ -84,27 +89,35 @@ impl Datapath {
         sync_period: Duration,
         repairs: Counter,
     ) -> Result<Infallible> {
-        let devices = changes::subscribe(changes::DEVICES)?;
+        let devices = changes::subscribe(changes::DEVICES | changes::TC)?;
         if let Some(log) = self.object.take_log() {
             tokio::spawn(log);
         }
         let reconciler = Reconciler::new(sync_period, repairs);
         let _adoption = reconciler.start(EarlierFlows(self.options.pin_path.clone()))?;
         let mut rules = reconciler.start(Rules::new(self.more.masquerade_mark))?;
+        let second_pass = reconciler.start(self.second_pass())?;
         let nodes = changes_of(node.clone());
         let attachments = reconciler.start(Attachments {
             datapath: self,
             node,
         })?;
         tokio::select! {
-        result = attachments.wake_on(stream::select(devices, nodes)) => result,
-        error = rules.crashed() => Err(error),
+            result = attachments.wake_on(stream::select(devices, nodes)) => result,
+            result = second_pass.wake_on(changes::subscribe(changes::DEVICES)?) => result,
+            error = rules.crashed() => Err(error),
         }
     }
 
     /// A program, loaded if it was not yet, for running it on a packet.
     pub fn program(&mut self, program: Program) -> Result<BorrowedFd<'_>> {
-        self.object.program(program).map(|loaded| loaded.fd)
+        self.object.program(program.name()).map(|loaded| loaded.fd)
+    }
+
+    fn second_pass(&self) -> SecondPass {
+        SecondPass {
+            reply_mark: self.more.reply_mark(),
+        }
     }
 
     /// Returns the devices that it found, and the number of writes.
@@ -127,6 +140,7 @@ impl Datapath {
         changes += self
             .tables
             .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
+        changes += self.fast_path.update(self.hooks.xdp_devices())?;
         Ok((found, changes))
     }
 }
@@ -140,13 +154,17 @@ impl Resource for Attachments {
     const NAME: &str = "the attachments and the node's entries";
     /// A device that lacks our programs may be a pod's.
     const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-    type Desired = (Inventory, Option<NodeNetwork>);
+    type Desired = (Inventory, Option<NodeNetwork>, BTreeSet<u32>);
 
     fn reconcile(&mut self, _: Cause) -> Result<Outcome<Self::Desired>> {
         let node = self.node.borrow().clone();
         let (inventory, writes) = self.datapath.reconcile(node.as_ref())?;
+        let skipped = &self.datapath.hooks.skipped;
+        if skipped.is_waiting {
+            return Ok(Outcome::Pending);
+        }
         Ok(Outcome::InSync {
-            desired: (inventory, node),
+            desired: (inventory, node, skipped.devices.clone()),
             writes,
         })
     }

@@ -6,14 +6,14 @@ use anyhow::{Context, Result, bail};
 use aya::maps::MapInfo;
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
 
-use super::{hooks, on_link, rules};
+use super::{hooks, liberal_conntrack, on_link, rules, second_pass};
 use crate::datapath::bpf::object;
 use crate::datapath::bpf::pins::{Pins, has_links};
 use crate::datapath::host::inventory::xdp_programs;
 use crate::datapath::host::kernel::has_tcx;
 use crate::datapath::host::netlink::Netlink;
 
-/// Detaches every program and removes every pin, route and rule of ours. Fails while an agent runs,
+/// Detaches every program and removes every pin, device, route and rule of ours. Fails while an agent runs,
 /// and if the programs are pinned elsewhere.
 pub fn cleanup(pin_path: &Path) -> Result<()> {
     let mut netlink = Netlink::route()?;
@@ -31,8 +31,10 @@ pub fn cleanup(pin_path: &Path) -> Result<()> {
         .then(|| Pins::claim(pin_path))
         .transpose()?;
     on_link::remove_all()?;
+    second_pass::remove_all()?;
     hooks::detach_all(pins.as_ref(), &mut netlink)?;
     rules::remove_all()?;
+    liberal_conntrack::restore(pin_path)?;
     pins.map_or(Ok(()), |pins| pins.remove(&object::pinned_maps()?))
 }
 

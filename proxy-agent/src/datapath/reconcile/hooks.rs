@@ -7,11 +7,14 @@ use anyhow::{Result, ensure};
 use proxy_common::{Side, SocketHooks};
 use tracing::info;
 
+use super::skipped_veths::SkippedVeths;
 use super::socket_hooks::Sockets;
 use crate::datapath::bpf::clsact;
 use crate::datapath::bpf::link::{self, Hook};
 use crate::datapath::bpf::object::{Object, Program};
+use crate::datapath::bpf::other_tc;
 use crate::datapath::bpf::pins::Pins;
+use crate::datapath::host::interfaces::OWN_DEVICE;
 use crate::datapath::host::inventory::{Framing, Interface, Inventory};
 use crate::datapath::host::kernel::has_tcx;
 use crate::datapath::host::netlink::Netlink;
@@ -20,6 +23,7 @@ use crate::datapath::options::{Options, XdpMode};
 pub struct Hooks {
     sockets: Sockets,
     xdp_devices: BTreeSet<u32>,
+    pub skipped: SkippedVeths,
 }
 
 impl Hooks {
@@ -29,6 +33,7 @@ impl Hooks {
         Ok(Self {
             sockets,
             xdp_devices: BTreeSet::new(),
+            skipped: SkippedVeths::default(),
         })
     }
 
@@ -59,7 +64,10 @@ impl Hooks {
         object: &mut Object,
         netlink: &mut Netlink,
     ) -> Result<u64> {
-        let mut wanted = on_devices(options, inventory);
+        self.skipped
+            .update(inventory, &other_tc::survey(netlink, inventory, pins)?);
+        let skipped = &self.skipped.devices;
+        let mut wanted = on_devices(options, inventory, skipped);
         wanted.extend(self.sockets.hooks());
         fs::create_dir_all(pins.links())?;
         // First, since a device takes XDP in only one mode at a time.
@@ -70,16 +78,15 @@ impl Hooks {
         if !has_tcx() {
             changes += clsact::detach_from(
                 netlink,
-                inventory
-                    .interfaces
-                    .iter()
-                    .filter(|(_, interface)| interface.framing.is_none()),
+                inventory.interfaces.iter().filter(|(device, interface)| {
+                    interface.framing.is_none() || skipped.contains(device)
+                }),
             )?;
         }
         self.xdp_devices.clear();
         let mut failure = None;
         for (hook, program) in &wanted {
-            let program = object.program(*program)?;
+            let program = object.program(program)?;
             let attached = match *hook {
                 Hook::Tc { device, side } if !has_tcx() => {
                     clsact::attach(netlink, device, side, program)
@@ -112,11 +119,18 @@ impl Hooks {
     }
 }
 
-fn on_devices(options: &Options, inventory: &Inventory) -> Vec<(Hook, Program)> {
+fn on_devices(
+    options: &Options,
+    inventory: &Inventory,
+    skipped: &BTreeSet<u32>,
+) -> Vec<(Hook, &'static str)> {
     let mut hooks = Vec::new();
     // Egress first: nothing is translated on ingress before its way back is ready.
     for side in [Side::Egress, Side::Ingress] {
-        let interfaces = inventory.interfaces.iter();
+        let interfaces = inventory
+            .interfaces
+            .iter()
+            .filter(|(device, _)| !skipped.contains(device));
         hooks.extend(interfaces.filter_map(|(&device, interface)| {
             Some((Hook::Tc { device, side }, tc_program(interface, side)?))
         }));
@@ -132,22 +146,26 @@ fn on_devices(options: &Options, inventory: &Inventory) -> Vec<(Hook, Program)> 
                     device,
                     native: options.xdp == XdpMode::Native,
                 },
-                Program::Xdp,
+                Program::Xdp.name(),
             )
         }));
     }
     hooks
 }
 
-fn tc_program(interface: &Interface, side: Side) -> Option<Program> {
-    match (interface.framing?, side) {
+fn tc_program(interface: &Interface, side: Side) -> Option<&'static str> {
+    if interface.is_ours() {
+        return (interface.name == OWN_DEVICE && side == Side::Egress).then_some("tc_second_pass");
+    }
+    let program = match (interface.framing?, side) {
         // What leaves by loopback comes in by it.
         (Framing::Loopback, Side::Egress) => None,
         (Framing::Loopback | Framing::Ethernet, Side::Ingress) => Some(Program::TcIngress),
         (Framing::Ethernet, Side::Egress) => Some(Program::TcEgress),
         (Framing::Raw, Side::Ingress) => Some(Program::TcIngressRaw),
         (Framing::Raw, Side::Egress) => Some(Program::TcEgressRaw),
-    }
+    };
+    program.map(Program::name)
 }
 
 pub fn detach_all(pins: Option<&Pins>, netlink: &mut Netlink) -> Result<()> {

@@ -3,16 +3,19 @@
 mod adoption;
 pub mod attachments;
 pub mod cleanup;
+mod fast_path;
 pub mod health_ports;
 mod hooks;
+mod liberal_conntrack;
 mod node;
 pub mod on_link;
 mod policy_engines;
 pub mod preflight;
 pub mod programmer;
 mod reconciler;
-pub mod reservations;
 mod rules;
+mod second_pass;
+mod skipped_veths;
 mod socket_hooks;
 
 pub use reconciler::{Cause, Outcome, Reconciler, Resource, retry};

@@ -29,7 +29,7 @@ struct FamilyTables<A> {
 
 impl NodeTables {
     /// Also writes the settings, which ends a drain.
-    pub fn open(options: &Options, more: MoreOptions) -> Result<Self> {
+    pub fn open(options: &Options, more: &MoreOptions) -> Result<Self> {
         let tables = Self {
             node_ports_on_primary: more.node_ports_on_primary,
             devices: Table::open(&options.pin_path, "devices")?,
@@ -230,7 +230,7 @@ fn ephemeral_ports() -> Option<[u16; 2]> {
 }
 
 /// Adds before it removes, and returns the number of writes.
-fn make_equal<K: Entry + Eq + Hash, V: Entry + Eq>(
+pub fn make_equal<K: Entry + Eq + Hash, V: Entry + Eq>(
     table: &Table<K, V>,
     mut wanted: HashMap<K, V>,
 ) -> Result<u64> {

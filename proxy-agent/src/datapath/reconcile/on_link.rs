@@ -1,7 +1,6 @@
-//! Frontends that the node takes for neighbours, such as a balancer's address in its own subnet.
-//!
-//! Our programs see the node's own packets only once their next hop has answered, and for such an
-//! address nobody may. So those packets, and no others, are routed to a dummy gateway.
+//! Where the node's own packets would never reach our programs, which see them only once their next hop
+//! has answered. That is a frontend that the node takes for a neighbour, such as a balancer's address in
+//! its subnet, and a backend that has left under a connected UDP socket. They are routed to our device.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -10,18 +9,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures::stream;
 use prometheus_client::metrics::counter::Counter;
-use proxy_common::{Flow, Frontend, FrontendKey, FrontendKind, Protocol, Side, Tuple, V4, V6};
+use proxy_common::{
+    BackendKey, Flow, Frontend, FrontendKey, FrontendKind, Member, Protocol, Side, Tuple, V4, V6,
+};
 use tokio::sync::Notify;
 
 use super::reconciler::{Cause, Outcome, Reconciler, Resource};
+use super::second_pass::{self, FrontendSets};
 use crate::datapath::bpf::table::{StoredAddress, Table};
-use crate::datapath::host::changes;
 use crate::datapath::host::inventory::Inventory;
 use crate::datapath::host::netlink::Netlink;
 use crate::datapath::host::routes::{Exit, Routes, Target, Wanted};
+use crate::datapath::host::{changes, proc_net};
 
 /// Follows the frontends and the node's routes, and at each `sync_period` repairs what others change.
 pub async fn follow(
@@ -31,11 +33,17 @@ pub async fn follow(
     repairs: Counter,
 ) -> Result<Infallible> {
     let node = changes::subscribe(changes::DEVICES | changes::ROUTES)?;
-    let frontends = stream::unfold(frontend_changes, |changes| async {
-        changes.notified().await;
-        Some((Ok(()), changes))
+    let reconciler = Reconciler::new(sync_period, repairs);
+    let sets = reconciler.start(FrontendSets::new(pin_path.clone()))?;
+    let frontends = stream::unfold((frontend_changes, sets), |(changes, mut sets)| async {
+        let change = tokio::select! {
+            () = changes.notified() => Ok(()),
+            error = sets.crashed() => Err(error),
+        };
+        sets.wake();
+        Some((change, (changes, sets)))
     });
-    let routes = Reconciler::new(sync_period, repairs).start(OnLinkRoutes(pin_path))?;
+    let routes = reconciler.start(OnLinkRoutes(pin_path))?;
     routes.wake_on(stream::select(node, frontends)).await
 }
 
@@ -64,25 +72,42 @@ fn reconcile(pin_path: &Path) -> Result<(Wanted, u64)> {
     let mut routes = Routes::read()?;
     let mut survey = Survey {
         inventory: Inventory::read(&mut Netlink::route()?)?,
+        device: second_pass::index().context("our device is not there yet")?,
         routes: &mut routes,
         exits: HashMap::new(),
     };
     let mut wanted = survey.frontends::<V4>(pin_path)?;
     wanted.extend(survey.frontends::<V6>(pin_path)?);
-    let added = routes.add(&wanted);
+    wanted.extend(survey.lost_backends::<V4>(pin_path)?);
+    wanted.extend(survey.lost_backends::<V6>(pin_path)?);
+    let Survey {
+        inventory, device, ..
+    } = survey;
 
     // A connection outlives its frontend.
-    let mut in_use = HashSet::new();
-    if routes.targets().any(|target| !wanted.contains_key(target)) {
-        in_use.extend(connections::<V4>(pin_path)?);
-        in_use.extend(connections::<V6>(pin_path)?);
+    if routes
+        .held()
+        .keys()
+        .any(|target| !wanted.contains_key(target))
+    {
+        for target in connections::<V4>(pin_path)?.union(&connections::<V6>(pin_path)?) {
+            if let Some(&exit) = routes.held().get(target) {
+                wanted.entry(*target).or_insert(Exit { device, ..exit });
+            }
+        }
     }
-    routes.keep_only(|target| wanted.contains_key(target) || in_use.contains(target))?;
+    let is_released = routes.held().values().any(|exit| exit.device != device);
+    let added = routes.add(&wanted);
+    routes.keep_only(|target| wanted.contains_key(target))?;
+    if is_released {
+        routes.remove_gateways(inventory.interfaces.into_keys())?;
+    }
     Ok((wanted, added?))
 }
 
 struct Survey<'a> {
     inventory: Inventory,
+    device: u32,
     routes: &'a mut Routes,
     exits: HashMap<IpAddr, Option<Exit>>,
 }
@@ -114,12 +139,44 @@ impl Survey<'_> {
         Ok(on_link.collect())
     }
 
-    /// `None` unless the node would ask for this address on a device that has our programs.
+    /// Also forgets the backends that have left, and that no socket is connected to.
+    fn lost_backends<A: StoredAddress>(&mut self, pin_path: &Path) -> Result<Wanted> {
+        let placed = Table::<BackendKey<A>, u8>::open_family(pin_path, "placed", A::FAMILY)?;
+        let members = Table::<BackendKey<A>, Member>::open_family(pin_path, "members", A::FAMILY)?;
+        let mut wanted = Wanted::new();
+        for (backend, _) in placed.entries()? {
+            if members.get(&backend)?.is_some() {
+                continue;
+            }
+            let target = target(backend.address, backend.port, Protocol::Udp);
+            if proc_net::udp_peers()?.contains(&target.address) {
+                let source = self
+                    .routes
+                    .look_up(target.address.ip())
+                    .and_then(|(exit, _)| exit.source);
+                wanted.insert(
+                    target,
+                    Exit {
+                        device: self.device,
+                        source,
+                    },
+                );
+            } else {
+                placed.delete(&backend)?;
+            }
+        }
+        Ok(wanted)
+    }
+
+    /// `None` unless the node would ask for this address as for a neighbour's.
     fn exit(&mut self, address: IpAddr) -> Option<Exit> {
         *self.exits.entry(address).or_insert_with(|| {
-            let exit = self.routes.on_link_exit(address)?;
+            let (exit, is_on_link) = self.routes.look_up(address)?;
             let interface = self.inventory.interfaces.get(&exit.device)?;
-            interface.resolves_neighbours().then_some(exit)
+            (is_on_link && interface.resolves_neighbours()).then_some(Exit {
+                device: self.device,
+                ..exit
+            })
         })
     }
 }

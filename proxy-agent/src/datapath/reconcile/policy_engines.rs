@@ -1,5 +1,4 @@
-//! Policy engines in TC that we cannot work beside. Each ends the chain of programs on a pod's
-//! veth, and would see a flow's two directions under different addresses.
+//! Data planes in TC that we cannot work beside. They forward pods' packets themselves, past the stack.
 
 use anyhow::{Result, bail};
 use aya::programs::{SchedClassifier, TcAttachType};
@@ -10,9 +9,7 @@ use crate::datapath::host::inventory::Inventory;
 use crate::datapath::host::netlink::Netlink;
 
 /// By the start of their programs' names.
-const ENGINES: [(&str, &str); 5] = [
-    ("handle_ingress", "AWS's network policy agent"),
-    ("handle_egress", "AWS's network policy agent"),
+const ENGINES: [(&str, &str); 3] = [
     ("cil_", "Cilium"),
     ("cali_", "Calico's eBPF data plane"),
     ("calico_", "Calico's eBPF data plane"),
@@ -43,8 +40,8 @@ pub fn check() -> Result<()> {
                     .find(|(prefix, _)| program.starts_with(prefix))
                 {
                     bail!(
-                        "{engine} runs the TC program {program} on {}. ebpf-proxy cannot work beside this policy \
-                         engine, which would see requests and replies under different addresses. Turn it off, or keep kube-proxy",
+                        "{engine} runs the TC program {program} on {}. ebpf-proxy cannot work beside this data \
+                         plane, which takes packets past the stack. Turn it off, or keep kube-proxy",
                         interface.name
                     );
                 }

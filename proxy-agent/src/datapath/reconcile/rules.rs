@@ -4,19 +4,25 @@
 //! drop, so those go where kube-proxy has its own: in iptables' `filter`.
 
 use anyhow::{Context, Result};
-use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
+use netlink_packet_netfilter::NetfilterProtoFamily::{self, Inet};
 use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalIn, PostRouting};
-use netlink_packet_netfilter::nftables::{Expressions, InetHookNumber, Register, Verdict};
-use proxy_common::Family;
+use netlink_packet_netfilter::nftables::{Expressions, InetHookNumber, Register};
 
 use super::reconciler::{Cause, Outcome, Resource};
-use crate::datapath::host::kernel::has_ipv6;
+use crate::datapath::host::kernel::families;
 use crate::datapath::host::netfilter::expression::*;
 use crate::datapath::host::netfilter::iptables::{Backend, Chain};
 use crate::datapath::host::netfilter::nftables::{self, Base, Rule};
 use crate::datapath::host::netfilter::xt::{self, Extension, Target};
 
 pub const TABLE: &str = "ebpf-proxy";
+
+/// Ahead of iptables' `nat`, as kube-proxy's rule is ahead of the CNI's.
+pub const BEFORE_SNAT: Base = Base {
+    kind: "nat",
+    hook: PostRouting,
+    priority: libc::NF_IP_PRI_NAT_SRC - 1,
+};
 
 pub struct Rules {
     mark: u32,
@@ -64,35 +70,24 @@ impl Rules {
         Ok(())
     }
 
-    /// Ahead of iptables' `nat`, as kube-proxy's rule is ahead of the CNI's.
     fn masquerade(&self) -> Result<bool> {
-        const FLAGS: u16 = 1;
-        const FULLY_RANDOM: i32 = 1 << 4;
         let mut actions = Vec::from(set_mark(self.mark, false));
-        actions.push(expression("masq", &[(FLAGS, FULLY_RANDOM)]));
-        let base = Base {
-            kind: "nat",
-            hook: PostRouting,
-            priority: libc::NF_IP_PRI_NAT_SRC - 1,
-        };
-        own_chain("postrouting", base, &[self.marked("masquerade", actions)])
+        actions.push(masquerade());
+        own_chain(
+            Inet,
+            "postrouting",
+            BEFORE_SNAT,
+            &[self.marked("masquerade", actions)],
+        )
     }
 
     /// The programs also mark TCP segments that are for a frontend and have no flow.
     fn forward(&self) -> Result<bool> {
-        const NEW: u32 = 1 << 3;
         const SYN_OR_RST: u8 = 0x06;
         const REJECT_TYPE: u16 = 1;
-        let in_state = |state: u32| {
-            [
-                ct(libc::NFT_CT_STATE),
-                mask(&state.to_ne_bytes(), &[0; 4]),
-                equals(&state.to_ne_bytes()),
-            ]
-        };
-        let mut drop = Vec::from(in_state(xt::INVALID.into()));
-        drop.push(verdict(Verdict::Other(libc::NF_DROP as u32), None));
-        let mut reset = Vec::from(in_state(NEW));
+        let mut drop = in_state(xt::INVALID);
+        drop.push(decide(libc::NF_DROP));
+        let mut reset = in_state(xt::NEW);
         reset.extend(is_tcp());
         reset.extend([
             load(TRANSPORT_HEADER, TCP_FLAGS, 1, Register::Reg1),
@@ -107,18 +102,18 @@ impl Rules {
             self.marked("drop what NAT would pass over", drop),
             self.marked("reset what has no connection", reset),
         ];
-        own_chain("forward", before_filter(Forward, 1), &rules)
+        own_chain(Inet, "forward", before_filter(Forward, 1), &rules)
     }
 
     /// From here on, only `health_ports` may have the mark let a packet in.
     fn input(&self) -> Result<bool> {
         let rule = self.marked("unmark", set_mark(self.mark, false).into());
-        own_chain("input", before_filter(LocalIn, 2), &[rule])
+        own_chain(Inet, "input", before_filter(LocalIn, 2), &[rule])
     }
 
     fn marked(&self, what: &str, rest: Vec<Expressions>) -> Rule {
         Rule {
-            expressions: [has_mark(self.mark).into(), rest].concat(),
+            expressions: [has_mark(self.mark), rest].concat(),
             comment: comment(what, self.mark),
         }
     }
@@ -173,9 +168,9 @@ pub fn remove_all() -> Result<()> {
 }
 
 fn backends() -> Result<Vec<Backend>> {
-    let mut backends = Backend::in_use(Family::V4)?;
-    if has_ipv6() {
-        backends.extend(Backend::in_use(Family::V6)?);
+    let mut backends = Vec::new();
+    for family in families() {
+        backends.extend(Backend::in_use(family)?);
     }
     Ok(backends)
 }
@@ -193,7 +188,12 @@ pub fn before_filter(hook: InetHookNumber, by: i32) -> Base {
     }
 }
 
-pub fn own_chain(name: &str, base: Base, rules: &[Rule]) -> Result<bool> {
-    let written = nftables::ensure_chain(Inet, TABLE, name, Some(base), rules);
-    written.with_context(|| format!("cannot write the chain {name} in nftables table inet {TABLE}"))
+pub fn own_chain(
+    family: NetfilterProtoFamily,
+    name: &str,
+    base: Base,
+    rules: &[Rule],
+) -> Result<bool> {
+    let written = nftables::ensure_chain(family, TABLE, name, Some(base), rules);
+    written.with_context(|| format!("cannot write the chain {name} in nftables table {TABLE}"))
 }

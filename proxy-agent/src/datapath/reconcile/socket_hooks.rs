@@ -15,6 +15,11 @@ use crate::datapath::bpf::sys::{self, AttachType};
 use crate::datapath::host::kernel::kernel_is_at_least;
 use crate::datapath::options::{Options, SocketLb};
 
+const UDP4_SENDMSG: u32 = 14;
+const UDP6_SENDMSG: u32 = 15;
+const UDP4_RECVMSG: u32 = 19;
+const UDP6_RECVMSG: u32 = 20;
+
 pub struct Sockets {
     pub settings: SocketHooks,
     /// Or why no hook is attached.
@@ -49,33 +54,39 @@ impl Sockets {
         Ok(Self { settings, cgroup })
     }
 
-    /// `getpeername` comes first, so that no redirected socket goes without it.
-    pub fn hooks(&self) -> Vec<(Hook, Program)> {
+    /// What shows a peer's name comes first, so that no redirected socket goes without it.
+    pub fn hooks(&self) -> Vec<(Hook, &'static str)> {
         let Ok(cgroup) = &self.cgroup else {
             return Vec::new();
         };
-        let v6 = [
-            (AttachType::PeerName6, Program::PeerName6),
-            (AttachType::Connect6, Program::Connect6),
+        let mut programs = vec![
+            (AttachType::PeerName6 as u32, Program::PeerName6.name()),
+            (AttachType::Connect6 as u32, Program::Connect6.name()),
         ];
-        let v4 = [
-            (AttachType::PeerName4, Program::PeerName4),
-            (AttachType::Connect4, Program::Connect4),
-        ];
-        let hook = |(kind, program): (_, Program)| {
+        if self.settings.serve_node {
+            let receive = [
+                (UDP4_RECVMSG, "socket_receive4"),
+                (UDP6_RECVMSG, "socket_receive6"),
+            ];
+            programs.splice(..0, receive);
+            programs.extend([
+                (AttachType::PeerName4 as u32, Program::PeerName4.name()),
+                (AttachType::Connect4 as u32, Program::Connect4.name()),
+                (UDP4_SENDMSG, "socket_send4"),
+                (UDP6_SENDMSG, "socket_send6"),
+            ]);
+        }
+        let hook = |(kind, name)| {
             (
                 Hook::Socket {
                     cgroup: cgroup.clone(),
                     kind,
-                    name: program.name(),
+                    name,
                 },
-                program,
+                name,
             )
         };
-        v6.into_iter()
-            .chain(v4.into_iter().filter(|_| self.settings.serve_node))
-            .map(hook)
-            .collect()
+        programs.into_iter().map(hook).collect()
     }
 }
 

@@ -29,9 +29,9 @@ impl<A: Ip> Draft<A> {
 
     /// Enters the flow, the entries of its replies first.
     #[inline(never)]
-    pub fn commit(&mut self, packet: &Packet<Skb, A>, settings: &Settings) -> bool {
+    pub fn commit(&mut self, packet: &Packet<Skb, A>) -> bool {
         let key = &packet.tuple;
-        if !self.claim_ports(packet, settings) {
+        if !self.claim_ports(packet) {
             return false;
         }
         self.failure = Counter::FlowTableFull;

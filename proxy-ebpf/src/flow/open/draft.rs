@@ -5,7 +5,7 @@ use proxy_common::*;
 use crate::flow::table::Admission;
 use crate::kernel::{self, LOOPBACK};
 use crate::maps::{DEVICES, Lookup};
-use crate::packet::{Ip, Packet, Skb};
+use crate::packet::{Context, Ip, Packet, Skb};
 use crate::service::Pick;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -13,6 +13,8 @@ use crate::service::Pick;
 pub enum Opening {
     /// The packet has an entry now.
     Opened,
+    NoFrontend,
+    /// It is for a frontend, but left alone.
     NotOurs,
     Refuse,
     Drop,
@@ -33,8 +35,6 @@ pub struct Draft<A> {
     pub backend_netns: u64,
     pub rule: Rule,
     pub snat: bool,
-    /// The backend may see the client's own port.
-    pub keeps_port: bool,
     pub counted: bool,
     /// The packet goes from one port of a bridge to another, and is not routed.
     pub is_bridged: bool,
@@ -66,19 +66,17 @@ impl<A: Ip> Draft<A> {
         };
         (flow.same_bridge, flow._pad) = (false, [0; 6]);
         (self.rule, self.snat, self.counted) = (Rule::ClusterPolicy, false, false);
-        (self.keeps_port, self.is_bridged) = (true, false);
+        self.is_bridged = false;
         self.backend_netns = NO_NAMESPACE.into();
 
-        let Some(device) = DEVICES.find(&flow.client.device) else {
+        // Our own device stands in for one that the agent has yet to see.
+        let known = DEVICES.find(&flow.client.device);
+        let Some(device) = known.or_else(|| DEVICES.find(&packet.context.device())) else {
             return false;
         };
         self.device = *device;
         if flow.client.device == LOOPBACK {
             return true;
-        }
-        // A macvlan child or a bridge's guest sends through the node's device, as another machine.
-        if packet.is_routed() && !packet.is_from(device) && !A::addresses().holds(&tuple.source) {
-            return false;
         }
         let for_us = packet.is_routed() || packet.is_for(device);
         self.is_bridged = !for_us;

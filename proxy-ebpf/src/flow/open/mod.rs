@@ -6,7 +6,7 @@ mod draft;
 mod path;
 mod ports;
 
-use proxy_common::Protocol;
+use proxy_common::{Protocol, Side, State};
 
 use self::draft::Draft;
 pub use self::draft::Opening;
@@ -14,14 +14,16 @@ use super::clash;
 use crate::maps::{self, Lookup, SETTINGS};
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
 use crate::report;
-use crate::service::{frontend_at, is_frontend_port};
+use crate::service::{frontend_at, is_frontend_port, placed};
 use crate::spill::copy;
 
 /// False if [`open`] would certainly do nothing for this whole packet. It makes no call.
 #[inline(always)]
 pub fn may_matter<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     may_open(packet)
-        && (is_frontend_port(packet.tuple.destination_port) || clash::may_clash(packet))
+        && (is_frontend_port(packet.tuple.destination_port)
+            || clash::may_clash(packet)
+            || placed::may_be_from_one(packet))
 }
 
 /// Only the first packet may: a reply to the node's own connection can arrive on a NodePort's number.
@@ -31,12 +33,30 @@ pub fn may_open<A>(headers: &Headers<A>) -> bool {
         && (headers.signal == Signal::Open || headers.tuple.protocol == Protocol::Udp)
 }
 
+/// On egress that is only the node itself. What it forwards has passed the firewall under this address,
+/// and a macvlan or ipvlan child sends through its device as another machine.
+#[inline(never)]
+fn is_from_a_client<A: Ip>(packet: &Packet<Skb, A>) -> bool {
+    let skb = packet.context;
+    packet.tuple.side == Side::Ingress
+        || (!skb.has_arrived()
+            && !skb.is_translated()
+            && A::addresses().holds(&{ packet.tuple.source }))
+}
+
 #[inline(always)]
 pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     let tuple = &packet.tuple;
-    let frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
+    let (mut frontend, mut is_moved) = (None, false);
+    if is_from_a_client(packet) {
+        frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
+        if frontend.is_none() && placed::may_be_from_one(packet) {
+            frontend = placed::lost_frontend(packet);
+            is_moved = true;
+        }
+    }
     if frontend.is_none() && !clash::clashes(packet) {
-        return Opening::NotOurs;
+        return Opening::NoFrontend;
     }
     // SAFETY: each step below writes the fields that the later ones read.
     let room = unsafe { maps::scratch::<(Headers<A>, Draft<A>)>() };
@@ -52,6 +72,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     if !draft.begin(packet) {
         return Opening::NotOurs;
     }
+    draft.flow.state.bits = if is_moved { State::MOVED } else { 0 };
     let mut opening = match frontend {
         Some(frontend) if !settings.draining && !draft.is_bridged => {
             draft.choose_backend(packet, frontend, settings)
@@ -59,15 +80,14 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
         Some(_) => Opening::NotOurs,
         None => Opening::Opened,
     };
-    if opening == Opening::Opened
-        && !(draft.choose_path(packet)
-            && draft.make_room(tuple, settings)
-            && draft.commit(packet, settings))
-    {
-        opening = Opening::Drop;
+    if opening == Opening::Opened {
+        draft.choose_path(packet);
+        if !(draft.make_room(tuple, settings) && draft.commit(packet)) {
+            opening = Opening::Drop;
+        }
     }
     match opening {
-        Opening::NotOurs => {}
+        Opening::NoFrontend | Opening::NotOurs => {}
         Opening::Opened => draft.report(tuple),
         Opening::Refuse | Opening::Drop => {
             report::dropped(tuple, draft.flow.service, draft.failure)

@@ -1,41 +1,37 @@
-//! A new flow's way through the node, and its SNAT address.
+//! A new flow's way through the node, and whether netfilter is to masquerade it.
 
-use proxy_common::{Counter, Path, Rule, State};
+use proxy_common::{Path, Rule, State, second_pass};
 
 use super::draft::Draft;
-use crate::fib::{FibLookup, Reach};
+use crate::fib::FibLookup;
 use crate::kernel::{LOOPBACK, OWN_NETNS};
 use crate::maps::{DEVICES, Lookup};
 use crate::packet::{Ip, Packet, Skb};
 
 impl<A: Ip> Draft<A> {
-    /// Settles the path, and the address that the backend will see.
+    /// Returns whether the flow is masqueraded.
     #[inline(never)]
     pub fn choose_path(&mut self, packet: &Packet<Skb, A>) -> bool {
         let flow = &mut self.flow;
+        let is_nodes = flow.path == Path::Rerouted && flow.service != 0;
+        if is_nodes {
+            flow.state.bits |= State::SECOND_PASS | State::MASQUERADED;
+            flow.inside.source = second_pass::node_address();
+        }
         flow.outside = flow.inside;
         if self.is_bridged {
-            return true;
+            return false;
         }
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);
         if A::addresses().holds(backend) {
-            self.backend_netns = OWN_NETNS;
-            // The reply must pass a hook of ours, and we may have none on this client's device.
-            if flow.path == Path::Rerouted && !A::addresses().holds(client) {
-                flow.outside.source = *backend;
-            }
-            return true;
+            (self.backend_netns, self.onward.source) = (OWN_NETNS, *backend);
+            return is_nodes;
         }
-        // The CNI's masquerade may be using the same port towards this backend, unknown to us.
-        self.keeps_port = flow.path != Path::Rerouted || !A::addresses().holds(client);
-        // No reply could reach an address that only this node has, such as those on `kube-ipvs0`.
-        let is_private =
-            client.is_loopback() || (flow.client.device == LOOPBACK && self.keeps_port);
-        let snat = self.snat || client.is(backend) || is_private;
+        let snat = self.snat || is_nodes || client.is(backend);
         // Under the cluster policy it is pods that keep their address, and their sockets we can see.
         let may_be_remote = self.rule != Rule::ClusterPolicy;
         if !snat && self.device.bridge == 0 && !may_be_remote {
-            return true;
+            return false;
         }
         let entry = match (flow.path, self.device.bridge) {
             (Path::Rerouted, _) => LOOPBACK,
@@ -44,30 +40,21 @@ impl<A: Ip> Draft<A> {
         };
         let mut route = FibLookup::of(&flow.inside, entry, 1);
         let reach = route.look_up_with_source(packet.context);
-        let exit = DEVICES.find(&route.device);
-        if let Some(exit) = &exit {
+        if let Some(exit) = DEVICES.find(&route.device) {
             self.backend_netns = exit.peer_namespace.into();
         }
-        if !snat {
-            flow.same_bridge = flow.path == Path::Stack
-                && self.device.bridge != 0
-                && reach.has_device()
-                && route.device == entry;
+        if snat {
+            flow.state.bits |= State::MASQUERADED;
+            self.onward.source = route.source(reach).unwrap_or(*client);
             return true;
         }
-        let source = route.source::<A>(reach);
-        if flow.path == Path::Stack {
-            if !self.device.has_xdp
-                || reach == Reach::Nowhere
-                || !exit.is_some_and(|exit| exit.has_xdp)
-            {
-                flow.state.bits |= State::MASQUERADED;
-                self.onward.source = source.unwrap_or(*client);
-                return true;
-            }
-            flow.path = Path::Express;
+        flow.same_bridge = flow.path == Path::Stack
+            && self.device.bridge != 0
+            && reach.has_device()
+            && route.device == entry;
+        if flow.same_bridge {
+            flow.client.macs.source = self.device.mac;
         }
-        self.failure = Counter::NoRoute;
-        source.map(|source| flow.outside.source = source).is_some()
+        false
     }
 }

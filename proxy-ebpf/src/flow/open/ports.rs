@@ -1,39 +1,33 @@
-//! Finding source ports that make a flow's tuples unique. Adding the entry for the replies to a
-//! tuple is what claims it.
+//! Two flows can become one tuple after DNAT, and then the second gets another source port. Adding the
+//! entry for the replies to a tuple is what claims it.
 
 use core::ffi::c_void;
 use core::ops::ControlFlow::{self, Break, Continue};
-use core::ops::RangeInclusive;
 
-use proxy_common::{
-    Counter, NO_NAMESPACE, Path, Protocol, Reservation, Role, Settings, Side, Tuple,
-    seconds_to_ticks,
-};
+use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Role, Side, Tuple, seconds_to_ticks};
 
 use super::draft::Draft;
-use crate::flow::clash::is_ephemeral;
 use crate::flow::table::{self, Admission};
 use crate::flow::{filter, inherit};
 use crate::kernel::{self, OWN_NETNS, Socket};
-use crate::maps::{Lookup, RESERVATIONS};
+use crate::maps::Lookup;
 use crate::packet::{Context, Ip, Packet, Skb};
 use crate::report;
 use crate::spill::copy;
 
 /// With 1 port in 200 free, this many random tries fail once in 30,000 times.
 const TRIES: u32 = 2048;
-/// Until this try, ports that others on the node are likely to want are passed over.
+/// From this try on, a flow that is over or has stalled gives up its port.
 const POLITE_TRIES: u32 = 32;
 /// From this try on, any flow that is not a live connection gives up its port.
 const DESPERATE_TRIES: u32 = 128;
-const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
 impl<A: Ip> Draft<A> {
     /// Adds every entry but the client's, or none.
     #[inline(always)]
-    pub fn claim_ports(&mut self, packet: &Packet<Skb, A>, settings: &Settings) -> bool {
+    pub fn claim_ports(&mut self, packet: &Packet<Skb, A>) -> bool {
         let key = &packet.tuple;
-        if self.flow.has_entry(Role::ToClient) && !self.claim(packet, Role::ToClient, settings) {
+        if self.flow.has_entry(Role::ToClient) && !self.claim(packet, Role::ToClient) {
             return false;
         }
         self.flow.outside.source_port = self.flow.inside.source_port;
@@ -44,7 +38,7 @@ impl<A: Ip> Draft<A> {
             table::add_entry(key, &self.flow, Role::FromBackend, &mut self.entry)
                 == Admission::Added
         } else {
-            self.claim(packet, Role::FromBackend, settings)
+            self.claim(packet, Role::FromBackend)
         };
         if !claimed {
             table::remove_entry(key, &self.flow, Role::ToClient);
@@ -53,9 +47,9 @@ impl<A: Ip> Draft<A> {
     }
 
     #[inline(always)]
-    fn claim(&mut self, packet: &Packet<Skb, A>, role: Role, settings: &Settings) -> bool {
+    fn claim(&mut self, packet: &Packet<Skb, A>, role: Role) -> bool {
         (self.search.role, self.search.result) = (role, Admission::Taken);
-        kernel::repeat(TRIES, |attempt| self.try_port(packet, attempt, settings));
+        kernel::repeat(TRIES, |attempt| self.try_port(packet, attempt));
         if self.search.result == Admission::Taken {
             self.failure = Counter::PortsExhausted;
         }
@@ -63,27 +57,15 @@ impl<A: Ip> Draft<A> {
     }
 
     #[inline(always)]
-    fn try_port(
-        &mut self,
-        packet: &Packet<Skb, A>,
-        attempt: u32,
-        settings: &Settings,
-    ) -> ControlFlow<()> {
-        let inside = self.search.role == Role::ToClient;
-        let own_port = attempt == 0 && (inside || (self.keeps_port && !self.flow.has_source_nat()));
+    fn try_port(&mut self, packet: &Packet<Skb, A>, attempt: u32) -> ControlFlow<()> {
+        let own_port = attempt == 0;
         let port = if own_port {
             packet.tuple.source_port
         } else {
             random_port(packet.tuple.source_port, attempt)
         };
-        if !own_port
-            && attempt < POLITE_TRIES
-            && (is_ephemeral(port, settings) || USUAL_NODE_PORTS.contains(&port))
-        {
-            return Continue(());
-        }
         self.set_port(&packet.tuple, port);
-        if self.is_used_by_others(packet, own_port, attempt) {
+        if self.is_used_by_others(packet) {
             return Continue(());
         }
         if attempt >= POLITE_TRIES {
@@ -111,37 +93,26 @@ impl<A: Ip> Draft<A> {
 
     /// Whether something other than a flow's reply entry stands in the way of this tuple.
     #[inline(always)]
-    fn is_used_by_others(&self, packet: &Packet<Skb, A>, own_port: bool, attempt: u32) -> bool {
+    fn is_used_by_others(&self, packet: &Packet<Skb, A>) -> bool {
         let (reply, context) = (&self.search.reply, packet.context.raw());
         let is_own_reply =
             reply.source_port == reply.destination_port && reply.source.is(&reply.destination);
         if is_own_reply || inherit::is_reserved(reply) {
             return true;
         }
-        if self.search.role == Role::ToClient {
-            // A reservation may be another tuple's, and some UDP protocols need the client's port.
-            if reply.protocol != Protocol::Udp && is_held_by_netfilter(reply) {
-                return true;
-            }
-            // The pod may have a connection of its own to the backend, or be a flow's backend itself.
-            let netns = self.device.peer_namespace;
-            return is_a_backends_reply(reply)
-                || (netns != NO_NAMESPACE
-                    && self.flow.path == Path::Stack
-                    && matches!(
-                        kernel::find_socket(context, reply, netns.into()),
-                        Socket::Connected | Socket::TimeWait
-                    ))
-                || self.backend_has_connection(context);
+        if self.search.role == Role::FromBackend {
+            return kernel::find_socket(context, reply, OWN_NETNS) != Socket::None;
         }
-        if is_held_by_netfilter(reply) {
-            return true;
-        }
-        match kernel::find_socket(context, reply, OWN_NETNS) {
-            Socket::Connected | Socket::TimeWait => true,
-            Socket::Listening if !own_port => true,
-            _ => attempt < DESPERATE_TRIES && A::expected().holds(reply),
-        }
+        // The pod may have a connection of its own to the backend, or be a flow's backend itself.
+        let netns = self.device.peer_namespace;
+        is_a_backends_reply(reply)
+            || (netns != NO_NAMESPACE
+                && self.flow.path == Path::Stack
+                && matches!(
+                    kernel::find_socket(context, reply, netns.into()),
+                    Socket::Connected | Socket::TimeWait
+                ))
+            || self.backend_has_connection(context)
     }
 
     /// A client on another machine may have a connection of its own to the backend. A connected UDP
@@ -159,15 +130,6 @@ impl<A: Ip> Draft<A> {
 #[inline(never)]
 fn is_a_backends_reply<A: Ip>(reply: &Tuple<A>) -> bool {
     filter::find_rare_entry(&reply.reply(Side::Egress)).is_some()
-}
-
-/// As of the agent's last look. The connections since then are in `expected_v*`.
-#[inline(never)]
-fn is_held_by_netfilter<A: Ip>(reply: &Tuple<A>) -> bool {
-    let reservation = Reservation::of(reply);
-    RESERVATIONS
-        .find(&reservation.page)
-        .is_some_and(|page| reservation.is_in(page))
 }
 
 /// A privileged port stays one, as with netfilter: NFS servers insist on it.

@@ -5,6 +5,7 @@
 pub const INVALID: u16 = 1;
 pub const ESTABLISHED: u16 = 1 << 1;
 pub const RELATED: u16 = 1 << 2;
+pub const NEW: u16 = 1 << 3;
 pub const DNAT: u16 = 1 << 7;
 
 /// Places in `xt_conntrack_mtinfo3`.

@@ -9,7 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::Notify;
 
-use crate::datapath::bpf::service_maps::PinnedMaps;
+use crate::datapath::bpf::service_maps::{PinnedMaps, Placed};
 use crate::plan::{Map, Maps};
 use crate::registry::add;
 
@@ -82,6 +82,8 @@ fn can_fill(map: Map) -> bool {
 pub struct MeteredMaps {
     pub maps: PinnedMaps,
     pub metrics: Metrics,
+    pub placed: Placed,
+    /// Also told when a backend leaves that a UDP socket was sent to.
     pub frontend_changes: Arc<Notify>,
 }
 
@@ -108,7 +110,13 @@ impl Maps for MeteredMaps {
     }
 
     fn delete(&self, map: Map, key: &[u8]) -> io::Result<()> {
-        self.count(map, self.maps.delete(map, key))
+        self.count(map, self.maps.delete(map, key))?;
+        if let Map::Members(family) = map
+            && self.placed.holds(family, key)
+        {
+            self.frontend_changes.notify_one();
+        }
+        Ok(())
     }
 
     fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {

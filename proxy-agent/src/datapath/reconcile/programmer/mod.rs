@@ -18,7 +18,7 @@ use self::metrics::{MeteredMaps, Metrics};
 use self::scheduler_state::{Listing, SchedulerState, remembered_ids};
 use super::adoption::ConnectionCounts;
 use super::reconciler::{Handle, Reconciler};
-use crate::datapath::bpf::service_maps::PinnedMaps;
+use crate::datapath::bpf::service_maps::{PinnedMaps, Placed};
 use crate::model::{ObjectName, ServicePort};
 use crate::plan::{Applied, Planner};
 
@@ -56,6 +56,7 @@ impl Programmer {
         let maps = Arc::new(MeteredMaps {
             maps,
             metrics,
+            placed: Placed::open(pin_path)?,
             frontend_changes: Arc::default(),
         });
         let scheduler_state = Arc::new(SchedulerState::open(pin_path)?);

@@ -1,7 +1,9 @@
 //! nf_tables.
 
 mod read;
+mod set;
 mod write;
 
 pub use read::*;
+pub use set::{Part, Set};
 pub use write::*;

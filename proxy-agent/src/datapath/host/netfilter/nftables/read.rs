@@ -4,7 +4,8 @@ use std::io;
 
 use netlink_packet_netfilter::NetfilterProtoFamily;
 use netlink_packet_netfilter::nftables::{
-    ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, SetElementList, SetElementMessage,
+    ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementList,
+    SetElementMessage, SetMessage,
 };
 
 use crate::datapath::host::netlink::{
@@ -69,6 +70,15 @@ pub fn rules(
 ) -> io::Result<Vec<StoredRule>> {
     let rules = list(family, NfTablesMessage::GetRule(rule(table, chain, None)))?;
     Ok(rules.into_iter().map(StoredRule).collect())
+}
+
+pub fn has_set(family: NetfilterProtoFamily, table: &str, set: &str) -> io::Result<bool> {
+    const NAME: u16 = 2;
+    let attributes = vec![SetAttribute::Table(table.into())];
+    let sets = list(family, NfTablesMessage::GetSet(SetMessage { attributes }))?;
+    Ok(sets
+        .iter()
+        .any(|found| found.attributes(NETFILTER_HEADER_LEN).text(NAME) == set))
 }
 
 /// A set's elements, each with its key, flags and so on.

@@ -1,6 +1,4 @@
-//! `reservations`: the tuples that netfilter's NAT holds, as one bit for each hash of a reply.
-//!
-//! Unlike a table it cannot fill up. A tuple that only shares a bit is passed over too.
+//! The layout of format 1's map `reservations`: one bit for each hash of a reply's tuple.
 
 use crate::fingerprint::hash;
 use crate::{Address, Side, Tuple};

@@ -1,11 +1,32 @@
 //! The released names of what has since been renamed or dropped. Nothing of ours uses them.
 
+mod reservation;
+
+pub use self::reservation::*;
 pub use crate::fingerprint::{FILTER_BUCKETS as LEG_BUCKETS, entries_in as legs_in};
-pub use crate::flow::NatEntry as Leg;
-pub use crate::node::DUMMY_GATEWAY_MAC as STAND_IN_MAC;
-use crate::{Address, Flow, Role, Tuple};
+use crate::{Address, Flow, Hop, Path, Role, ServiceId, Tuple};
+
+pub const STAND_IN_MAC: [u8; 6] = [0x02, 0xeb, 0x9f, 0xeb, 0x9f, 0x01];
 
 stored! {
+    /// [`crate::NatEntry`] as format 1 had it. The two are of one size, and agree up to `flow`.
+    pub struct Leg<A> {
+        pub to: Tuple<A>,
+        pub next_hop: Hop,
+        pub service: ServiceId,
+        pub reported: u32,
+        pub sequence: u32,
+        pub routed: u32,
+        pub fits: u16,
+        pub role: Role,
+        pub path: Path,
+        pub has_sequence: bool,
+        pub same_bridge: bool,
+        pub checked: u16,
+        pub flow: Tuple<A>,
+        pub onward: Tuple<A>,
+    }
+
     pub struct Relay<A> {
         pub from: Tuple<A>,
         pub to: Tuple<A>,

@@ -1,0 +1,254 @@
+//! The rules of the second pass, in a table for each family since `inet` has no `dup`.
+//!
+//! `dup` and then `drop` moves a packet: its copy leaves through `OUTPUT`, untracked, by the route to
+//! the address given.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use libc::{
+    NF_ACCEPT, NF_DROP, NFT_META_IIF, NFT_META_L4PROTO, NFT_META_PKTTYPE, NFT_META_PRIORITY,
+    NFT_REG_1,
+};
+use netlink_packet_netfilter::NetfilterProtoFamily;
+use netlink_packet_netfilter::nftables::Expressions;
+use netlink_packet_netfilter::nftables::InetHookNumber::{self, LocalOut, PreRouting};
+use proxy_common::second_pass::{self, LEFT_ALONE};
+use proxy_common::{Address, Family, V4, V6};
+
+use crate::datapath::host::netfilter::expression::*;
+use crate::datapath::host::netfilter::nftables::{self, Base, Part, Rule, Set};
+use crate::datapath::host::netfilter::xt;
+use crate::datapath::reconcile::rules::{BEFORE_SNAT, TABLE, comment, own_chain};
+
+/// After defragmentation, and before `raw`.
+const FIRST: i32 = -350;
+/// After everybody's DNAT, and after the reverse path filters that look at the mark.
+const LAST: i32 = 200;
+const LOOPBACK: [u8; 4] = 1_u32.to_ne_bytes();
+/// Conntrack's label 127, on a connection whose replies must come to our device.
+const LABEL: [u8; 16] = (1_u128 << 127).to_ne_bytes();
+
+/// In `skb->priority`, between our two chains: it has been to our device.
+const PUT_BACK: u32 = 0x0eb9_0000;
+
+type Steps = Vec<Expressions>;
+
+/// Returns the number of writes.
+pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
+    let mut writes = 0;
+    for set in sets(family) {
+        writes += u64::from(
+            set.ensure()
+                .with_context(|| format!("cannot make the set {}", set.name))?,
+        );
+    }
+    let base = |kind, hook: InetHookNumber, priority| Base {
+        kind,
+        hook,
+        priority,
+    };
+    let from_node = |steps: Steps| {
+        [
+            vec![
+                source_address(family),
+                equals(&octets(node_address(family))),
+            ],
+            steps,
+        ]
+        .concat()
+    };
+    let reply = || ("route a reply to our device", mark_reply(reply_mark));
+    let [to_frontend, to_node_port] = unseen(family);
+    let track = vec![value(&[0; 2]), set_ct(libc::NFT_CT_ZONE)];
+    let to_output = [
+        vec![
+            meta(NFT_META_IIF),
+            equals(&LOOPBACK),
+            destination_address(family),
+        ],
+        move_there(),
+    ]
+    .concat();
+    // Each is there before the one that leads to it.
+    let chains = [
+        (
+            "postrouting",
+            BEFORE_SNAT,
+            vec![("masquerade the node", from_node(vec![masquerade()]))],
+        ),
+        (
+            "output-first",
+            base("filter", LocalOut, FIRST),
+            vec![("track the node's copy", from_node(track))],
+        ),
+        (
+            "prerouting-first",
+            base("filter", PreRouting, FIRST),
+            vec![
+                ("take the node's to output", from_node(to_output)),
+                ("put back", put_back(reply_mark)),
+            ],
+        ),
+        ("output", base("route", LocalOut, LAST), vec![reply()]),
+        (
+            "prerouting",
+            base("filter", PreRouting, LAST),
+            vec![
+                ("seen, and left alone", seen(LEFT_ALONE, vec![])),
+                (
+                    "seen, and put back",
+                    seen(PUT_BACK, vec![value(&LABEL), set_ct(libc::NFT_CT_LABELS)]),
+                ),
+                reply(),
+                ("unseen, for a frontend", to_frontend),
+                ("unseen, for a NodePort", to_node_port),
+            ],
+        ),
+    ];
+    for (name, base, rules) in chains {
+        let rule = |(what, expressions)| Rule {
+            expressions,
+            comment: comment(what, reply_mark),
+        };
+        writes += u64::from(own_chain(
+            table_family(family),
+            name,
+            base,
+            &Vec::from_iter(rules.into_iter().map(rule)),
+        )?);
+    }
+    Ok(writes)
+}
+
+pub fn remove(family: Family) -> Result<()> {
+    nftables::delete_table(table_family(family), TABLE)
+        .with_context(|| format!("cannot delete nftables table {TABLE}"))
+}
+
+/// The frontends that have an address, and the NodePorts.
+pub fn sets(family: Family) -> [Set; 2] {
+    let set = |name, parts| Set {
+        family: table_family(family),
+        table: TABLE,
+        name,
+        parts,
+    };
+    [
+        set(
+            "frontends",
+            vec![Part::Address(family), Part::Protocol, Part::Port],
+        ),
+        set("node-ports", vec![Part::Protocol, Part::Port]),
+    ]
+}
+
+pub fn node_address(family: Family) -> IpAddr {
+    match family {
+        Family::V4 => second_pass::node_address::<V4>().to_ip(),
+        Family::V6 => second_pass::node_address::<V6>().to_ip(),
+    }
+}
+
+/// A request that is still for a frontend has come by a device with no programs. It never gets an entry
+/// in conntrack, so all of its connection's look new or invalid, while kube-proxy's old ones do not.
+fn unseen(family: Family) -> [Steps; 2] {
+    const FIB_REGISTER: u16 = 1;
+    const FIB_ADDRESS_TYPE: (u16, i32) = (2, 3);
+    const FIB_OF_DESTINATION: (u16, i32) = (3, 1 << 1);
+    let protocol_and_port = |register| {
+        vec![
+            meta_into(NFT_META_L4PROTO, register),
+            destination_port(register + 1),
+        ]
+    };
+    let [frontends, node_ports] = sets(family).map(|set| is_in(set.name));
+    let is_local = [
+        expression(
+            "fib",
+            &[
+                (FIB_REGISTER, NFT_REG_1),
+                FIB_ADDRESS_TYPE,
+                FIB_OF_DESTINATION,
+            ],
+        ),
+        equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes()),
+    ];
+    let to_our_device = vec![
+        meta(NFT_META_IIF),
+        differs(&LOOPBACK),
+        value(&octets(node_address(family))),
+    ];
+    [
+        [
+            vec![destination_address(family)],
+            protocol_and_port(after_address(family)),
+            vec![frontends],
+        ]
+        .concat(),
+        [
+            protocol_and_port(libc::NFT_REG32_00),
+            vec![node_ports],
+            is_local.into(),
+        ]
+        .concat(),
+    ]
+    .map(|is_for_it| {
+        [
+            in_state(xt::NEW | xt::INVALID),
+            is_for_it,
+            to_our_device.clone(),
+            move_there(),
+        ]
+        .concat()
+    })
+}
+
+/// The mark must not reach the routes, nor anybody's reverse path filter.
+fn put_back(mark: u32) -> Steps {
+    let for_host = vec![value(&[libc::PACKET_HOST]), set_meta(NFT_META_PKTTYPE)];
+    [
+        has_mark(mark),
+        set_mark(mark, false).into(),
+        for_host,
+        set_priority(PUT_BACK),
+    ]
+    .concat()
+}
+
+fn seen(tag: u32, steps: Steps) -> Steps {
+    let has_tag = vec![meta(NFT_META_PRIORITY), equals(&tag.to_ne_bytes())];
+    [has_tag, set_priority(0), steps, vec![decide(NF_ACCEPT)]].concat()
+}
+
+fn mark_reply(mark: u32) -> Steps {
+    const REPLY: u8 = 1;
+    let is_reply = vec![
+        ct(libc::NFT_CT_DIRECTION),
+        equals(&[REPLY]),
+        ct(libc::NFT_CT_LABELS),
+    ];
+    [
+        is_reply,
+        has_any(&LABEL).into(),
+        set_mark(mark, true).into(),
+    ]
+    .concat()
+}
+
+fn set_priority(priority: u32) -> Steps {
+    vec![value(&priority.to_ne_bytes()), set_meta(NFT_META_PRIORITY)]
+}
+
+/// By the route to the address that was loaded last.
+fn move_there() -> Steps {
+    const GATEWAY: u16 = 1;
+    vec![expression("dup", &[(GATEWAY, NFT_REG_1)]), decide(NF_DROP)]
+}
+
+fn table_family(family: Family) -> NetfilterProtoFamily {
+    match family {
+        Family::V4 => NetfilterProtoFamily::IPv4,
+        Family::V6 => NetfilterProtoFamily::IPv6,
+    }
+}

@@ -1,0 +1,114 @@
+//! The fast path: a packet goes from its first device to its last, as the last [`probe`] did.
+//!
+//! What was learnt holds for two seconds. So the firewall, the routes and the neighbours have their
+//! say again and again, and conntrack's entry stays alive.
+
+use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_TX};
+use aya_ebpf::{Global, helpers};
+use proxy_common::fast_path::{PACKETS, PEER, TC, XDP};
+use proxy_common::{Counter, NatEntry, Path, Protocol, Role, Side, Tuple};
+
+use super::probe;
+use super::redirect::{DROP, NEXT, redirect};
+use crate::maps::Lookup;
+use crate::packet::{Bytes, Context, Frame, Headers, InPlace, Ip, Packet, Skb, TcIndex};
+use crate::{flow, report};
+
+/// When it is off, the verifier removes all of it.
+#[unsafe(no_mangle)]
+static FAST_PATH: Global<u8> = Global::new(0);
+
+#[inline(always)]
+pub fn is_on() -> bool {
+    FAST_PATH.load() != 0
+}
+
+/// A NIC that strips VLAN tags does not tell XDP, but no flow of another VLAN gets this far.
+#[inline(always)]
+pub fn in_xdp<A: Ip>(packet: &Packet<Frame, A>, entry: &'static mut NatEntry<A>) -> Option<u32> {
+    let (frame, entry) = (packet.context, learner(packet, entry)?);
+    let may_go = entry.fast_hooks & XDP != 0
+        && is_like_probe(entry, frame.device(), packet.ip.len())
+        && !packet.checksum_looks_unfinished()
+        && flow::track_in_entry(packet, entry);
+    if !may_go {
+        return None;
+    }
+    if !rewrite(packet, frame, entry) {
+        return Some(XDP_DROP);
+    }
+    report::count(Counter::Xdp);
+    if entry.next_hop.device == frame.device() {
+        return Some(XDP_TX);
+    }
+    // SAFETY: the helper only records where the packet is to go.
+    Some(unsafe { helpers::bpf_redirect(entry.next_hop.device, 0) as u32 })
+}
+
+/// [`NEXT`] for a packet that is to take the stack, perhaps as a probe.
+#[inline(always)]
+pub fn in_tc<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
+    let skb = packet.context;
+    let Some(entry) = learner(packet, entry).filter(|_| packet.in_place) else {
+        return NEXT;
+    };
+    if !is_like_probe(entry, skb.device(), packet.wire_len()) {
+        probe::send_if_due(packet, entry);
+        return NEXT;
+    }
+    if entry.fast_hooks & TC == 0
+        || !packet.can_write_in_place()
+        || !flow::track_in_entry(packet, entry)
+    {
+        return NEXT;
+    }
+    if !rewrite(packet, InPlace(skb), entry) {
+        return DROP;
+    }
+    report::count(Counter::TcIngress);
+    report::count_at(PACKETS);
+    if entry.fast_hooks & PEER != 0 {
+        // SAFETY: the helper only records where the packet is to go.
+        return unsafe { helpers::bpf_redirect_peer(entry.next_hop.device, 0) as i32 };
+    }
+    skb.set_tc_index(TcIndex::SENT);
+    redirect(entry.next_hop.device, 0)
+}
+
+/// The entry that follows this direction of the flow: the one on the client's side.
+#[inline(always)]
+fn learner<'a, A: Ip>(
+    packet: &Headers<A>,
+    entry: &'a mut NatEntry<A>,
+) -> Option<&'a mut NatEntry<A>> {
+    if packet.tuple.protocol == Protocol::Sctp
+        || entry.path != Path::Stack
+        || packet.ip.hop_limit <= 1
+    {
+        return None;
+    }
+    match entry.role {
+        Role::FromClient => Some(entry),
+        _ => A::nat_entries().find(&entry.to.on(Side::Egress)),
+    }
+}
+
+#[inline(always)]
+fn is_like_probe<A: Ip>(entry: &NatEntry<A>, device: u32, len: u32) -> bool {
+    len <= entry.fits.into() && entry.arrives_on == device && probe::is_recent(entry)
+}
+
+#[inline(always)]
+fn rewrite<A: Ip, B: Bytes>(packet: &Headers<A>, bytes: B, entry: &NatEntry<A>) -> bool {
+    let to = Tuple {
+        source: entry.seen_as,
+        source_port: entry.seen_as_port,
+        ..entry.to
+    };
+    let is_done =
+        bytes.write(0, &entry.next_hop.macs).is_some() && packet.write_in_place(bytes, &to, 1);
+    if !is_done {
+        report::count(Counter::RewriteFailed);
+    }
+    is_done
+}

@@ -1,0 +1,105 @@
+//! Probes: packets that take the stack, so that the fast path learns how they come out.
+//!
+//! Ingress leaves a note on its CPU and a number on the packet. Egress follows on the same CPU, unless
+//! the packet has to wait for a neighbour. Then the number has moved on, and nothing is learnt.
+
+use proxy_common::fast_path::{PEER, TC, TCP, XDP};
+use proxy_common::{Hop, NatEntry, Protocol, Role};
+
+use crate::fib::replies_follow_routes;
+use crate::flow;
+use crate::kernel::{self, PACE};
+use crate::maps::{FAST_DEVICES, Lookup};
+use crate::packet::{Bytes, Context, Ip, Packet, Signal, Skb, TcIndex};
+use crate::spill::copy;
+
+#[inline(always)]
+pub fn is_recent<A>(entry: &NatEntry<A>) -> bool {
+    age(entry) < PACE.load().route
+}
+
+#[inline(always)]
+fn age<A>(entry: &NatEntry<A>) -> u32 {
+    kernel::jiffies().wrapping_sub(entry.probed)
+}
+
+/// A flow that is off the fast path tries only now and then, so a short one never pays for it.
+#[inline(always)]
+pub fn send_if_due<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) {
+    const TRIES_PER_PERIOD: u32 = 32;
+    if packet.signal != Signal::None
+        || (entry.fits == 0 && age(entry) < PACE.load().route / TRIES_PER_PERIOD)
+    {
+        return;
+    }
+    // Otherwise this one is only longer than the last, which still holds.
+    if entry.fits == 0 || !is_recent(entry) {
+        (entry.fits, entry.probed) = (0, kernel::jiffies());
+    }
+    let skb = packet.context;
+    if let Some(probe) = A::probes().find(&0).filter(|_| packet.has_ethernet()) {
+        copy(&mut probe.key, &entry.flow);
+        probe.device = skb.device();
+        probe.number = (probe.number + 1) & TcIndex::PROBE_NUMBER;
+        probe.is_reply = entry.role != Role::FromClient;
+        skb.set_tc_index(TcIndex::PROBE | probe.number);
+    }
+}
+
+/// For a probe on egress, before any rewrite there. An IPsec or tunnel header makes it another packet.
+#[inline(always)]
+pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> Option<()> {
+    let (skb, tuple) = (packet.context, &packet.tuple);
+    let number = skb.tc_index() & TcIndex::PROBE_NUMBER;
+    skb.set_tc_index(TcIndex::TRANSLATED);
+    let probe = A::probes()
+        .find(&0)
+        .filter(|probe| probe.number == number)?;
+    let flow = A::flows().find(&probe.key)?;
+    let hooks = hooks_between(probe.device, skb.device(), tuple.protocol);
+    let is_steady = flow.inside.protocol == Protocol::Udp || flow.state.phase().is_live();
+    if hooks == 0
+        || !is_steady
+        || tuple.protocol != flow.inside.protocol
+        || !packet.in_place
+        || !packet.has_ethernet()
+        || flow.has_entry(Role::ToBackend)
+    {
+        return None;
+    }
+    let entry = if probe.is_reply {
+        let entry = A::nat_entries()
+            .find(&{ *tuple })
+            .filter(|entry| entry.flow.is(&probe.key))?;
+        (replies_follow_routes() || entry.next_hop.device == skb.device()).then_some(())?;
+        (entry.seen_as, entry.seen_as_port) = (entry.to.source, entry.to.source_port);
+        entry
+    } else {
+        let entry = A::nat_entries().find(&probe.key)?;
+        let is_to_backend = tuple.destination.is(&entry.to.destination)
+            && tuple.destination_port == entry.to.destination_port;
+        (is_to_backend && flow::learn_outside(&probe.key, flow, tuple)).then_some(())?;
+        (entry.seen_as, entry.seen_as_port) = (tuple.source, tuple.source_port);
+        entry
+    };
+    entry.next_hop = Hop {
+        device: skb.device(),
+        macs: skb.read(0)?,
+    };
+    (entry.arrives_on, entry.fast_hooks) = (probe.device, hooks);
+    entry.fits = entry.fits.max(packet.wire_len().try_into().ok()?);
+    Some(())
+}
+
+#[inline(always)]
+fn hooks_between(first: u32, last: u32, protocol: Protocol) -> u8 {
+    let [first, last] = [first, last].map(|device| FAST_DEVICES.find(&device).copied());
+    let (Some(first), Some(last)) = (first, last) else {
+        return 0;
+    };
+    if protocol == Protocol::Tcp && first & TCP == 0 {
+        return 0;
+    }
+    let in_tc = if first & TC != 0 { TC | last & PEER } else { 0 };
+    first & last & XDP | in_tc
+}

@@ -1,0 +1,127 @@
+//! Sending a request through the stack again, from client to backend, when we have met it too late.
+//!
+//! The node's own we catch on their way out, and one of our rules takes them to `OUTPUT`. Those from
+//! a device with no programs another rule brings to our own device, and we put them back where they
+//! came in. The replies to both are routed to that device.
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::BPF_F_INGRESS;
+use proxy_common::second_pass::{LEFT_ALONE, node_address};
+use proxy_common::{Macs, Protocol, Side, Tuple, V4, V6};
+
+use super::redirect::{DROP, redirect, redirect_by_route};
+use crate::fib::FibLookup;
+use crate::kernel::LOOPBACK;
+use crate::maps::{DEVICES, Lookup};
+use crate::packet::{Attachment, Bytes, Context, ETHERNET_LEN, Ip, Skb, TcIndex};
+
+/// The bit of the firewall mark that routes a reply to our device. On a request, it says that it has been there.
+#[unsafe(no_mangle)]
+static REPLY_MARK: Global<u32> = Global::new(0);
+
+/// Spares a packet for a frontend the way to our device and back.
+#[inline(always)]
+pub fn leave_alone(skb: Skb) {
+    if skb.priority() == 0 {
+        skb.set_priority(LEFT_ALONE);
+    }
+}
+
+/// For a packet on our device, whose Ethernet addresses say nothing of its sender.
+#[inline(always)]
+pub fn begin(skb: Skb) -> Attachment {
+    let is_reply =
+        skb.mark() & REPLY_MARK.load() != 0 || is_for_node::<V4>(skb) || is_for_node::<V6>(skb);
+    skb.set_mark(skb.mark() & !REPLY_MARK.load());
+    skb.set_macs(&Macs::default());
+    let (side, device) = match skb.has_arrived() && !is_reply {
+        true => (Side::Ingress, entry_device(skb)),
+        false => (Side::Egress, LOOPBACK),
+    };
+    Attachment {
+        side,
+        device,
+        link_len: ETHERNET_LEN,
+        is_second_pass: true,
+    }
+}
+
+/// Where a request has come into the stack. With `br_netfilter` it is taken at a bridge's port.
+#[inline(never)]
+fn entry_device(skb: Skb) -> u32 {
+    let arrival = skb.arrival_device();
+    let known = DEVICES.find(&arrival).or_else(|| {
+        let to_client = match skb.ether_type() {
+            V4::ETHER_TYPE => route::<V4>(skb, Direction::Back),
+            _ => route::<V6>(skb, Direction::Back),
+        };
+        DEVICES.find(&to_client?)
+    });
+    known
+        .map(|device| device.bridge)
+        .filter(|&bridge| bridge != 0)
+        .unwrap_or(arrival)
+}
+
+#[inline(always)]
+fn is_for_node<A: Ip>(skb: Skb) -> bool {
+    skb.ether_type() == A::ETHER_TYPE
+        && destination::<A>(skb).is_some_and(|address| address.is(&node_address()))
+}
+
+#[inline(always)]
+fn destination<A: Ip>(skb: Skb) -> Option<A> {
+    skb.read(ETHERNET_LEN + A::ADDRESSES + size_of::<A>() as u32)
+}
+
+/// The verdict for a packet on our device that is to go on along its way, translated or not.
+#[inline(never)]
+pub fn finish(skb: Skb, side: Side) -> i32 {
+    let device = match (side, skb.ether_type()) {
+        (Side::Ingress, _) => return put_back(skb),
+        (Side::Egress, V4::ETHER_TYPE) => route::<V4>(skb, Direction::On),
+        (Side::Egress, V6::ETHER_TYPE) => route::<V6>(skb, Direction::On),
+        _ => None,
+    };
+    skb.set_tc_index(TcIndex::SENT);
+    device
+        .filter(|&device| device != skb.device())
+        .map_or(DROP, redirect_by_route)
+}
+
+#[inline(always)]
+fn put_back(skb: Skb) -> i32 {
+    /// For a device whose address we do not know. Our rule makes it the host's.
+    const BROADCAST: [u8; 6] = [0xff; 6];
+    let device = skb.attachment().device;
+    skb.set_mark(skb.mark() | REPLY_MARK.load());
+    skb.set_tc_index(TcIndex::INJECTED);
+    let destination = DEVICES.find(&device).map_or(BROADCAST, |device| device.mac);
+    let macs = Macs {
+        destination,
+        source: [0; 6],
+    };
+    skb.set_macs(&macs)
+        .map_or(DROP, |()| redirect(device, BPF_F_INGRESS))
+}
+
+enum Direction {
+    On,
+    Back,
+}
+
+/// The device that leads that way. The question has no mark and no port, so our own routing rules have
+/// no say in it.
+#[inline(always)]
+fn route<A: Ip>(skb: Skb, direction: Direction) -> Option<u32> {
+    let tuple = Tuple {
+        source: skb.read(ETHERNET_LEN + A::ADDRESSES)?,
+        ..Tuple::towards(destination::<A>(skb)?, 0, Protocol::Tcp)
+    };
+    let tuple = match direction {
+        Direction::On => tuple,
+        Direction::Back => tuple.reply(Side::Egress),
+    };
+    let mut route = FibLookup::of(&tuple, LOOPBACK, 1);
+    route.look_up(skb).has_device().then_some(route.device)
+}
