@@ -104,7 +104,7 @@ fn node_ports_are_limited_to_the_chosen_addresses(lab: &Lab) -> Result<()> {
     let service = lab.create(Service::node_port().backends(&[backend]))?;
     let only_second = format!("{}/32,{}/128", second[Family::V4], second[Family::V6]);
     for (choice, open, closed) in [
-        ("primary", node.ip, second),
+        ("localhost,Primary", node.ip, second),
         (&only_second, second, node.ip),
     ] {
         restart(
@@ -132,6 +132,21 @@ fn the_node_reaches_node_ports_on_localhost(lab: &Lab) -> Result<()> {
     let request = Request::new((Ipv4Addr::LOCALHOST, service.node_port), Transport::Tcp);
     lab.nodes[0].reaches(request, &backends)?;
     lab.nodes[0].pods[0].fails(request, Failure::Refused)?;
-    restart(lab, Signal::TERM, &["--iptables-localhost-nodeports=false"])?;
-    lab.nodes[0].fails(request, Failure::Refused)
+    for (flag, is_served) in [
+        ("--iptables-localhost-nodeports=false", false),
+        ("--nodeport-addresses=primary", false),
+        ("--nodeport-addresses=primary,192.0.2.0/24,localhost", true),
+        ("--nodeport-addresses=all,primary", true),
+    ] {
+        restart(lab, Signal::TERM, &[flag])?;
+        ensure_eq!(
+            lab.nodes[0].ask(request).err(),
+            (!is_served).then_some(Failure::Refused),
+            "under {flag}"
+        );
+        lab.outside
+            .answer(service.on_node(&lab.nodes[0], Family::V6.tcp()))
+            .context(flag)?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! `--socket-lb`: picking the backend at `connect()`.
+//! `--socket-lb`: sending a socket straight to a backend.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -33,11 +33,10 @@ fn all_serves_the_node_and_its_pods(lab: &Lab) -> Result<()> {
     all_reach(&paths(lab, &service), &backends)?;
     for client in [&node.pods[0], node] {
         for channel in lab.channels() {
-            // A connected UDP socket could not leave a dead backend.
-            let is_tcp = channel.transport == Transport::Tcp;
+            let is_for_hooks = channel.transport == Transport::Tcp || client.name == node.name;
             ensure_eq!(
                 is_hooked(lab, client, service.on_cluster_ip(channel))?,
-                is_tcp,
+                is_for_hooks,
                 "for {client} on {channel:?}"
             );
         }

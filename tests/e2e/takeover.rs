@@ -57,11 +57,11 @@ fn refusal(node: &Node, flags: &[&str]) -> Result<String> {
     complaint(node, &mut node.proxy_command(&Proxy::agent(), flags))
 }
 
-/// Every rule on the node, without what changes by itself.
+/// Every rule on the node but ours, without what changes by itself.
 fn rules(node: &Node, backend: &str) -> Result<String> {
     node.sh(format!(
-        r"nft list tables | grep -Ev ' (nat|filter|mangle)$' || true
-        (iptables-{backend}-save -c; ip6tables-{backend}-save -c) | grep -Ev '^(#|:[A-Z]+ )|KUBE-FIREWALL'"
+        r"nft list tables | grep -Ev ' (nat|filter|mangle|ebpf-proxy)$' || true
+        (iptables-{backend}-save -c; ip6tables-{backend}-save -c) | grep -Ev '^(#|:[A-Z]+ )|KUBE-FIREWALL|KUBE-MARK-MASQ|EBPF-PROXY'"
     ))
 }
 
@@ -296,5 +296,22 @@ fn draining_ends_at_its_deadline() -> Result<()> {
             "{report}"
         );
         Ok(())
+    })
+}
+
+#[test]
+fn connections_outlive_it_under_a_forward_policy_of_drop() -> Result<()> {
+    cluster().proxies(0).run(|lab| {
+        let [node, node2, _] = &lab.nodes;
+        crate::guest::firewalls::drop_by_default(node, "nft")?;
+        let service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
+        let mut kube_proxy = start_kube_proxy(lab, "iptables", "nft", &service)?;
+        without_loss(&tcp_paths(lab, &service), || {
+            kube_proxy.signal(Signal::TERM)?;
+            kube_proxy.wait()?;
+            start(lab, TAKE_OVER)?;
+            node.await_log(&["removed kube-proxy's rules"])
+        })?;
+        all_answer(&paths(lab, &service))
     })
 }

@@ -8,11 +8,13 @@ use clap::Args;
 use netlink_packet_netfilter::conntrack::Status;
 use nix::time::ClockId;
 use proxy_common::{
-    Flow, Protocol, ServiceId, Settings, State, TICK_SHIFT, Timeouts, Tuple, V4, V6, ticks,
+    Flow, NatEntry, Path, Protocol, ServiceId, Settings, State, TICK_SHIFT, Timeouts, Tuple, V4,
+    V6, ticks,
 };
 use serde::Serialize;
 
 use super::Pins;
+use super::fast_path::{FROM_THE_NODE, Obstacles};
 use super::filter::{Filter, Names};
 use super::output::{Output, or_empty, word};
 use crate::datapath::host::netfilter::conntrack;
@@ -54,6 +56,9 @@ struct Row {
     idle_seconds: u64,
     /// How long it may stay idle in its state.
     timeout_seconds: u32,
+    fast_path: bool,
+    /// Why it is not on that.
+    slow_because: Option<&'static str>,
 }
 
 impl Flows {
@@ -68,7 +73,7 @@ impl Flows {
         rows.sort_unstable();
         let header = [
             "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "SEEN-AS", "STATE", "PATH",
-            "AGE", "IDLE",
+            "AGE", "IDLE", "FAST",
         ];
         Ok(self.output.print(&rows, header, |row| vec![row.cells()])?)
     }
@@ -82,6 +87,9 @@ impl Flows {
             Table::<Tuple<A>, Flow<A>>::open_family(&self.pins.pin_path, "flows", A::FAMILY)?;
         let settings = Table::<u32, Settings>::open(&self.pins.pin_path, "settings")?.get(&0)?;
         let timeouts = settings.map_or(Timeouts::DEFAULT, |settings| settings.timeouts);
+        let entries =
+            Table::<Tuple<A>, NatEntry<A>>::open_family(&self.pins.pin_path, "legs", A::FAMILY)?;
+        let mut obstacles = Obstacles::read(&self.pins.pin_path)?;
         let now = now()?;
         let mut rows = Vec::new();
         flows.scan(|key, flow| {
@@ -98,7 +106,20 @@ impl Flows {
                     .filter
                     .admits_traffic(key.protocol, [client, frontend, seen_as, backend])
             {
+                let is_fast = |entry: NatEntry<A>| entry.fits != 0 && entry.fast_hooks != 0;
+                let slow_because = match flow.path {
+                    Path::Stack => obstacles
+                        .between(Some(flow.client.device), backend.ip(), key.protocol)
+                        .or_else(|| {
+                            let has_learnt = entries.get(&key).ok().flatten().is_some_and(is_fast);
+                            (!has_learnt).then_some("it is new or ending, or has IPsec or a helper")
+                        }),
+                    Path::Express => Some("the first release opened it"),
+                    _ => Some(FROM_THE_NODE),
+                };
                 rows.push(Row {
+                    fast_path: slow_because.is_none(),
+                    slow_because,
                     service: service.map(ObjectName::to_string),
                     protocol: key.protocol.name(),
                     client,
@@ -118,7 +139,7 @@ impl Flows {
 }
 
 impl Row {
-    fn cells(&self) -> [String; 10] {
+    fn cells(&self) -> [String; 11] {
         [
             or_empty(self.service.as_ref()),
             self.protocol.to_owned(),
@@ -130,6 +151,8 @@ impl Row {
             self.path.clone(),
             duration(self.age_seconds),
             duration(self.idle_seconds),
+            self.slow_because
+                .map_or("yes".into(), |why| format!("no: {why}")),
         ]
     }
 }

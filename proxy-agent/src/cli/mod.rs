@@ -3,6 +3,7 @@
 mod check;
 mod cleanup;
 mod explain;
+mod fast_path;
 mod filter;
 mod flows;
 mod output;

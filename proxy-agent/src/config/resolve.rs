@@ -192,6 +192,9 @@ fn more_options(values: &Values) -> Result<MoreOptions> {
     Ok(MoreOptions {
         host_root: values.text(&HOST_ROOT).into(),
         masquerade_mark: 1 << values.integer::<u32>(&MASQUERADE_BIT)?,
+        fast_path: values.parse(&FAST_PATH, |text| {
+            parse::one_of(&[("auto", true), ("off", false)], text)
+        })?,
         replies_follow_routes: values.switch(&REPLY_BY_ROUTES),
         node_ports_on_primary: parse::list(values.text(&NODE_PORT_ADDRESSES)).any(is_primary),
     })

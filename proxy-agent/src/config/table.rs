@@ -38,10 +38,12 @@ settings! {
         .help("Where socket hooks attach; by default the node's cgroup v2 root");
     HOST_ROOT = flag("host-root", Text("DIR")).default("/")
         .help("Under which proc/sys/net and sys/module are writable, for the conntrack settings");
+    FAST_PATH = flag("fast-path", Text("MODE")).default("auto")
+        .help("Take established flows past the node's stack in TC: auto, wherever that is safe, or off");
     XDP = flag("xdp", Text("MODE")).default("off")
-        .help("Forward outside traffic for remote backends in XDP, past the node's firewall: off, native or generic");
+        .help("Take established flows between uplinks past the stack in XDP: off, native or generic");
     SOCKET_LB = flag("socket-lb", Text("MODE"))
-        .help("Pick the backend of a TCP connection at connect(): off, host (the default from Linux 6.6), or all, which hides Service addresses from sidecars");
+        .help("Send sockets straight to a backend: off, host (the default from Linux 6.6), or all, which adds pods' TCP and hides Service addresses from sidecars");
     SCHEDULER = flag("scheduler", Text("NAME")).default("random")
         .help("For Services with no annotation: random, rr, wrr, lc, wlc, sed, nq, sh or mh");
     PREFER_LOCAL = flag("prefer-local", Switch)

@@ -270,7 +270,7 @@ async fn a_change_of_a_gate_asks_for_a_restart() {
     let (startup, gates, _) = flags.resolve_all().unwrap();
     for (gate, restarts) in [("Other", false), ("AllowServiceExternalIPs", true)] {
         fs::write(&file, format!("{HEADER}featureGates: {{{gate}: false}}")).unwrap();
-        let change = any_changed(&flags, &startup, Some(gates));
+        let change = any_changed(&flags, &startup, Some(gates.clone()));
         let outcome = tokio::time::timeout(Duration::from_secs(60), change).await;
         assert_eq!(outcome.is_ok(), restarts, "{gate}");
     }

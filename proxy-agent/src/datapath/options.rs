@@ -34,6 +34,8 @@ pub(crate) struct MoreOptions {
     /// One bit of the firewall mark.
     pub masquerade_mark: u32,
     pub replies_follow_routes: bool,
+    /// In TC. In XDP it goes by [`Options::xdp`].
+    pub fast_path: bool,
     /// Beside the ranges of [`NodePortAddresses::Within`].
     pub node_ports_on_primary: bool,
 }
@@ -55,6 +57,7 @@ impl Default for MoreOptions {
             host_root: "/".into(),
             masquerade_mark: 1 << 14,
             replies_follow_routes: false,
+            fast_path: true,
             node_ports_on_primary: false,
         }
     }

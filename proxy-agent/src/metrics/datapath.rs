@@ -76,6 +76,13 @@ impl Collector for Datapath {
             "Room for flows in each family",
             ConstGauge::new(self.max_flows),
         )?;
+        let fast = ConstCounter::new(counters.fast_path_packets());
+        single(
+            encoder,
+            "ebpf_proxy_fast_path_packets",
+            "Packets that skipped the node's stack, in TC or XDP",
+            fast,
+        )?;
         PLAIN
             .into_iter()
             .try_for_each(|(counter, name, help)| single(encoder, name, help, count(counter)))

@@ -1,12 +1,10 @@
-//! Running out of source ports, and of room for flows.
-
-use std::collections::HashSet;
+//! Running out of room for flows.
 
 use proxy_common::{Counter, Family, Protocol};
 
 use crate::network::*;
 use crate::packet::*;
-use crate::rig::{Rig, everywhere_with};
+use crate::rig::everywhere_with;
 use crate::service::*;
 use crate::state::close;
 
@@ -71,43 +69,25 @@ fn a_table_full_of_connections_turns_new_ones_away_until_some_close() {
             connections
                 .iter()
                 .for_each(|connection| close(rig, connection));
-            let admitted = (1000..1200).filter(|&client| rig.try_forward(&syn(client)).is_some());
-            assert!(
-                admitted.count() > 100,
-                "closed connections keep new ones out"
-            );
+            (1000..1000 + FLOWS).for_each(|client| drop(connect(client)));
         },
     );
 }
 
 #[test]
-fn source_ports_are_used_up_before_any_connection_is_refused() {
-    let rig = &Rig::new(|options| options.limits.flows = 100_000);
-    rig.serve(&Service::of([REMOTE_POD]));
-    let syn = |client| first(Protocol::Tcp, Family::V4, client);
-    let mut connections = Vec::new();
-    for client in 0..70_000 {
-        let syn = syn(client);
-        if rig.try_forward(&syn).is_none() {
-            break;
-        }
-        connections.push(rig.connect(syn.source, syn.destination));
-    }
-    assert_eq!(rig.count(Counter::PortsExhausted), 1);
-    assert!(connections.len() > 63_000, "{}", connections.len());
-    let ports: HashSet<_> = connections
-        .iter()
-        .map(|connection| connection.reply.destination)
-        .collect();
-    assert_eq!(ports.len(), connections.len());
-
-    let (closing, staying) = connections.split_at(2000);
-    closing.iter().for_each(|connection| close(rig, connection));
-    for client in 80_000..80_500 {
-        rig.connect(syn(client).source, syn(client).destination);
-    }
-    staying
-        .iter()
-        .step_by(16)
-        .for_each(|connection| connection.assert_works(rig));
+fn closed_flows_give_way_however_long_ago_they_opened() {
+    everywhere_with(
+        |options| options.limits.flows = FLOWS,
+        |rig, family| {
+            rig.serve(&Service::of([REMOTE_POD]));
+            let connect = |client| {
+                let (client, frontend) = first(Protocol::Tcp, family, client).ends();
+                rig.connect(client, frontend)
+            };
+            (0..600).for_each(|client| close(rig, &connect(client)));
+            let open: Vec<_> = (600..600 + FLOWS).map(connect).collect();
+            open.iter()
+                .for_each(|connection| connection.assert_works(rig));
+        },
+    );
 }

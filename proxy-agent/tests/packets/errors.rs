@@ -67,7 +67,7 @@ fn an_error_about_a_reply_reaches_the_backend_in_its_own_terms() {
                     .carry(&arrived.error(error, client.ip(), quoted))
                     .unwrap();
                 let sent = arrived.between(reply.source, reply.destination);
-                let expected = sent.error(error, reply.destination.ip(), quoted);
+                let expected = sent.error(error, client.ip(), quoted);
                 assert_eq!(crossed.bytes, aged(&expected, crossed.hops()), "{reply:?}");
             }
         }
@@ -193,34 +193,4 @@ fn a_client_outside_the_source_ranges_is_dropped() {
             );
         }
     });
-}
-
-#[test]
-fn a_flow_that_skips_the_stack_gets_a_routers_errors() {
-    let rig = Rig::new(|options| options.xdp = proxy_agent::datapath::XdpMode::Native);
-    rig.serve(&Service::of([REMOTE_POD]));
-    for family in Family::ALL {
-        ip(&format!(
-            "route add {} via {} mtu lock 1300",
-            REMOTE_POD.ip(family),
-            GATEWAY.ip(family)
-        ));
-        let [_, (client, frontend)] = ways(family, 40000);
-        let first = Packet::first(Protocol::Udp, client, frontend);
-        rig.exchange(&first);
-        let (long, tired) = (
-            first.carrying([7; 1400]),
-            Packet {
-                hop_limit: 1,
-                ..first
-            },
-        );
-        for (packet, error, counter) in [
-            (long, IcmpError::TooBig(1300), Counter::TooBig),
-            (tired, IcmpError::TimeExceeded, Counter::HopLimit),
-        ] {
-            let answer = rig.counting(counter, 1, || answer_to(&rig, &packet));
-            assert_eq!(answer, packet.error(error, frontend.ip(), 256));
-        }
-    }
 }

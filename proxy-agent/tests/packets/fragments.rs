@@ -1,16 +1,13 @@
 //! Datagrams in pieces, of which only the first has ports.
 
-use std::io::Read;
-use std::time::Duration;
-
 use proxy_common::{Family, Protocol};
-use socket2::{Domain, Socket, Type};
 
 use crate::network::*;
 use crate::packet::*;
 use crate::rig::{Rig, everywhere};
 use crate::service::*;
 use crate::translation::ways;
+use crate::wire::Wire;
 
 const PIECE: usize = 512;
 
@@ -83,48 +80,32 @@ fn interleaved_datagrams_each_keep_their_backend() {
     });
 }
 
-/// A piece that overtakes the first is sent again once that has come, for real: through the
-/// node's stack, and out to where the backend is.
+/// A piece that overtakes the first is sent again once that has come.
 #[test]
 fn fragments_that_come_before_the_first_still_reach_the_backend() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([OTHER_POD]));
-        let mut wire = rig.network.at_far_end(|| listen(family));
+        let backend = OTHER_POD.at(family, TARGET_PORT);
+        let wire = Wire::new(rig);
         for (client, frontend) in ways(family, 40000) {
             let datagram = long(&Packet::first(Protocol::Udp, client, frontend));
             let pieces = datagram.fragments(9, PIECE);
-            for early in [3, 1] {
-                assert_eq!(rig.carry(&pieces[early]).unwrap().bytes, pieces[early]);
+            for index in [3, 1, 0, 2] {
+                wire.send_bytes(&pieces[index]);
             }
-            let timely = [0, 2].map(|timely| rig.carry(&pieces[timely]).unwrap().bytes);
-            let (source, destination) = ends_of(&timely[0]);
-            assert_eq!(destination, OTHER_POD.at(family, TARGET_PORT));
-            let expected = datagram.between(source, destination).fragments(9, PIECE);
-            assert_eq!(timely, [&expected[0][..], &expected[2]]);
-
-            let mut missing = vec![aged(&expected[1], 1), aged(&expected[3], 1)];
-            while !missing.is_empty() {
-                let mut packet = [0; 2048];
-                let length = wire
-                    .read(&mut packet)
-                    .expect("a held fragment was never sent");
-                missing.retain(|piece| *piece != packet[..length]);
-            }
+            let is_for_backend = |bytes: &[u8]| addresses_of(bytes).1 == backend.ip();
+            let arrived = pieces
+                .iter()
+                .map(|_| wire.receive(is_for_backend))
+                .collect::<Vec<_>>();
+            let (source, _) = ends_of(&arrived[0]);
+            // Netfilter puts it together, and in IPv6 cuts it up under another id.
+            let id = if family == Family::V4 { 9 } else { u32::from_be_bytes(*arrived[0][44..].first_chunk().unwrap()) };
+            let expected = datagram.between(source, backend).fragments(id, PIECE);
+            assert_eq!(
+                arrived,
+                Vec::from_iter(expected.iter().map(|piece| aged(piece, 1)))
+            );
         }
     });
-}
-
-/// Receives every packet of this family in the namespace.
-fn listen(family: Family) -> Socket {
-    let ether_type = if family == Family::V4 {
-        libc::ETH_P_IP
-    } else {
-        libc::ETH_P_IPV6
-    };
-    let protocol = i32::from((ether_type as u16).to_be());
-    let socket = Socket::new(Domain::PACKET, Type::DGRAM, Some(protocol.into())).unwrap();
-    socket
-        .set_read_timeout(Some(Duration::from_secs(20)))
-        .unwrap();
-    socket
 }

@@ -45,6 +45,16 @@ pub fn run(
     device: Device,
     frame: &[u8],
 ) -> io::Result<(Verdict, Vec<u8>)> {
+    run_for_mark(program, hook, device, frame).map(|(verdict, out, _)| (verdict, out))
+}
+
+/// Also returns the firewall mark that a TC program leaves.
+pub fn run_for_mark(
+    program: &OwnedFd,
+    hook: Hook,
+    device: Device,
+    frame: &[u8],
+) -> io::Result<(Verdict, Vec<u8>, u32)> {
     const PROG_TEST_RUN: libc::c_int = 10;
     let index = device.index();
     // The leading words of `xdp_md` or `__sk_buff`.
@@ -54,7 +64,10 @@ pub fn run(
         Hook::Egress => &[0, 0, 0, 0, 0, 0, 0, 0, 0, 0, index],
     };
     let mut out = vec![0_u8; frame.len() + 2048];
+    let mut context_out = [0_u32; 64];
     let mut attr = Attr {
+        context_size_out: size_of_val(&context_out) as u32,
+        context_out: context_out.as_mut_ptr() as u64,
         program: program.as_raw_fd() as u32,
         size_in: frame.len() as u32,
         size_out: out.len() as u32,
@@ -84,5 +97,5 @@ pub fn run(
         (Hook::Xdp, 3 | 4) | (Hook::Ingress | Hook::Egress, 7) => Verdict::Send,
         (_, verdict) => panic!("{hook:?} returned {verdict}"),
     };
-    Ok((verdict, out))
+    Ok((verdict, out, context_out[2]))
 }

@@ -8,7 +8,9 @@ mod rig;
 mod service;
 
 mod capacity;
+mod conntrack;
 mod errors;
+mod fast_path;
 mod fragments;
 mod malformed;
 mod programmer;
@@ -16,3 +18,4 @@ mod schedulers;
 mod state;
 mod tools;
 mod translation;
+mod wire;

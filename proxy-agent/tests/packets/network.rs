@@ -69,6 +69,10 @@ impl Device {
         self as u32
     }
 
+    pub fn far_index(self) -> u32 {
+        self.index() + 10
+    }
+
     pub fn mac(self) -> [u8; 6] {
         [2, 0, 0, 0, 1, self as u8]
     }
@@ -154,7 +158,7 @@ impl Network {
         ip(&format!(
             "link add {device:?} index {index} address {mac} up type veth \
              peer name {device:?} index {} address {far_mac} netns {far}",
-            index + 10
+            device.far_index()
         ));
         self.at_far_end(|| ip(&format!("link set {device:?} up")));
         for family in Family::ALL {

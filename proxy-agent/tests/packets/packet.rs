@@ -53,7 +53,6 @@ pub enum Body {
 pub enum IcmpError {
     PortUnreachable,
     TooBig(u16),
-    TimeExceeded,
 }
 
 impl Packet {
@@ -148,8 +147,6 @@ impl Packet {
             (IcmpError::PortUnreachable, Family::V6) => ((1, 4), 0),
             (IcmpError::TooBig(mtu), Family::V4) => ((3, 4), mtu),
             (IcmpError::TooBig(mtu), Family::V6) => ((2, 0), mtu),
-            (IcmpError::TimeExceeded, Family::V4) => ((11, 0), 0),
-            (IcmpError::TimeExceeded, Family::V6) => ((3, 0), 0),
         };
         let bytes5to8 = u32::from(mtu).to_be_bytes();
         let (protocol, header) = match (sender, self.source.ip()) {

@@ -179,6 +179,16 @@ impl Rig {
         kernel::run(&self.programs[hook as usize], hook, device, frame)
     }
 
+    /// Whether ingress asks netfilter to masquerade this packet.
+    pub fn marks(&self, packet: &Packet) -> bool {
+        let (hook, device) = (Hook::Ingress, Device::towards(packet.source.ip()));
+        let frame = frame(hook, device, &packet.bytes());
+        kernel::run_for_mark(&self.programs[hook as usize], hook, device, &frame)
+            .unwrap()
+            .2
+            == 1 << 14
+    }
+
     /// Takes a packet through each hook on its way across the node. `None` if one drops it.
     pub fn carry(&self, packet: &[u8]) -> Option<Crossed> {
         let entry = Device::towards(addresses_of(packet).0);

@@ -1,15 +1,17 @@
 //! A flow's life: what keeps it, what ends it, and what only pretends to.
 
 use std::net::SocketAddr;
-use std::thread::sleep;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 use proxy_agent::datapath::Table;
 use proxy_common::{Counter, Family, Protocol, Scheduler};
 
+use crate::kernel::Hook;
 use crate::network::*;
 use crate::packet::*;
-use crate::rig::{Connection, Rig, eventually, everywhere};
+use crate::rig::{Connection, Rig, eventually, everywhere, frame};
 use crate::service::*;
 use crate::translation::ways;
 
@@ -33,9 +35,10 @@ fn state(rig: &Rig, client: SocketAddr) -> Option<String> {
 }
 
 pub fn close(rig: &Rig, connection: &Connection) {
-    rig.forward(&connection.request.then(FIN | ACK, 1));
-    rig.forward(&connection.reply.then(FIN | ACK, 1));
-    rig.forward(&connection.request.then(ACK, 2));
+    connection.assert_works(rig);
+    rig.forward(&connection.request.then(FIN | ACK, 5));
+    rig.forward(&connection.reply.then(FIN | ACK, 5));
+    rig.forward(&connection.request.then(ACK, 6));
 }
 
 #[test]
@@ -125,6 +128,104 @@ fn a_blind_ack_does_not_prepare_the_way_for_a_blind_reset() {
             assert_eq!(state(rig, client).unwrap(), "established");
         }
     });
+}
+
+#[test]
+fn a_reset_counts_only_if_it_is_exact_and_its_sender_then_keeps_quiet() {
+    everywhere(|rig, family| {
+        rig.serve(&alternating());
+        for (client, frontend) in ways(family, 40000) {
+            let connection = rig.connect(client, frontend);
+            for side in [&connection.request, &connection.reply] {
+                for (packet, expected) in [
+                    (side.then(RST, 1001), "established"),
+                    (side.then(RST, 1), "reset"),
+                    (side.then(ACK, 1).carrying(*b"more"), "established"),
+                ] {
+                    rig.forward(&packet);
+                    assert_eq!(state(rig, client).unwrap(), expected, "after {packet:?}");
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_port_gets_a_new_backend_after_a_fin_that_nobody_has_acknowledged() {
+    let rig = &Rig::new(|_| {});
+    rig.serve(&Service::of([REMOTE_POD]));
+    let abandon = |(client, frontend)| {
+        let request = Packet::first(Protocol::Tcp, client, frontend);
+        let acknowledge = |packet: Packet, acknowledged| match packet.body {
+            Body::Tcp {
+                flags, sequence, ..
+            } => packet.with(Body::Tcp {
+                flags,
+                sequence,
+                acknowledged,
+            }),
+            _ => unreachable!(),
+        };
+        rig.forward(&acknowledge(rig.forward(&request).answer(), 1001));
+        rig.forward(&request.then(ACK, 1));
+        rig.forward(&request.then(FIN | ACK, 1));
+        request.then(SYN, 90_000)
+    };
+    let syns: Vec<_> = Family::ALL
+        .into_iter()
+        .flat_map(|family| ways(family, 40000))
+        .map(abandon)
+        .collect();
+    assert!(
+        rig.json("flows")
+            .iter()
+            .all(|flow| flow["timeoutSeconds"] == 120)
+    );
+    rig.serve(&Service::of([OTHER_POD]));
+    for syn in syns {
+        eventually("the new backend gets it", || {
+            Device::towards(rig.forward(&syn).destination.ip()) == Device::OtherPod
+        });
+    }
+}
+
+#[test]
+fn replies_on_another_cpu_do_not_spoil_a_flow_that_is_opening() {
+    let rig = &Rig::new(|_| {});
+    rig.serve(&Service::of([OTHER_POD]));
+    for family in Family::ALL {
+        let request = |port| {
+            Packet::first(
+                Protocol::Udp,
+                POD.at(family, port),
+                CLUSTER_IP.at(family, PORT),
+            )
+        };
+        let reply =
+            |port| request(port).between(OTHER_POD.at(family, TARGET_PORT), POD.at(family, port));
+        let (ports, opening) = (20_000..24_000, &AtomicU16::new(20_000));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while let port @ 1.. = opening.load(Relaxed) {
+                    let frame = frame(Hook::Egress, Device::Pod, &reply(port).bytes());
+                    (0..20).for_each(|_| drop(rig.run(Hook::Egress, Device::Pod, &frame)));
+                }
+            });
+            for port in ports.clone() {
+                opening.store(port, Relaxed);
+                rig.carry(&request(port).bytes());
+                rig.carry(&request(port).bytes());
+            }
+            opening.store(0, Relaxed);
+        });
+        for port in ports {
+            assert_eq!(
+                rig.forward(&reply(port)).source,
+                CLUSTER_IP.at(family, PORT),
+                "port {port}"
+            );
+        }
+    }
 }
 
 #[test]

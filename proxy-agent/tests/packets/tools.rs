@@ -11,6 +11,7 @@ use crate::network::*;
 use crate::packet::Packet;
 use crate::rig::{Rig, eventually};
 use crate::service::*;
+use crate::wire::Wire;
 
 const AGENT: &str = env!("CARGO_BIN_EXE_proxy-agent");
 
@@ -82,10 +83,13 @@ fn shop() -> Rig {
         ..Service::default()
     });
     rig.connect(POD.at(Family::V4, 40000), CLUSTER_IP.at(Family::V4, PORT));
-    rig.connect(
+    let (client, frontend) = (
         OUTSIDE.at(Family::V6, 40000),
         NODE.at(Family::V6, NODE_PORT),
     );
+    // A real SYN, for conntrack to masquerade.
+    Wire::new(&rig).forward(&Packet::first(Protocol::Tcp, client, frontend));
+    rig.connect(client, frontend);
     rig
 }
 

@@ -2,22 +2,27 @@
 
 use std::net::SocketAddr;
 
-use proxy_agent::datapath::XdpMode;
-use proxy_common::{Counter, Family, Protocol};
+use proxy_common::{Family, Protocol};
 
 use crate::kernel::{Hook, Verdict};
 use crate::network::*;
 use crate::packet::*;
 use crate::rig::{ETHERNET_LEN, Rig, everywhere, everywhere_with, frame};
 use crate::service::*;
+use crate::wire::Wire;
 
 /// A client and a frontend for each kind of translation to a remote backend: the destination
-/// alone, and the source too.
+/// alone, and with the mark for netfilter's SNAT.
 pub fn ways(family: Family, port: u16) -> [(SocketAddr, SocketAddr); 2] {
     [
         (POD.at(family, port), CLUSTER_IP.at(family, PORT)),
         (OUTSIDE.at(family, port), NODE.at(family, NODE_PORT)),
     ]
+}
+
+/// For each protocol, whether a flow's first packet gets the masquerade mark.
+fn marks(rig: &Rig, client: SocketAddr, frontend: SocketAddr) -> [bool; 3] {
+    PROTOCOLS.map(|protocol| rig.marks(&Packet::first(protocol, client, frontend)))
 }
 
 /// For each protocol, the first packet of a flow as its backend gets it.
@@ -31,6 +36,7 @@ fn a_pod_reaches_a_cluster_ip_under_its_own_address() {
         for (port, backend) in [(40000, OTHER_POD), (40001, REMOTE_POD)] {
             rig.serve(&Service::of([backend]));
             let client = POD.at(family, port);
+            assert_eq!(marks(rig, client, CLUSTER_IP.at(family, PORT)), [false; 3]);
             for arrived in arrivals(rig, client, CLUSTER_IP.at(family, PORT)) {
                 assert_eq!(arrived.ends(), (client, backend.at(family, TARGET_PORT)));
             }
@@ -41,16 +47,21 @@ fn a_pod_reaches_a_cluster_ip_under_its_own_address() {
 #[test]
 fn an_outside_client_gets_the_address_of_the_route_to_its_backend() {
     everywhere(|rig, family| {
-        for (port, backend, source) in [(40000, POD, POD_GATEWAY), (40001, REMOTE_POD, NODE)] {
+        let (wire, mut ports) = (Wire::new(rig), 40000..);
+        for (backend, source) in [(POD, POD_GATEWAY), (REMOTE_POD, NODE)] {
             rig.serve(&Service::of([backend]));
             for frontend in [
                 NODE.at(family, NODE_PORT),
                 BALANCER.at(family, PORT),
                 CLUSTER_IP.at(family, PORT),
             ] {
-                for arrived in arrivals(rig, OUTSIDE.at(family, port), frontend) {
-                    assert_eq!(arrived.source.ip(), source.ip(family));
-                    assert_eq!(arrived.destination, backend.at(family, TARGET_PORT));
+                for protocol in [Protocol::Tcp, Protocol::Udp] {
+                    let client = OUTSIDE.at(family, ports.next().unwrap());
+                    let arrived = wire.forward(&Packet::first(protocol, client, frontend));
+                    assert_eq!(
+                        (arrived.source.ip(), arrived.destination),
+                        (source.ip(family), backend.at(family, TARGET_PORT))
+                    );
                 }
             }
         }
@@ -66,6 +77,7 @@ fn a_local_policy_keeps_the_clients_address() {
         });
         for port in 40000..40010 {
             let client = OUTSIDE.at(family, port);
+            assert_eq!(marks(rig, client, NODE.at(family, NODE_PORT)), [false; 3]);
             for arrived in arrivals(rig, client, NODE.at(family, NODE_PORT)) {
                 assert_eq!(arrived.ends(), (client, POD.at(family, TARGET_PORT)));
             }
@@ -77,14 +89,15 @@ fn a_local_policy_keeps_the_clients_address() {
 fn a_backend_that_reaches_itself_sees_the_node() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([POD]));
-        for arrived in arrivals(rig, POD.at(family, 40000), CLUSTER_IP.at(family, PORT)) {
-            assert_eq!(arrived.source.ip(), POD_GATEWAY.ip(family));
-        }
+        assert_eq!(
+            marks(rig, POD.at(family, 40000), CLUSTER_IP.at(family, PORT)),
+            [true; 3]
+        );
     });
 }
 
 #[test]
-fn the_nodes_own_client_is_caught_on_its_way_out_and_routed_again() {
+fn the_nodes_own_client_is_caught_on_its_way_out_and_sent_round_again() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([POD]));
         let (client, frontend) = (NODE.at(family, 40000), CLUSTER_IP.at(family, PORT));
@@ -105,7 +118,8 @@ fn the_nodes_own_client_is_caught_on_its_way_out_and_routed_again() {
                 &Packet::first(protocol, client, frontend),
             );
             assert_eq!(arrived.destination, POD.at(family, TARGET_PORT));
-            let answered = send(Hook::Ingress, Device::Pod, &arrived.answer());
+            assert_ne!(arrived.source.ip(), client.ip());
+            let answered = send(Hook::Egress, Device::Pod, &arrived.answer());
             assert_eq!(answered.ends(), (frontend, client));
         }
     });
@@ -117,45 +131,12 @@ fn masquerade_all_hides_pods_too() {
         |options| options.masquerade_all = true,
         |rig, family| {
             rig.serve(&Service::of([REMOTE_POD]));
-            for arrived in arrivals(rig, POD.at(family, 40000), CLUSTER_IP.at(family, PORT)) {
-                assert_eq!(arrived.source.ip(), NODE.ip(family));
-            }
+            assert_eq!(
+                marks(rig, POD.at(family, 40000), CLUSTER_IP.at(family, PORT)),
+                [true; 3]
+            );
         },
     );
-}
-
-#[test]
-fn xdp_forwards_both_directions_of_what_only_passes_through() {
-    everywhere(|rig, family| {
-        rig.serve(&Service::of([REMOTE_POD]));
-        let [_, (client, frontend)] = ways(family, 40000);
-        let first = Packet::first(Protocol::Udp, client, frontend);
-        let by_xdp = if rig.has_xdp { 2 } else { 0 };
-        let arrived = rig.counting(Counter::Xdp, by_xdp, || rig.exchange(&first));
-        for packet in [first, arrived.answer()] {
-            let sent_by = rig.carry(&packet.bytes()).unwrap().sent_by;
-            assert_eq!(sent_by, rig.has_xdp.then_some(Hook::Xdp));
-        }
-    });
-}
-
-/// XDP cannot tell that one from a checksum which is left for the card to finish.
-#[test]
-fn xdp_leaves_one_of_all_checksums_to_tc() {
-    let rig = &Rig::new(|options| options.xdp = XdpMode::Native);
-    rig.serve(&Service::of([REMOTE_POD]));
-    for family in Family::ALL {
-        let [_, (client, frontend)] = ways(family, 40000);
-        let connection = rig.connect(client, frontend);
-        let segment = connection.request.then(ACK, 1);
-        let left_to_tc: Vec<_> = (1..=u16::MAX)
-            .map(|payload| segment.carrying(payload.to_be_bytes()))
-            .filter(|packet| rig.carry(&packet.bytes()).unwrap().sent_by != Some(Hook::Xdp))
-            .collect();
-        assert_eq!(left_to_tc.len(), 1, "{family:?}");
-        let (backend, node) = connection.reply.ends();
-        assert_eq!(rig.forward(&left_to_tc[0]).ends(), (node, backend));
-    }
 }
 
 #[test]

@@ -3,7 +3,11 @@
 //! Ingress leaves a note on its CPU and a number on the packet. Egress follows on the same CPU, unless
 //! the packet has to wait for a neighbour. Then the number has moved on, and nothing is learnt.
 
-use proxy_common::fast_path::{PEER, TC, TCP, XDP};
+use core::mem::MaybeUninit;
+
+use aya_ebpf::bindings::bpf_xfrm_state;
+use aya_ebpf::{Global, helpers};
+use proxy_common::fast_path::{HAS_HELPER, PEER, TC, TCP, XDP};
 use proxy_common::{Hop, NatEntry, Protocol, Role};
 
 use crate::fib::replies_follow_routes;
@@ -12,6 +16,10 @@ use crate::kernel::{self, PACE};
 use crate::maps::{FAST_DEVICES, Lookup};
 use crate::packet::{Bytes, Context, Ip, Packet, Signal, Skb, TcIndex};
 use crate::spill::copy;
+
+/// A kernel without IPsec lacks the helper.
+#[unsafe(no_mangle)]
+static HAS_XFRM: Global<u8> = Global::new(0);
 
 #[inline(always)]
 pub fn is_recent<A>(entry: &NatEntry<A>) -> bool {
@@ -37,13 +45,26 @@ pub fn send_if_due<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) {
         (entry.fits, entry.probed) = (0, kernel::jiffies());
     }
     let skb = packet.context;
-    if let Some(probe) = A::probes().find(&0).filter(|_| packet.has_ethernet()) {
+    if let Some(probe) = A::probes()
+        .find(&0)
+        .filter(|_| packet.has_ethernet() && !was_encrypted(skb))
+    {
         copy(&mut probe.key, &entry.flow);
         probe.device = skb.device();
         probe.number = (probe.number + 1) & TcIndex::PROBE_NUMBER;
         probe.is_reply = entry.role != Role::FromClient;
         skb.set_tc_index(TcIndex::PROBE | probe.number);
     }
+}
+
+/// If so, a packet like it must not get in unencrypted.
+#[inline(always)]
+fn was_encrypted(skb: Skb) -> bool {
+    let mut state = MaybeUninit::<bpf_xfrm_state>::uninit();
+    let size = size_of_val(&state) as u32;
+    // SAFETY: the helper writes at most `size` bytes.
+    HAS_XFRM.load() != 0
+        && unsafe { helpers::bpf_skb_get_xfrm_state(skb.0, 0, state.as_mut_ptr(), size, 0) } == 0
 }
 
 /// For a probe on egress, before any rewrite there. An IPsec or tunnel header makes it another packet.
@@ -59,6 +80,7 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> Option<()> {
     let hooks = hooks_between(probe.device, skb.device(), tuple.protocol);
     let is_steady = flow.inside.protocol == Protocol::Udp || flow.state.phase().is_live();
     if hooks == 0
+        || skb.priority() == HAS_HELPER
         || !is_steady
         || tuple.protocol != flow.inside.protocol
         || !packet.in_place
@@ -100,6 +122,8 @@ fn hooks_between(first: u32, last: u32, protocol: Protocol) -> u8 {
     if protocol == Protocol::Tcp && first & TCP == 0 {
         return 0;
     }
-    let in_tc = if first & TC != 0 { TC | last & PEER } else { 0 };
-    first & last & XDP | in_tc
+    match first & last & (XDP | TC) {
+        0 => 0,
+        hooks => hooks | last & PEER,
+    }
 }

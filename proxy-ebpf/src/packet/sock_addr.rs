@@ -130,30 +130,44 @@ impl<A: Address> Call<A> {
         }
     }
 
-    /// Whether the application has chosen the socket's address, its device, or its TCP port.
+    /// Whether the application has chosen the socket's address or device, or a port that another
+    /// socket may have too.
     #[inline(always)]
     pub fn is_bound(&self) -> bool {
+        const SOL_SOCKET: i32 = 1;
+        const SO_REUSEADDR: i32 = 2;
+        const SO_REUSEPORT: i32 = 15;
         let socket = field!(self.context.sock_addr, __bindgen_anon_1.sk);
+        let may_share = || {
+            self.is(Protocol::Tcp)
+                || self.has(SOL_SOCKET, SO_REUSEADDR)
+                || self.has(SOL_SOCKET, SO_REUSEPORT)
+        };
         field!(socket, src_ip4) | field!(socket, bound_dev_if) != 0
-            || (self.is(Protocol::Tcp) && field!(socket, src_port) != 0)
+            || (field!(socket, src_port) != 0 && may_share())
     }
 
     #[inline(always)]
     pub fn is_ipv6_only(&self) -> bool {
         const SOL_IPV6: i32 = 41;
         const IPV6_V6ONLY: i32 = 26;
-        let mut only = 0_u32;
+        self.has(SOL_IPV6, IPV6_V6ONLY)
+    }
+
+    #[inline(never)]
+    fn has(&self, level: i32, option: i32) -> bool {
+        let mut value = 0_u32;
         // SAFETY: the helper writes at most the four bytes that it is given, and zeros if it fails.
         unsafe {
             helpers::bpf_getsockopt(
                 self.context.as_ptr(),
-                SOL_IPV6,
-                IPV6_V6ONLY,
-                (&raw mut only).cast(),
+                level,
+                option,
+                (&raw mut value).cast(),
                 4,
             )
         };
-        only != 0
+        value != 0
     }
 
     #[inline(always)]

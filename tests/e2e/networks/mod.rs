@@ -10,6 +10,7 @@ pub mod on_link;
 pub mod ports;
 mod routing;
 mod tc_programs;
+mod wires;
 
 use proxy_lab::address::SPARE;
 
@@ -34,7 +35,7 @@ pub fn second_network(lab: &Lab) -> Result<Host> {
 }
 
 /// Checks every path to a backend of each kind, and to the client itself.
-fn everyone_is_served(lab: &Lab) -> Result<()> {
+pub fn everyone_is_served(lab: &Lab) -> Result<()> {
     for backend in every_kind_of_backend(lab)
         .into_iter()
         .chain([&lab.nodes[0].pods[0]])

@@ -9,7 +9,7 @@ pub fn lab_on_tc() -> Builder {
     lab().flag("--socket-lb=off")
 }
 
-matrix!(tc_and_xdp: an_address_that_nobody_announces_is_served(lab_on_tc()));
+matrix!(each_cni: an_address_that_nobody_announces_is_served(lab_on_tc()));
 matrix!(once:
     a_service_range_with_no_gateway_is_served(lab_on_tc()),
     a_host_that_owns_the_address_keeps_its_traffic(lab_on_tc()),
@@ -36,8 +36,15 @@ fn await_served(paths: &[Path], backend: &Host) -> Result<()> {
     all_reach(paths, &[backend])
 }
 
-fn rules_and_gateways(lab: &Lab) -> Result<String> {
-    lab.nodes[0].sh("ip -4 rule; ip -6 rule; ip neighbour show nud permanent; ip route show table all | grep onlink || true")
+fn rules_and_routes(lab: &Lab) -> Result<String> {
+    lab.nodes[0].sh("ip -4 rule; ip -6 rule; ip route show table all | grep ebpf-proxy || true")
+}
+
+fn routed_frontends(lab: &Lab) -> Result<usize> {
+    Ok(rules_and_routes(lab)?
+        .lines()
+        .filter(|line| line.contains("dev ebpf-proxy") && line.contains(" src "))
+        .count())
 }
 
 fn an_address_that_nobody_announces_is_served(lab: &Lab) -> Result<()> {
@@ -76,7 +83,7 @@ pub fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
     let service = external(owner.ip).ports(Port::tcp_and_udp(SERVER_PORT, SERVER_PORT));
     let mut service = lab.create(service.backends(&[&third.pods[0]]))?;
     eventually(|| {
-        ensure_eq!(rules_and_gateways(lab)?.matches("onlink").count(), 4);
+        ensure_eq!(routed_frontends(lab)?, 4);
         Ok(())
     })?;
     all_reach(&paths, &[&third.pods[0]])?;
@@ -88,12 +95,12 @@ pub fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
 
 fn the_routes_are_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
     let (node, backend, address) = (&lab.nodes[0], &lab.nodes[1].pods[0], LAN.host(240));
-    let untouched = rules_and_gateways(lab)?;
+    let untouched = lab.nodes[2].sh("ip -4 rule; ip -6 rule")?;
     let service = lab.create(external(address).backends(&[backend]))?;
     let paths = from_the_node(lab, address, SERVICE_PORT);
     await_served(&paths, backend)?;
 
-    node.sh("ip rule delete priority 32765; ip neighbour flush dev eth0 nud permanent")?;
+    node.sh("ip rule delete priority 32765")?;
     await_served(&paths, backend)?;
     eventually(|| {
         ensure!(
@@ -108,16 +115,13 @@ fn the_routes_are_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
     held.retain(|held| held.connection.request.transport == Transport::Tcp);
     lab.delete(&service)?;
     eventually(|| {
-        ensure_eq!(
-            rules_and_gateways(lab)?.matches("onlink").count(),
-            held.len()
-        );
+        ensure_eq!(routed_frontends(lab)?, held.len());
         Ok(())
     })?;
     Held::check_all(&mut held)?;
 
     node.stop_proxy(Signal::TERM)?;
     node.cli(&["cleanup"])?;
-    ensure_eq!(rules_and_gateways(lab)?, untouched);
+    ensure_eq!(rules_and_routes(lab)?, untouched);
     Ok(())
 }

@@ -1,7 +1,7 @@
-//! Source ports: shared, reused, mistaken for NodePorts, and running out.
+//! Source ports: shared, reused, and mistaken for NodePorts.
 
 use std::collections::BTreeSet;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 
 use crate::support::*;
 
@@ -82,13 +82,7 @@ fn a_retried_syn_goes_to_the_same_backend(lab: &Lab) -> Result<()> {
             request.to.ip(),
             vec![raw::syn(from, request.to)?; TRIES as usize],
         )?;
-        let count = |backend: &Host| {
-            let listing: Value =
-                serde_json::from_str(&backend.sh("nft --json list counter inet deaf syns")?)?;
-            listing["nftables"][1]["counter"]["packets"]
-                .as_u64()
-                .context("no counter")
-        };
+        let count = |backend| counted(backend, "inet deaf syns");
         let counts = eventually(|| {
             let counts = [count(backends[0])?, count(backends[1])?];
             ensure_eq!(
@@ -152,43 +146,4 @@ fn source_nat_avoids_the_nodes_own_connections(lab: &Lab) -> Result<()> {
         Held::check_all(&mut held)?;
     }
     Ok(())
-}
-
-#[test]
-fn source_ports_near_exhaustion_in_tc() -> Result<()> {
-    lab().stack(Stack::V4Only).run(fill_source_ports)
-}
-
-#[test]
-fn source_ports_near_exhaustion_in_xdp() -> Result<()> {
-    lab()
-        .stack(Stack::V6Only)
-        .flag("--xdp=native")
-        .run(fill_source_ports)
-}
-
-/// Opens nearly as many flows to one backend as the node's address has ports.
-fn fill_source_ports(lab: &Lab) -> Result<()> {
-    let [node, there, _] = &lab.nodes;
-    let family = lab.stack().primary();
-    let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
-    let mut held = Held::open_all(&paths(lab, &service))?;
-    let request = service.on_node(node, family.udp());
-    for client in many_clients(lab, 3)? {
-        lab.outside.enter(|| {
-            for port in 10_000..30_000 {
-                let socket = UdpSocket::bind((client[family], port))?;
-                socket.set_read_timeout(Some(request.timeout))?;
-                socket.connect(request.to)?;
-                Connection::new(socket.into(), request)
-                    .ask()
-                    .with_context(|| format!("from {} port {port}", client[family]))?;
-                if port % 500 == 0 {
-                    Held::check_all(&mut held)?;
-                }
-            }
-            Ok(())
-        })?;
-    }
-    all_reach(&paths(lab, &service), &[&there.pods[0]])
 }

@@ -1,6 +1,5 @@
 //! Reverse-path filters, policy routing, slow next hops, and devices with no Ethernet header.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -15,7 +14,7 @@ use crate::support::*;
 
 matrix!(everywhere: strict_reverse_path_filter);
 matrix!(tc_and_xdp: replies_leave_by_the_card_that_requests_came_in_on, replies_pass_by_a_balancer_with_direct_return, pods_behind_a_tunnel, a_client_behind_a_tunnel);
-matrix!(once: requests_that_wait_for_a_next_hop_keep_their_own_source_nat);
+matrix!(tc_and_xdp: replies_follow_the_routes_if_asked(lab().flag("--reply-by-routes")));
 
 fn strict_reverse_path_filter(lab: &Lab) -> Result<()> {
     for node in &lab.nodes {
@@ -158,39 +157,6 @@ fn copy_packets(mut from: &File, mut to: &File, done: &AtomicBool) -> io::Result
     Ok(())
 }
 
-/// They all pass ingress before the first passes egress, so none but the last finds its own note.
-fn requests_that_wait_for_a_next_hop_keep_their_own_source_nat(lab: &Lab) -> Result<()> {
-    const CLIENTS: usize = 8;
-    let [node, backend, _] = &lab.nodes;
-    let service = lab.create(Service::node_port().backends(&[backend]))?;
-    let mac = backend.sh("ip -json link show eth0 | jq -r '.[0].address'")?;
-    for family in lab.families() {
-        let set_next_hop = |state: &str| {
-            node.sh(format!(
-                "ip neighbour replace {} dev eth0 {state}",
-                backend.ip[family]
-            ))
-        };
-        let request = service.on_node(node, family.udp());
-        set_next_hop("nud incomplete")?;
-        let ports = thread::scope(|scope| {
-            let clients = [(); CLIENTS].map(|()| scope.spawn(|| lab.outside.answer(request)));
-            eventually(|| {
-                let flows = node.cli(&["flows"])?;
-                ensure_eq!(flows.matches(&request.to.to_string()).count(), CLIENTS);
-                Ok(())
-            })?;
-            set_next_hop(&format!("lladdr {}", mac.trim()))?;
-            let answers = clients.into_iter().map(|client| client.join().unwrap());
-            answers
-                .map(|answer| Ok(answer?.client.port()))
-                .collect::<Result<BTreeSet<_>>>()
-        })?;
-        ensure_eq!(ports.len(), CLIENTS);
-    }
-    Ok(())
-}
-
 /// The third node plays a balancer that forwards requests unchanged, and nothing else.
 fn replies_pass_by_a_balancer_with_direct_return(lab: &Lab) -> Result<()> {
     let [node, there, balancer] = &lab.nodes;
@@ -218,4 +184,40 @@ fn replies_pass_by_a_balancer_with_direct_return(lab: &Lab) -> Result<()> {
         Held::open(&lab.outside, service.on_balancer(channel))?.check()?;
     }
     Ok(())
+}
+
+/// A balancer on a second NIC that only brings requests. Its client is on the first.
+fn replies_follow_the_routes_if_asked(lab: &Lab) -> Result<()> {
+    let (node, balancer) = (&lab.nodes[0], second_network(lab)?);
+    let backends = every_kind_of_backend(lab);
+    let service = lab.create(Service::load_balancer().backends(&backends))?;
+    balancer.add_address("lo", lab.outside.ip, address::LAN)?;
+    balancer.nft(r#"table inet one_way { chain in { type filter hook input priority 0; meta l4proto { tcp, udp } drop; }; }"#)?;
+    lab.outside.nft("table inet seen { counter replies {}; chain in { type filter hook input priority 0; th sport 80 th dport 20000-20999 counter name replies drop; }; }")?;
+    let mut ports = 20_000..;
+    for family in lab.families() {
+        let to = service.on_balancer(family.tcp()).to;
+        balancer.sh(format!(
+            "ip route add {} via {}",
+            to.ip(),
+            SPARE.host(1)[family]
+        ))?;
+        for port in ports.by_ref().take(20) {
+            raw::send(
+                &balancer,
+                to.ip(),
+                [raw::syn((lab.outside.ip[family], port).into(), to)?],
+            )?;
+        }
+    }
+    eventually(|| {
+        let flows: Value =
+            serde_json::from_str(&node.cli(&["flows", &service.name, "--output=json"])?)?;
+        ensure_eq!(flows.as_array().map(Vec::len), Some(40));
+        ensure!(
+            counted(&lab.outside, "inet seen replies")? >= 40,
+            "not all replies have come by the first NIC"
+        );
+        Ok(())
+    })
 }

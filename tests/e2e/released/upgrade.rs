@@ -1,10 +1,10 @@
-//! From a released binary to this one and back, under traffic.
+//! From a released binary to this one, under traffic.
 
 use std::env;
 
 use crate::support::*;
 
-matrix!(tc_and_xdp: an_upgrade_and_its_rollback_lose_nothing(lab().proxy(released())));
+matrix!(tc_and_xdp: an_upgrade_loses_nothing_and_going_back_is_refused(lab().proxy(released())));
 
 /// The binary that `LAB_RELEASED` names.
 fn released() -> Proxy {
@@ -27,7 +27,7 @@ fn affinities(lab: &Lab, sticky: &Service, clients: &[Addresses]) -> Result<Vec<
     Ok(backends)
 }
 
-fn an_upgrade_and_its_rollback_lose_nothing(lab: &Lab) -> Result<()> {
+fn an_upgrade_loses_nothing_and_going_back_is_refused(lab: &Lab) -> Result<()> {
     let (node, backends) = (&lab.nodes[0], every_kind_of_backend(lab));
     let service = lab.create(Service::node_port().backends(&backends))?;
     let sticky = Service::node_port().spec(json!({"sessionAffinity": "ClientIP"}));
@@ -38,14 +38,24 @@ fn an_upgrade_and_its_rollback_lose_nothing(lab: &Lab) -> Result<()> {
     // Enough for each path to have flows to each kind of backend.
     let mut held = Held::open_all(&paths.repeat(12))?;
 
-    for (step, proxy) in [("upgrade", Proxy::agent()), ("rollback", released())] {
-        traffic::without_loss(&paths, || {
-            node.stop_proxy(Signal::TERM)?;
-            node.start_as(&proxy, &[])?;
-            node.await_proxy()?;
-            lab.settle()
-        })
-        .context(step)?;
+    let upgrade = || {
+        node.stop_proxy(Signal::TERM)?;
+        node.start_as(&Proxy::agent(), &[])?;
+        node.await_proxy()?;
+        lab.settle()
+    };
+    let go_back = || {
+        node.stop_proxy(Signal::TERM)?;
+        ensure_mentions(
+            &complaint(node, &mut node.proxy_command(&released(), &[""; 0]))?,
+            &["pin format 2", "left running"],
+        )
+    };
+    for (step, change) in [
+        ("upgrade", &upgrade as &dyn Fn() -> _),
+        ("refusal", &go_back),
+    ] {
+        traffic::without_loss(&paths, change).context(step)?;
         Held::check_all(&mut held).context(step)?;
         ensure_eq!(
             affinities(lab, &sticky, &clients)?,
@@ -55,5 +65,22 @@ fn an_upgrade_and_its_rollback_lose_nothing(lab: &Lab) -> Result<()> {
         all_reach(&paths, &backends).context(step)?;
         held.extend(Held::open_all(&paths.repeat(4))?);
     }
-    Ok(())
+    // Conntrack does not know the ports that the release's SNAT has taken, and may give them out.
+    for first in held
+        .iter()
+        .map(|held| held.first.clone())
+        .collect::<Vec<_>>()
+    {
+        if first.client.ip() == node.ip[Family::of(first.client.ip())]
+            && first.server.ip() != first.client.ip()
+        {
+            let again = Request::new(first.server, Transport::Udp).source(first.client);
+            // Where the node's own socket has the port, that cannot be tried.
+            ensure!(
+                matches!(node.ask(again), Ok(_) | Err(Failure::Other(_))),
+                "{again} fails"
+            );
+        }
+    }
+    Held::check_all(&mut held)
 }

@@ -7,6 +7,7 @@ pub mod events;
 pub mod nginx;
 mod paths;
 pub mod raw;
+pub mod tc;
 pub mod traffic;
 
 pub use anyhow::{Context, Result, ensure};
@@ -90,4 +91,13 @@ pub fn many_clients(lab: &Lab, count: u32) -> Result<Vec<Addresses>> {
         format!("ip -batch - <<END\n{lines}END")
     })?;
     Ok(clients)
+}
+
+/// The packets of an nftables counter, named as in `inet table name`.
+pub fn counted(host: &Host, counter: &str) -> Result<u64> {
+    let listing: Value =
+        serde_json::from_str(&host.sh(format!("nft --json list counter {counter}"))?)?;
+    listing["nftables"][1]["counter"]["packets"]
+        .as_u64()
+        .context("no counter")
 }

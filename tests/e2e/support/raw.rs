@@ -1,12 +1,13 @@
 //! Packets that no socket would send by itself.
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
 
 use etherparse::{
     IpFragOffset, IpHeaders, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, PacketBuilder,
     PacketBuilderStep,
 };
-use socket2::{Domain, Type};
+use socket2::{Domain, Socket, Type};
 
 use super::*;
 
@@ -33,6 +34,39 @@ pub fn syn(from: SocketAddr, to: SocketAddr) -> Result<Vec<u8>> {
         .syn()
         .write(&mut packet, &[])?;
     Ok(packet)
+}
+
+pub fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Result<Vec<u8>> {
+    let mut packet = Vec::new();
+    ip(from, to)
+        .udp(from.port(), to.port())
+        .write(&mut packet, payload)?;
+    Ok(packet)
+}
+
+/// A socket that writes whole frames to a device.
+pub fn wire(host: &Host, device: &str) -> Result<Socket> {
+    let index = host.sh(format!("ip -json link show {device} | jq '.[0].ifindex'"))?;
+    let socket = host.socket(Domain::PACKET, Type::RAW, None)?;
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_ifindex: index.trim().parse()?,
+        sll_protocol: 0,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    // SAFETY: the pointer is valid for that length.
+    let status = unsafe {
+        libc::bind(
+            socket.as_raw_fd(),
+            (&raw const address).cast(),
+            size_of_val(&address) as u32,
+        )
+    };
+    ensure!(status == 0, std::io::Error::last_os_error());
+    Ok(socket)
 }
 
 /// One UDP datagram as fragments of 1,200 bytes, first to last.

@@ -7,6 +7,7 @@ use crate::support::*;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::only_in_the_guest;
+use crate::guest::second_pass;
 use crate::networks::on_link;
 use crate::takeover;
 
@@ -30,11 +31,18 @@ fn every_program_loads_and_serves() -> Result<()> {
         .flag("--socket-lb=host");
     lab.run(|lab| {
         serves(lab)?;
-        ensure!(
-            lab.nodes[0].metric("ebpf_proxy_packets_total{hook=\"xdp\"")? > 0.0,
-            "XDP took no packet"
-        );
-        Ok(())
+        let [node, node2, _] = &lab.nodes;
+        let service = lab.create(Service::node_port().backends(&[node2]))?;
+        let mut held = Held::open_all(&paths(lab, &service))?;
+        eventually(|| {
+            Held::check_all(&mut held)?;
+            let in_xdp = node.metric("ebpf_proxy_packets_total{hook=\"xdp\"")?;
+            ensure!(
+                0.0 < in_xdp && in_xdp < node.metric("ebpf_proxy_fast_path_packets_total")?,
+                "XDP or TC took no packet"
+            );
+            Ok(())
+        })
     })
 }
 
@@ -67,6 +75,59 @@ fn programs_outlive_the_agent_and_go_at_cleanup() -> Result<()> {
 fn an_on_link_frontend_takes_only_new_connections() -> Result<()> {
     only_in_the_guest()?;
     on_link::lab_on_tc().run(on_link::a_host_that_owns_the_address_keeps_its_traffic)
+}
+
+/// Before Linux 6.6 its `ingress` qdisc and our `clsact` cannot both be there.
+#[test]
+#[ignore = "runs under `cargo xtask test --vm`"]
+fn the_bandwidth_plugin_shapes_a_new_pod() -> Result<()> {
+    only_in_the_guest()?;
+    lab().run(|lab| {
+        let node = &lab.nodes[0];
+        let service = lab.create(Service::node_port().backends(&every_kind_of_backend(lab)))?;
+        let pod = node.add_pod()?;
+        let limit = 1_000_000_000;
+        let config = json!({
+            "cniVersion": "1.0.0", "name": "pods", "type": "bandwidth",
+            "ingressRate": limit, "ingressBurst": limit, "egressRate": limit, "egressBurst": limit,
+            "prevResult": {"cniVersion": "1.0.0", "interfaces": [{"name": "pod2"}, {"name": "eth0", "sandbox": pod.namespace()}]},
+        });
+        node.sh(format!(
+            "echo '{config}' | CNI_COMMAND=ADD CNI_CONTAINERID=pod CNI_NETNS={} CNI_IFNAME=eth0 CNI_PATH=/usr/lib/cni /usr/lib/cni/bandwidth",
+            pod.namespace()
+        ))?;
+        let mut held = second_pass::is_served(lab, &pod, &service)?;
+        restart(lab, Signal::TERM, &[])?;
+        Held::check_all(&mut held)?;
+        let shapers = node.sh("tc -json -stats qdisc | jq -c '[.[] | select(.kind == \"tbf\") | .bytes > 1000000]'")?;
+        ensure_eq!(shapers, "[true,true]\n");
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "runs under `cargo xtask test --vm`"]
+fn what_ipsec_covers_crosses_as_esp() -> Result<()> {
+    only_in_the_guest()?;
+    lab().flag("--xdp=native").flag("--socket-lb=off").run(|lab| {
+        let [node, node2, _] = &lab.nodes;
+        for (host, directions) in [(node, ["out", "in"]), (node2, ["in", "out"])] {
+            for ((from, to), direction) in [(node, node2), (node2, node)].into_iter().zip(directions) {
+                host.sh_per_family(|family| {
+                    let (ends, key) = (format!("src {} dst {}", from.ip[family], to.ip[family]), "07".repeat(20));
+                    format!(
+                        "ip xfrm state add {ends} proto esp spi 7 mode transport aead 'rfc4106(gcm(aes))' 0x{key} 128
+                        ip xfrm policy add {ends} proto tcp dir {direction} tmpl proto esp mode transport
+                        ip xfrm policy add {ends} proto udp dir {direction} tmpl proto esp mode transport"
+                    )
+                })?;
+            }
+        }
+        // The second node takes nothing from the first in the clear.
+        let service = lab.create(Service::node_port().backends(&[node2]))?;
+        let mut held = Held::open_all(&paths(lab, &service))?;
+        (0..20).try_for_each(|_| Held::check_all(&mut held))
+    })
 }
 
 fn sctp_socket(host: &Host, address: SocketAddr) -> Result<Socket> {

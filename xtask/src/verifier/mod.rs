@@ -85,6 +85,7 @@ fn with_everything_on(object: &[u8]) -> Result<Ebpf> {
         .btf(None)
         .override_global("AYA_LOG_LEVEL", &debug_level, true)
         .override_global("FAST_PATH", &1_u8, true)
+        .override_global("HAS_XFRM", &1_u8, true)
         .override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true)
         .override_global("OLD_FLOW_SIZE_V4", &old_flow_size, true)
         .override_global("OLD_FLOW_SIZE_V6", &old_flow_size, true)

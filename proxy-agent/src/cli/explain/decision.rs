@@ -12,6 +12,7 @@ use proxy_common::{
 use super::explanation::{Explanation, LeftOut, Verdict, describe_exclusion, describe_rule};
 use super::pick::Picker;
 use crate::agent::query;
+use crate::cli::fast_path::{FROM_THE_NODE, Obstacles};
 use crate::cli::output::{frontend_type, word};
 use crate::datapath::{self, Entry, Prefix, StoredAddress, Table};
 use crate::model::{ObjectName, PortName};
@@ -76,12 +77,30 @@ impl Connection<'_> {
                     .backend
                     .is_some_and(|backend| backend.ip() == self.source);
                 story.source_nat = Some((source_nat && !stays_local) || hairpin);
+                story.slow_because = self.obstacle(client, &story)?;
+                story.fast_path = Some(story.slow_because.is_none());
                 (Verdict::Served, set)
             }
         };
         story.conclude(verdict, &word(rule), describe_rule(rule));
         self.ask_agent(&name, &port, set, rule, &mut story);
         Ok(story)
+    }
+
+    /// What keeps it off the fast path, whichever backend it gets.
+    fn obstacle(&self, client: Client, story: &Explanation) -> Result<Option<&'static str>> {
+        if client == Client::Node {
+            return Ok(Some(FROM_THE_NODE));
+        }
+        let mut obstacles = Obstacles::read(self.pin_path)?;
+        let first = obstacles.device_towards(self.source);
+        let backends = story.backends.iter().map(|candidate| candidate.address);
+        let possible =
+            backends.filter(|&address| story.backend.is_none_or(|chosen| chosen == address));
+        let reasons: Option<Vec<_>> = possible
+            .map(|backend| obstacles.between(first, backend.ip(), self.protocol))
+            .collect();
+        Ok(reasons.and_then(|reasons| reasons.first().copied()))
     }
 
     fn frontend<A: StoredAddress>(
@@ -163,6 +182,8 @@ impl Connection<'_> {
             set: None,
             scheduler: None,
             source_nat: None,
+            fast_path: None,
+            slow_because: None,
             backend: None,
             backends: vec![],
             left_out: vec![],

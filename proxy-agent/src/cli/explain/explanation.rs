@@ -25,6 +25,9 @@ pub struct Explanation {
     pub set: Option<String>,
     pub scheduler: Option<&'static str>,
     pub source_nat: Option<bool>,
+    /// Whether its established packets may take the fast path, and if not, why.
+    pub fast_path: Option<bool>,
+    pub slow_because: Option<&'static str>,
     /// Known when affinity, a hash or a lack of choice settles it.
     pub backend: Option<SocketAddr>,
     pub backends: Vec<Candidate>,
@@ -79,6 +82,15 @@ impl Explanation {
                 "Source NAT",
                 self.source_nat
                     .map(|nat| if nat { "yes" } else { "no" }.to_owned()),
+            ),
+            (
+                "Fast path",
+                self.fast_path.map(|_| {
+                    self.slow_because
+                        .map_or("yes, unless it has IPsec or a helper".into(), |why| {
+                            format!("no: {why}")
+                        })
+                }),
             ),
         ];
         let notes = self.notes.iter().map(|note| ("Note", Some(note.clone())));

@@ -18,7 +18,7 @@ use tracing::{debug, warn};
 use super::migrate::{self, Migration, Shape};
 use super::pins::{ADOPT_PROGRAM, Pins};
 use super::sys::{self, RawMap};
-use crate::datapath::host::kernel::kernel_is_at_least;
+use crate::datapath::host::kernel::{has_xfrm, kernel_is_at_least};
 use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
@@ -93,7 +93,11 @@ impl Object {
         };
         let fib_gives_source = u8::from(kernel_is_at_least(6, 7));
         let replies_follow_routes = u8::from(more.replies_follow_routes);
-        let (reply_mark, fast_path) = (more.reply_mark(), u8::from(options.xdp != XdpMode::Off));
+        let (reply_mark, fast_path) = (
+            more.reply_mark(),
+            u8::from(more.fast_path || options.xdp != XdpMode::Off),
+        );
+        let has_xfrm = u8::from(has_xfrm());
         let pace = pace(&options.timeouts)?;
         let mut loader = loader();
         loader.override_global(aya_log::LEVEL, &log_level, true);
@@ -102,6 +106,7 @@ impl Object {
         loader.override_global("REPLIES_FOLLOW_ROUTES", &replies_follow_routes, true);
         loader.override_global("REPLY_MARK", &reply_mark, true);
         loader.override_global("FAST_PATH", &fast_path, true);
+        loader.override_global("HAS_XFRM", &has_xfrm, true);
         loader.override_global("PACE", pace.as_bytes(), true);
         loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
         loader.override_global("OLD_FLOW_SIZE_V4", &migration.old_flow_sizes[0], true);

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
+use futures::{Stream, stream};
+use nix::net::if_::if_nameindex;
 use proxy_common::Side;
 use rtnetlink::packet_core::Emitable;
 use rtnetlink::packet_route::RouteNetlinkMessage::{GetQueueDiscipline, GetTrafficFilter};
@@ -23,6 +26,8 @@ pub struct OtherTc {
     /// It takes the place of `clsact`.
     pub has_ingress_qdisc: bool,
     pub has_root_qdisc: bool,
+    /// One of its qdiscs does more than queue.
+    pub is_shaped: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,18 +39,25 @@ pub enum Classifiers {
     Programs,
 }
 
-/// By interface index, for each device that can have our programs.
+/// By interface index, for every device.
 pub fn survey(
     netlink: &mut Netlink,
     inventory: &Inventory,
     pins: &Pins,
 ) -> io::Result<BTreeMap<u32, OtherTc>> {
-    let edges = inventory
+    const PLAIN: [&str; 7] = [
+        "noqueue",
+        "noop",
+        "mq",
+        "pfifo",
+        "pfifo_fast",
+        "fq",
+        "fq_codel",
+    ];
+    let mut devices: BTreeMap<_, _> = inventory
         .interfaces
-        .iter()
-        .filter(|(_, interface)| interface.framing.is_some());
-    let mut devices: BTreeMap<_, _> = edges
-        .map(|(&device, _)| (device, OtherTc::default()))
+        .keys()
+        .map(|&device| (device, OtherTc::default()))
         .collect();
     for qdisc in netlink.list(GetQueueDiscipline(Default::default()))? {
         let (header, kind) = decode(&qdisc)?;
@@ -64,7 +76,10 @@ pub fn survey(
                 (found.on[0], found.has_ingress_qdisc) =
                     (filters(netlink, device, Side::Ingress)?, true)
             }
-            kind => found.has_root_qdisc |= header.parent == TcHandle::ROOT && kind != "noqueue",
+            kind => {
+                found.has_root_qdisc |= header.parent == TcHandle::ROOT && kind != "noqueue";
+                found.is_shaped |= !PLAIN.contains(&kind);
+            }
         }
     }
     if has_tcx() {
@@ -85,6 +100,31 @@ pub fn survey(
         }
     }
     Ok(devices)
+}
+
+/// The kernel sends no word of a TCX program, so they are counted, which costs little.
+pub fn tcx_changes() -> impl Stream<Item = anyhow::Result<()>> {
+    const PERIOD: Duration = Duration::from_secs(2);
+    let count = || {
+        let devices = if_nameindex().ok()?;
+        let on = |device| {
+            [AttachType::TcxIngress, AttachType::TcxEgress]
+                .map(|kind| sys::count_programs(device, kind).ok())
+        };
+        Some(Vec::from_iter(
+            devices.iter().map(|device| on(device.index())),
+        ))
+    };
+    stream::unfold(count(), move |last| async move {
+        while has_tcx() {
+            tokio::time::sleep(PERIOD).await;
+            let now = count();
+            if now != last {
+                return Some((Ok(()), now));
+            }
+        }
+        None
+    })
 }
 
 fn filters(netlink: &mut Netlink, device: u32, side: Side) -> io::Result<Classifiers> {

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, PerCpuArray};
-use proxy_common::{COUNTER_SLOTS, Client, Counter, Family, LocalAddress, Settings, V4, V6};
+use proxy_common::{
+    COUNTER_SLOTS, Client, Counter, Family, LocalAddress, Settings, V4, V6, fast_path,
+};
 
 use super::table::{Prefix, StoredAddress, Table};
 
@@ -17,6 +19,10 @@ pub struct Counters {
 impl Counters {
     pub fn get(&self, counter: Counter) -> u64 {
         self.totals.get(counter as usize).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn fast_path_packets(&self) -> u64 {
+        self.totals[fast_path::PACKETS as usize] + self.get(Counter::Xdp)
     }
 
     pub fn flows(&self, family: Family) -> u64 {

@@ -20,3 +20,7 @@ pub fn families() -> impl Iterator<Item = Family> {
         .into_iter()
         .filter(|&family| family == Family::V4 || has_ipv6())
 }
+
+pub fn has_xfrm() -> bool {
+    std::path::Path::new("/proc/sys/net/ipv4/xfrm4_gc_thresh").exists()
+}

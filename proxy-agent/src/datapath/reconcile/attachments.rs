@@ -1,6 +1,6 @@
 //! The programs on the node's devices, and the maps that describe those.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -18,9 +18,10 @@ use super::preflight;
 use super::reconciler::{Cause, Outcome, Reconciler, Resource, changes_of};
 use super::rules::Rules;
 use super::second_pass::SecondPass;
-use crate::datapath::bpf::migrate;
 use crate::datapath::bpf::object::{Object, Program};
+use crate::datapath::bpf::other_tc::OtherTc;
 use crate::datapath::bpf::pins::Pins;
+use crate::datapath::bpf::{migrate, other_tc};
 use crate::datapath::host::changes;
 use crate::datapath::host::inventory::Inventory;
 use crate::datapath::host::netlink::Netlink;
@@ -90,6 +91,7 @@ impl Datapath {
         repairs: Counter,
     ) -> Result<Infallible> {
         let devices = changes::subscribe(changes::DEVICES | changes::TC)?;
+        let devices = stream::select(devices, other_tc::tcx_changes());
         if let Some(log) = self.object.take_log() {
             tokio::spawn(log);
         }
@@ -140,7 +142,7 @@ impl Datapath {
         changes += self
             .tables
             .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
-        changes += self.fast_path.update(self.hooks.xdp_devices())?;
+        changes += self.fast_path.update(inventory, &self.hooks)?;
         Ok((found, changes))
     }
 }
@@ -154,17 +156,17 @@ impl Resource for Attachments {
     const NAME: &str = "the attachments and the node's entries";
     /// A device that lacks our programs may be a pod's.
     const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-    type Desired = (Inventory, Option<NodeNetwork>, BTreeSet<u32>);
+    type Desired = (Inventory, Option<NodeNetwork>, BTreeMap<u32, OtherTc>);
 
     fn reconcile(&mut self, _: Cause) -> Result<Outcome<Self::Desired>> {
         let node = self.node.borrow().clone();
         let (inventory, writes) = self.datapath.reconcile(node.as_ref())?;
-        let skipped = &self.datapath.hooks.skipped;
-        if skipped.is_waiting {
+        let hooks = &self.datapath.hooks;
+        if hooks.skipped.is_waiting {
             return Ok(Outcome::Pending);
         }
         Ok(Outcome::InSync {
-            desired: (inventory, node, skipped.devices.clone()),
+            desired: (inventory, node, hooks.others.clone()),
             writes,
         })
     }

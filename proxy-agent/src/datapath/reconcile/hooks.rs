@@ -1,6 +1,6 @@
 //! Which program belongs where on this node.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 
 use anyhow::{Result, ensure};
@@ -12,7 +12,7 @@ use super::socket_hooks::Sockets;
 use crate::datapath::bpf::clsact;
 use crate::datapath::bpf::link::{self, Hook};
 use crate::datapath::bpf::object::{Object, Program};
-use crate::datapath::bpf::other_tc;
+use crate::datapath::bpf::other_tc::{self, OtherTc};
 use crate::datapath::bpf::pins::Pins;
 use crate::datapath::host::interfaces::OWN_DEVICE;
 use crate::datapath::host::inventory::{Framing, Interface, Inventory};
@@ -24,6 +24,7 @@ pub struct Hooks {
     sockets: Sockets,
     xdp_devices: BTreeSet<u32>,
     pub skipped: SkippedVeths,
+    pub others: BTreeMap<u32, OtherTc>,
 }
 
 impl Hooks {
@@ -34,6 +35,7 @@ impl Hooks {
             sockets,
             xdp_devices: BTreeSet::new(),
             skipped: SkippedVeths::default(),
+            others: BTreeMap::new(),
         })
     }
 
@@ -64,8 +66,8 @@ impl Hooks {
         object: &mut Object,
         netlink: &mut Netlink,
     ) -> Result<u64> {
-        self.skipped
-            .update(inventory, &other_tc::survey(netlink, inventory, pins)?);
+        self.others = other_tc::survey(netlink, inventory, pins)?;
+        self.skipped.update(inventory, &self.others);
         let skipped = &self.skipped.devices;
         let mut wanted = on_devices(options, inventory, skipped);
         wanted.extend(self.sockets.hooks());

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use netlink_packet_netfilter::NetfilterProtoFamily::{self, Inet};
 use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalIn, PostRouting};
 use netlink_packet_netfilter::nftables::{Expressions, InetHookNumber, Register};
+use proxy_common::fast_path::HAS_HELPER;
 
 use super::reconciler::{Cause, Outcome, Resource};
 use crate::datapath::host::kernel::families;
@@ -84,6 +85,7 @@ impl Rules {
     /// The programs also mark TCP segments that are for a frontend and have no flow.
     fn forward(&self) -> Result<bool> {
         const SYN_OR_RST: u8 = 0x06;
+        const HELPER: u32 = 1 << 13;
         const REJECT_TYPE: u16 = 1;
         let mut drop = in_state(xt::INVALID);
         drop.push(decide(libc::NF_DROP));
@@ -98,7 +100,17 @@ impl Rules {
             "reject",
             &[(REJECT_TYPE, libc::NFT_REJECT_TCP_RST)],
         ));
+        let mut helped = vec![ct(libc::NFT_CT_STATUS)];
+        helped.extend(has_any(&HELPER.to_ne_bytes()));
+        helped.extend([
+            value(&HAS_HELPER.to_ne_bytes()),
+            set_meta(libc::NFT_META_PRIORITY),
+        ]);
         let rules = [
+            Rule {
+                expressions: helped,
+                comment: comment("keep off the fast path", self.mark),
+            },
             self.marked("drop what NAT would pass over", drop),
             self.marked("reset what has no connection", reset),
         ];

@@ -1,0 +1,69 @@
+//! Why a flow is not on the fast path, as far as the maps and the routes tell.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::Result;
+use proxy_common::Protocol;
+use proxy_common::fast_path::{IS_SHARED, TC, TCP, XDP};
+
+use crate::datapath::Table;
+use crate::datapath::host::routes::Routes;
+
+pub const FROM_THE_NODE: &str = "the client is the node";
+
+pub struct Obstacles {
+    devices: HashMap<u32, u8>,
+    routes: Routes,
+    exits: HashMap<IpAddr, Option<u32>>,
+}
+
+impl Obstacles {
+    pub fn read(pin_path: &Path) -> Result<Self> {
+        // The first release has no such map.
+        let devices = match pin_path.join("fast_devices").exists() {
+            true => Table::open(pin_path, "fast_devices")?.entries()?,
+            false => Vec::new(),
+        };
+        Ok(Self {
+            devices: devices.into_iter().collect(),
+            routes: Routes::read()?,
+            exits: HashMap::new(),
+        })
+    }
+
+    pub fn device_towards(&mut self, address: IpAddr) -> Option<u32> {
+        *self
+            .exits
+            .entry(address)
+            .or_insert_with(|| Some(self.routes.look_up(address)?.0.device))
+    }
+
+    pub fn between(
+        &mut self,
+        first: Option<u32>,
+        backend: IpAddr,
+        protocol: Protocol,
+    ) -> Option<&'static str> {
+        const LOOPBACK: u32 = 1;
+        let last = self.device_towards(backend);
+        let bits = [first, last].map(|device| self.devices.get(&device?).copied());
+        Some(match bits {
+            _ if self.devices.is_empty() => "it is off",
+            _ if protocol == Protocol::Sctp => "it takes no SCTP",
+            _ if last == Some(LOOPBACK) => "the backend is the node",
+            [None, _] | [_, None] => "a device is not Ethernet, or is new",
+            [Some(first), Some(last)] if (first | last) & IS_SHARED != 0 => {
+                "others use TC on a device"
+            }
+            [Some(first), Some(last)] if first & last & (TC | XDP) == 0 => {
+                "it is off in TC, and XDP cannot take it"
+            }
+            [Some(first), _] if protocol == Protocol::Tcp && first & TCP == 0 => {
+                "conntrack is not liberal"
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,16 @@
+//! Nodes as people run them. Nothing may get through that kube-proxy would stop, and the rest must work.
+
+pub mod firewalls;
+mod neighbours;
+mod own_traffic;
+pub mod second_pass;
+mod shadowed;
+
+use crate::support::*;
+
+/// Runs a script in which `$iptables` is each family's command of this backend in turn.
+fn iptables(node: &Node, backend: &str, script: &str) -> Result<String> {
+    node.sh(format!(
+        "for iptables in iptables-{backend} ip6tables-{backend}; do {script}; done"
+    ))
+}

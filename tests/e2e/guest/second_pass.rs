@@ -1,0 +1,125 @@
+//! Pods whose veth has none of our programs.
+
+use crate::support::tc::{DESTINATION, SOURCE, attach, drops_port};
+use crate::support::*;
+
+matrix!(each_cni: a_pod_made_while_the_agent_is_down_is_served_as_itself, a_policy_engine_sees_the_service_both_ways);
+
+#[test]
+fn on_a_bridge_without_br_netfilter() -> Result<()> {
+    lab().cni(Cni::Bridge).run(|lab| {
+        lab.nodes[0].sysctl("bridge/bridge-nf-call-iptables", 0)?;
+        lab.nodes[0].sysctl("bridge/bridge-nf-call-ip6tables", 0)?;
+        a_pod_made_while_the_agent_is_down_is_served_as_itself(lab)
+    })
+}
+
+/// Checks that a pod reaches each kind of backend, which sees what it would see of any pod.
+pub fn is_served(lab: &Lab, pod: &Host, service: &Service) -> Result<Vec<Held>> {
+    let (node, backends, mut held) = (&lab.nodes[0], every_kind_of_backend(lab), Vec::new());
+    for channel in lab.channels() {
+        for request in [
+            service.on_cluster_ip(channel),
+            service.on_node(node, channel),
+        ] {
+            eventually(|| pod.answer(request.impatient()))?;
+            pod.reaches(request, &backends)?;
+            held.extend(Held::open_many(
+                pod,
+                request.size(if channel.transport == Transport::Tcp {
+                    100_000
+                } else {
+                    3000
+                }),
+                8,
+            )?);
+        }
+        for _ in 0..20 {
+            let answer = pod.answer(service.on_cluster_ip(channel))?;
+            // The CNI masquerades what is for a node.
+            ensure!(
+                answer.client.ip() == pod.ip[channel.family] || answer.backend == backends[3].name,
+                "{answer:?}"
+            );
+        }
+    }
+    Ok(held)
+}
+
+/// Waits until the rules that find such pods' requests know of this Service.
+fn await_sets(lab: &Lab, service: &Service) -> Result<()> {
+    let address = service.cluster_ip[Family::V6].to_string();
+    eventually(|| {
+        ensure_mentions(
+            &lab.nodes[0].sh("nft list table ip6 ebpf-proxy")?,
+            &[&address, &service.node_port.to_string()],
+        )
+    })
+}
+
+fn a_pod_made_while_the_agent_is_down_is_served_as_itself(lab: &Lab) -> Result<()> {
+    let [node, _, last] = &lab.nodes;
+    let service = lab.create(Service::node_port().backends(&every_kind_of_backend(lab)))?;
+    let closed = lab.create(Service::cluster_ip().backends(&[&last.pods[0]]))?;
+    let empty = lab.create(Service::node_port())?;
+    await_sets(lab, &empty)?;
+    node.stop_proxy(Signal::KILL)?;
+    let pod = node.add_pod()?;
+    node.sysctl("ipv4/conf/all/rp_filter", 1)?;
+    let policy = |family: Family| {
+        let ip = family.pick("ip", "ip6");
+        format!(
+            "{ip} saddr {} {ip} daddr {} drop",
+            pod.ip[family], last.pods[0].ip[family]
+        )
+    };
+    node.nft(format!(
+        "table inet policy {{ chain pass {{ type filter hook forward priority 0; ct state invalid drop; {}; {}; }}; }}",
+        policy(Family::V4),
+        policy(Family::V6)
+    ))?;
+    let mut held = is_served(lab, &pod, &service)?;
+    for channel in lab.channels() {
+        pod.fails(closed.on_cluster_ip(channel), Failure::TimedOut)?;
+        node.pods[0].answer(closed.on_cluster_ip(channel))?;
+        pod.fails(empty.on_cluster_ip(channel), Failure::Refused)?;
+    }
+    start(lab, &[])?;
+    Held::check_all(&mut held).context("with the programs attached")
+}
+
+/// As on EKS: it ends the chain, and lets in only what answers a request that it has seen.
+fn a_policy_engine_sees_the_service_both_ways(lab: &Lab) -> Result<()> {
+    const FORBIDDEN: u16 = 81;
+    let (node, pod) = (&lab.nodes[0], &lab.nodes[0].pods[0]);
+    let service = lab.create(Service::node_port().backends(&every_kind_of_backend(lab)))?;
+    let forbidden = Service::cluster_ip().ports(Port::tcp_and_udp(FORBIDDEN, SERVER_PORT));
+    let forbidden = lab.create(forbidden.backends(&[&node.pods[1]]))?;
+    let mut held = is_served(lab, pod, &service)?;
+    attach(
+        lab,
+        "pod0 ingress",
+        "from_pod",
+        &drops_port(DESTINATION, FORBIDDEN),
+    )?;
+    attach(
+        lab,
+        "pod0 egress",
+        "to_pod",
+        &drops_port(SOURCE, SERVER_PORT),
+    )?;
+    for order in ["after us", "before us"] {
+        node.await_log(&["pod0", "second pass"]).context(order)?;
+        for channel in lab.channels() {
+            eventually(|| pod.fails(forbidden.on_cluster_ip(channel), Failure::TimedOut))
+                .context(order)?;
+        }
+        held.extend(is_served(lab, pod, &service).context(order)?);
+        Held::check_all(&mut held).context(order)?;
+        restart(lab, Signal::TERM, &[])?;
+    }
+    lab.delete(&service)?;
+    held.retain(|held| held.connection.request.transport == Transport::Tcp);
+    restart(lab, Signal::TERM, &[])?;
+    Held::check_all(&mut held).context("after the Service has gone")
+}
