@@ -17,7 +17,7 @@ fn long(packet: &Packet) -> Packet {
 
 /// Checks that each piece becomes the same piece of the translated datagram, which it returns.
 #[track_caller]
-fn forward_in_pieces(rig: &Rig, packet: &Packet, id: u16) -> Packet {
+fn forward_in_pieces(rig: &Rig, packet: &Packet, id: u32) -> Packet {
     let pieces = packet.fragments(id, PIECE);
     let crossed: Vec<_> = pieces
         .iter()
@@ -65,7 +65,7 @@ fn interleaved_datagrams_each_keep_their_backend() {
                 POD.at(family, 40000 + id),
                 CLUSTER_IP.at(family, PORT),
             );
-            long(&first).fragments(id, PIECE)
+            long(&first).fragments(id.into(), PIECE)
         });
         let backends_of = |piece: usize| {
             datagrams
@@ -100,7 +100,11 @@ fn fragments_that_come_before_the_first_still_reach_the_backend() {
                 .collect::<Vec<_>>();
             let (source, _) = ends_of(&arrived[0]);
             // Netfilter puts it together, and in IPv6 cuts it up under another id.
-            let id = if family == Family::V4 { 9 } else { u32::from_be_bytes(*arrived[0][44..].first_chunk().unwrap()) };
+            let id = if family == Family::V4 {
+                9
+            } else {
+                u32::from_be_bytes(*arrived[0][44..].first_chunk().unwrap())
+            };
             let expected = datagram.between(source, backend).fragments(id, PIECE);
             assert_eq!(
                 arrived,

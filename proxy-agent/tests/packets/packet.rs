@@ -128,7 +128,7 @@ impl Packet {
     }
 
     /// The same datagram in pieces of `size` bytes, a multiple of 8.
-    pub fn fragments(&self, id: u16, size: usize) -> Vec<Vec<u8>> {
+    pub fn fragments(&self, id: u32, size: usize) -> Vec<Vec<u8>> {
         let whole = self.transport();
         let fragment = |(index, piece): (usize, &[u8])| {
             let more = (index + 1) * size < whole.len();
@@ -273,7 +273,7 @@ struct Envelope<'a> {
 
 impl Envelope<'_> {
     /// `fragment` is the datagram's id, the offset in units of 8 bytes, and whether more follow.
-    fn around(&self, content: &[u8], fragment: Option<(u16, u16, bool)>) -> Vec<u8> {
+    fn around(&self, content: &[u8], fragment: Option<(u32, u16, bool)>) -> Vec<u8> {
         match (self.source, self.destination) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
                 const NO_OPERATION: u8 = 1;
@@ -294,7 +294,7 @@ impl Envelope<'_> {
                         header.identification,
                         header.dont_fragment,
                         header.more_fragments,
-                    ) = (id, false, more);
+                    ) = (id as u16, false, more);
                     header.fragment_offset = IpFragOffset::try_new(offset).unwrap();
                 }
                 header.header_checksum = header.calc_header_checksum();
@@ -304,13 +304,7 @@ impl Envelope<'_> {
                 let (mut next, mut rest) = (self.protocol.0, content.to_vec());
                 if let Some((id, offset, more)) = fragment {
                     let position = (offset << 3 | u16::from(more)).to_be_bytes();
-                    rest = [
-                        &[next, 0][..],
-                        &position,
-                        &u32::from(id).to_be_bytes(),
-                        &rest,
-                    ]
-                    .concat();
+                    rest = [&[next, 0][..], &position, &id.to_be_bytes(), &rest].concat();
                     next = FRAGMENT;
                 }
                 // Zeros are padding in an options header, and no segments left in a routing header.

@@ -5,8 +5,9 @@
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_TX};
 use aya_ebpf::{Global, helpers};
+use proxy_common::checksum::Sum;
 use proxy_common::fast_path::{PACKETS, PEER, TC, XDP};
-use proxy_common::{Counter, NatEntry, Path, Protocol, Role, Side, Tuple};
+use proxy_common::{Counter, Family, NatEntry, Path, Protocol, Role, Side, Tuple};
 
 use super::probe;
 use super::redirect::{DROP, NEXT, redirect};
@@ -64,6 +65,10 @@ pub fn in_tc<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
     }
     if !rewrite(packet, InPlace(skb), entry) {
         return DROP;
+    }
+    // IPv6 has no header checksum to make up for the hop limit, in the sum that a NIC has taken.
+    if A::FAMILY == Family::V6 {
+        skb.take_from_packet_sum(Sum::default().plus(u16::from_ne_bytes([0, 1]).into()));
     }
     report::count(Counter::TcIngress);
     report::count_at(PACKETS);

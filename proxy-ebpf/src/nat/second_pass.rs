@@ -12,7 +12,7 @@ use proxy_common::{Macs, Protocol, Side, Tuple, V4, V6};
 use super::redirect::{DROP, redirect, redirect_by_route};
 use crate::fib::FibLookup;
 use crate::kernel::LOOPBACK;
-use crate::maps::{DEVICES, Lookup};
+use crate::maps::{DEVICES, Lookup, Maps};
 use crate::packet::{Attachment, Bytes, Context, ETHERNET_LEN, Ip, Skb, TcIndex};
 
 /// The bit of the firewall mark that routes a reply to our device. On a request, it says that it has been there.
@@ -34,7 +34,7 @@ pub fn begin(skb: Skb) -> Attachment {
         skb.mark() & REPLY_MARK.load() != 0 || is_for_node::<V4>(skb) || is_for_node::<V6>(skb);
     skb.set_mark(skb.mark() & !REPLY_MARK.load());
     skb.set_macs(&Macs::default());
-    let (side, device) = match skb.has_arrived() && !is_reply {
+    let (side, device) = match !is_reply && (skb.has_arrived() || is_forwarded_v6(skb)) {
         true => (Side::Ingress, entry_device(skb)),
         false => (Side::Egress, LOOPBACK),
     };
@@ -49,18 +49,28 @@ pub fn begin(skb: Skb) -> Attachment {
 /// Where a request has come into the stack. With `br_netfilter` it is taken at a bridge's port.
 #[inline(never)]
 fn entry_device(skb: Skb) -> u32 {
+    let bridge_of = |device| DEVICES.find(&device).map(|known| known.bridge);
     let arrival = skb.arrival_device();
-    let known = DEVICES.find(&arrival).or_else(|| {
-        let to_client = match skb.ether_type() {
-            V4::ETHER_TYPE => route::<V4>(skb, Direction::Back),
-            _ => route::<V6>(skb, Direction::Back),
-        };
-        DEVICES.find(&to_client?)
-    });
-    known
-        .map(|device| device.bridge)
-        .filter(|&bridge| bridge != 0)
-        .unwrap_or(arrival)
+    let bridge = match bridge_of(arrival) {
+        Some(bridge) => bridge,
+        None => match route(skb, Direction::Back) {
+            Some(to_client) if arrival == 0 => to_client,
+            to_client => to_client.and_then(bridge_of).unwrap_or(0),
+        },
+    };
+    if bridge == 0 { arrival } else { bridge }
+}
+
+/// IPv6's fragments do not say by which device their packet came.
+#[inline(never)]
+fn is_forwarded_v6(skb: Skb) -> bool {
+    skb.ether_type() == V6::ETHER_TYPE
+        && source::<V6>(skb).is_some_and(|source| !V6::addresses().holds(&source))
+}
+
+#[inline(always)]
+fn source<A: Ip>(skb: Skb) -> Option<A> {
+    skb.read(ETHERNET_LEN + A::ADDRESSES)
 }
 
 #[inline(always)]
@@ -77,12 +87,10 @@ fn destination<A: Ip>(skb: Skb) -> Option<A> {
 /// The verdict for a packet on our device that is to go on along its way, translated or not.
 #[inline(never)]
 pub fn finish(skb: Skb, side: Side) -> i32 {
-    let device = match (side, skb.ether_type()) {
-        (Side::Ingress, _) => return put_back(skb),
-        (Side::Egress, V4::ETHER_TYPE) => route::<V4>(skb, Direction::On),
-        (Side::Egress, V6::ETHER_TYPE) => route::<V6>(skb, Direction::On),
-        _ => None,
-    };
+    if side == Side::Ingress {
+        return put_back(skb);
+    }
+    let device = route(skb, Direction::On);
     skb.set_tc_index(TcIndex::SENT);
     device
         .filter(|&device| device != skb.device())
@@ -113,9 +121,18 @@ enum Direction {
 /// The device that leads that way. The question has no mark and no port, so our own routing rules have
 /// no say in it.
 #[inline(always)]
-fn route<A: Ip>(skb: Skb, direction: Direction) -> Option<u32> {
+fn route(skb: Skb, direction: Direction) -> Option<u32> {
+    match skb.ether_type() {
+        V4::ETHER_TYPE => route_in::<V4>(skb, direction),
+        V6::ETHER_TYPE => route_in::<V6>(skb, direction),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn route_in<A: Ip>(skb: Skb, direction: Direction) -> Option<u32> {
     let tuple = Tuple {
-        source: skb.read(ETHERNET_LEN + A::ADDRESSES)?,
+        source: source::<A>(skb)?,
         ..Tuple::towards(destination::<A>(skb)?, 0, Protocol::Tcp)
     };
     let tuple = match direction {

@@ -251,7 +251,7 @@ impl Skb {
     }
 
     #[inline(always)]
-    fn take_from_packet_sum(self, change: Sum) {
+    pub fn take_from_packet_sum(self, change: Sum) {
         // SAFETY: the helper only adds to a field, and only if the packet has such a sum.
         unsafe { helpers::bpf_csum_update(self.0, !change.to_u32()) };
     }

@@ -43,7 +43,7 @@ fn it_follows_a_route_chosen_by_mark(lab: &Lab) -> Result<()> {
 
 fn a_rule_in_output_closes_a_backend(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
-    node.nft(format!("table inet policy {{ chain out {{ type filter hook output priority 0; ct state new th dport {SERVER_PORT} drop; }}; }}"))?;
+    node.nft(format!("table inet admin {{ chain out {{ type filter hook output priority 0; ct state new th dport {SERVER_PORT} drop; }}; }}"))?;
     for backend in every_kind_of_backend(lab) {
         let service = lab.create(Service::cluster_ip().backends(&[backend]))?;
         for request in channels(lab)
@@ -59,7 +59,7 @@ fn a_rule_in_output_closes_a_backend(lab: &Lab) -> Result<()> {
 fn output_sees_only_the_backend(lab: &Lab) -> Result<()> {
     let (node, backends) = (&lab.nodes[0], every_kind_of_backend(lab));
     let service = lab.create(Service::cluster_ip().backends(&backends))?;
-    node.nft(format!("table inet policy {{ chain out {{ type filter hook output priority 0; th dport {SERVICE_PORT} drop; }}; }}"))?;
+    node.nft(format!("table inet admin {{ chain out {{ type filter hook output priority 0; th dport {SERVICE_PORT} drop; }}; }}"))?;
     channels(lab)
         .into_iter()
         .try_for_each(|channel| node.reaches(service.on_cluster_ip(channel), &backends))

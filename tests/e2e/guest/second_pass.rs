@@ -24,15 +24,13 @@ pub fn is_served(lab: &Lab, pod: &Host, service: &Service) -> Result<Vec<Held>> 
         ] {
             eventually(|| pod.answer(request.impatient()))?;
             pod.reaches(request, &backends)?;
-            held.extend(Held::open_many(
-                pod,
-                request.size(if channel.transport == Transport::Tcp {
-                    100_000
-                } else {
-                    3000
-                }),
-                8,
-            )?);
+            // Fragments, unless a backend would first have to learn the overlay's MTU.
+            let size = match (channel.transport, lab.cni()) {
+                (Transport::Tcp, _) => 100_000,
+                (_, Cni::Vxlan) => 1000,
+                _ => 3000,
+            };
+            held.extend(Held::open_many(pod, request.size(size), 8)?);
         }
         for _ in 0..20 {
             let answer = pod.answer(service.on_cluster_ip(channel))?;
@@ -48,12 +46,10 @@ pub fn is_served(lab: &Lab, pod: &Host, service: &Service) -> Result<Vec<Held>> 
 
 /// Waits until the rules that find such pods' requests know of this Service.
 fn await_sets(lab: &Lab, service: &Service) -> Result<()> {
-    let address = service.cluster_ip[Family::V6].to_string();
-    eventually(|| {
-        ensure_mentions(
-            &lab.nodes[0].sh("nft list table ip6 ebpf-proxy")?,
-            &[&address, &service.node_port.to_string()],
-        )
+    lab.families().try_for_each(|family| {
+        let keys = [format!("{} . tcp", service.cluster_ip[family]), format!("{} . udp", service.cluster_ip[family])];
+        let list = format!("nft list table {} ebpf-proxy", family.pick("ip", "ip6"));
+        eventually(|| ensure_mentions(&lab.nodes[0].sh(&list)?, &[&keys[0], &keys[1]]))
     })
 }
 
@@ -74,7 +70,7 @@ fn a_pod_made_while_the_agent_is_down_is_served_as_itself(lab: &Lab) -> Result<(
         )
     };
     node.nft(format!(
-        "table inet policy {{ chain pass {{ type filter hook forward priority 0; ct state invalid drop; {}; {}; }}; }}",
+        "table inet admin {{ chain pass {{ type filter hook forward priority 0; ct state invalid drop; {}; {}; }}; }}",
         policy(Family::V4),
         policy(Family::V6)
     ))?;

@@ -79,7 +79,15 @@ fn a_frame_of_another_vlan_is_not_served(lab: &Lab) -> Result<()> {
         let mut wire = raw::wire(&lab.outside, "eth0")?;
         for (tag, payload) in [(&[0x81, 0, 0, 100][..], b"tagged!!"), (&[], b"untagged")] {
             let packet = raw::udp(socket.local_addr()?, to, payload)?;
-            wire.write_all(&[&macs[..], tag, &family.pick(0x0800_u16, 0x86dd).to_be_bytes(), &packet].concat())?;
+            wire.write_all(
+                &[
+                    &macs[..],
+                    tag,
+                    &family.pick(0x0800_u16, 0x86dd).to_be_bytes(),
+                    &packet,
+                ]
+                .concat(),
+            )?;
         }
         let mut reply = [0; 200];
         let len = socket.recv(&mut reply)?;
