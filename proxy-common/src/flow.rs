@@ -340,6 +340,8 @@ impl State {
     pub const ALIAS: u32 = 1 << 14;
     /// It is keyed by the backend that its socket was connected to, and that has left.
     pub const MOVED: u32 = 1 << 15;
+    /// Whoever sets the bit may change `outside`.
+    pub const LEARNING: u32 = 1 << 16;
 
     pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
     pub const ENDING: u32 = Self::BOTH_FINS | Self::RESET;

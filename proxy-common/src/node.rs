@@ -5,7 +5,7 @@ use crate::{Address, Family, Masquerade, Timeouts, TraceFilter, V4, V6};
 stored! {
     /// Value of `devices`, by interface index.
     pub struct Device {
-        /// SNAT addresses, for kernels whose route lookup gives none (before Linux 6.7).
+        /// What masquerade would give, for `trace` on kernels whose route lookup gives none (before Linux 6.7).
         pub source_v4: V4,
         pub source_v6: V6,
         /// For a veth, the id of its peer's namespace; otherwise [`NO_NAMESPACE`].
@@ -14,7 +14,7 @@ stored! {
         pub bridge: u32,
         /// Frames to this address are for the node: the device's own, or its bridge's.
         pub mac: [u8; 6],
-        /// Our XDP program runs here, so XDP may also send here.
+        /// Only format 1 used it.
         pub has_xdp: bool,
         /// Whatever arrives here is from a pod, by `--detect-local-mode`.
         pub leads_to_pods: bool,
@@ -30,7 +30,7 @@ stored! {
         pub timeouts: Timeouts,
         /// Flows in each family.
         pub max_flows: u32,
-        /// The node's own ephemeral ports, which SNAT takes last.
+        /// Only format 1 used them.
         pub ephemeral_ports: [u16; 2],
         pub masquerade_all: bool,
         pub detects_pods_v4: bool,

@@ -168,6 +168,30 @@ fn a_new_rule_route_or_neighbour_reaches_an_open_flow(lab: &Lab) -> Result<()> {
             there.ip[Family::V6]
         )
     };
+    let mut held = paths
+        .iter()
+        .map(|&(client, request)| fast(lab, client, request))
+        .collect::<Result<Vec<_>>>()?;
+    here.sh("conntrack --flush; conntrack --flush -f ipv6")?;
+    for held in &mut held {
+        held.connection
+            .socket
+            .set_read_timeout(Some(Duration::from_millis(300)))?;
+        eventually(|| {
+            held.first = held.ask()?;
+            let (flow, client) = (flow_of(lab, held)?, held.first.client);
+            let entries = here.sh(format!(
+                "conntrack -L -f {} -p udp --reply-port-dst {}",
+                Family::of(client.ip()).pick("ipv4", "ipv6"),
+                client.port()
+            ))?;
+            ensure!(
+                !entries.is_empty() && takes(lab, held)?[0],
+                "{flow} has not learnt from conntrack's new entry"
+            );
+            Ok(())
+        })?;
+    }
     for (change, undo) in [
         (block("dport"), "nft delete table inet block".into()),
         (block("sport"), "nft delete table inet block".into()),

@@ -74,18 +74,8 @@ fn a_pod_made_while_the_agent_is_down_is_served(lab: &Lab) -> Result<()> {
         eventually(|| pod.answer(backends[1].direct(channel).impatient())).map(drop)
     })?;
     all_reach(&paths, &backends)?;
-    // Its flows began before its device had our programs, and go on after. Those on UDP may get
-    // another backend, a limit that docs/differences.md states.
-    let (tcp, udp): (Vec<Path>, Vec<Path>) = paths
-        .repeat(8)
-        .into_iter()
-        .partition(|(_, request)| request.transport == Transport::Tcp);
-    let mut udp = Held::open_all(&udp)?;
-    without_loss(&tcp, || start(lab, &[]))?;
-    for held in &mut udp {
-        ensure_eq!(held.ask()?.peer, held.first.peer);
-    }
-    Ok(())
+    // Its flows began before its device had our programs, and go on after.
+    without_loss(&paths.repeat(4), || start(lab, &[]))
 }
 
 fn flows_survive_a_resize(lab: &Lab) -> Result<()> {

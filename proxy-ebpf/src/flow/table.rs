@@ -59,15 +59,19 @@ fn flags<A>(flow: &Flow<A>, role: Role) -> u8 {
     }
 }
 
-/// Notes what netfilter makes of a flow's requests, and gives the replies to that an entry. Fails if it
-/// has made something else of them before.
+/// Notes what netfilter makes of a flow's requests, and gives the replies to that an entry. That changes
+/// only if conntrack has lost the flow. Fails if it cannot be noted now.
 #[inline(never)]
 pub fn learn_outside<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>, outside: &Tuple<A>) -> bool {
-    if flow.same_bridge
-        || kernel::set_bits(&mut flow.state.bits, State::LEARNT) & State::LEARNT != 0
-    {
+    const LEARNING: u32 = State::LEARNT | State::LEARNING;
+    if flow.same_bridge || (flow.state.has(State::ALIAS) && outside.is(&flow.outside)) {
         return outside.is(&flow.outside);
     }
+    if kernel::set_bits(&mut flow.state.bits, LEARNING) & (State::LEARNING | State::ENDED) != 0 {
+        return false;
+    }
+    remove_entry(key, flow, Role::FromBackend);
+    kernel::clear_bits(&mut flow.state.bits, State::ALIAS);
     (flow.outside.source, flow.outside.source_port) = (outside.source, outside.source_port);
     // SAFETY: `add_entry` fills it, and no flow is being opened.
     if let Some(room) = unsafe { maps::scratch() }
@@ -76,6 +80,7 @@ pub fn learn_outside<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>, outside: &Tupl
     {
         remove_entry(key, flow, Role::FromBackend);
     }
+    kernel::clear_bits(&mut flow.state.bits, State::LEARNING);
     true
 }
 

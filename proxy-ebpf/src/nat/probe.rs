@@ -35,16 +35,23 @@ fn age<A>(entry: &NatEntry<A>) -> u32 {
 #[inline(always)]
 pub fn send_if_due<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) {
     const TRIES_PER_PERIOD: u32 = 32;
-    if packet.signal != Signal::None
-        || (entry.fits == 0 && age(entry) < PACE.load().route / TRIES_PER_PERIOD)
-    {
+    const PACKETS_BEFORE_THE_FIRST: u32 = 8;
+    let (skb, pause) = (packet.context, PACE.load().route / TRIES_PER_PERIOD);
+    if packet.signal != Signal::None {
+        return;
+    }
+    if entry.fits == 0 && age(entry) < pause {
+        if entry.arrives_on == 0 {
+            entry.probed = entry
+                .probed
+                .wrapping_sub(pause.div_ceil(PACKETS_BEFORE_THE_FIRST));
+        }
         return;
     }
     // Otherwise this one is only longer than the last, which still holds.
     if entry.fits == 0 || !is_recent(entry) {
-        (entry.fits, entry.probed) = (0, kernel::jiffies());
+        (entry.fits, entry.probed, entry.arrives_on) = (0, kernel::jiffies(), skb.device());
     }
-    let skb = packet.context;
     if let Some(probe) = A::probes()
         .find(&0)
         .filter(|_| packet.has_ethernet() && !was_encrypted(skb))

@@ -114,10 +114,6 @@ fn rewrite<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool {
 #[inline(never)]
 fn find_way<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>, way: &mut Way) -> bool {
     let (context, device) = (packet.context, packet.context.device());
-    if entry.flags & entry_flags::SECOND_PASS != 0 {
-        (way.exit, way.hop.macs) = (Exit::Output, Macs::default());
-        return true;
-    }
     if entry.path == Path::Express && packet.ip.hop_limit <= 1 {
         way.obstacle = Counter::HopLimit;
         return false;
@@ -133,6 +129,11 @@ fn find_way<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>, way: &mut Way) 
     );
     if entry.role == Role::FromClient || (entry.path == Path::Express && replies_follow_routes()) {
         (way.exit, way.hop.device) = match route.look_up(context) {
+            // The stack finds the way again, but does not report an IPv6 fragment that is too big.
+            reach if reach != Reach::TooBig && entry.flags & entry_flags::SECOND_PASS != 0 => {
+                way.hop.macs = Macs::default();
+                (Exit::Output, LOOPBACK)
+            }
             Reach::Ready | Reach::NoNeighbour => (Exit::Routed, route.device),
             Reach::Nowhere if A::addresses().holds(&{ entry.to.destination }) => {
                 (Exit::Inject, LOOPBACK)

@@ -65,15 +65,18 @@ pub fn may_be_from_one<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     }
 }
 
-/// The frontend of the packet's socket, if that was placed on a backend which has left.
+/// Whether the packet's socket was placed on a backend which has left.
 #[inline(never)]
-pub fn lost_frontend<A: Ip>(packet: &Packet<Skb, A>) -> Option<&'static Frontend> {
-    let redirection = redirection_of(packet)?;
+pub fn has_lost_backend<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     let sent_to = Target::new(packet.tuple.destination, packet.tuple.destination_port);
-    if !sent_to.is(&redirection.given, redirection.given_port) {
-        return None;
-    }
-    frontend_of::<A>(redirection).filter(|frontend| !is_member::<A>(frontend, redirection))
+    redirection_of(packet)
+        .is_some_and(|it| sent_to.is(&it.given, it.given_port) && !still_serves::<A>(it))
+}
+
+/// The one that the packet's socket asked for, unless that has gone too.
+#[inline(always)]
+pub fn frontend_asked_for<A: Ip>(packet: &Packet<Skb, A>) -> Option<&'static Frontend> {
+    frontend_of::<A>(redirection_of(packet)?)
 }
 
 /// On loopback a packet has lost its socket, so that is looked up.

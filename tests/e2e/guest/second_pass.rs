@@ -44,21 +44,11 @@ pub fn is_served(lab: &Lab, pod: &Host, service: &Service) -> Result<Vec<Held>> 
     Ok(held)
 }
 
-/// Waits until the rules that find such pods' requests know of this Service.
-fn await_sets(lab: &Lab, service: &Service) -> Result<()> {
-    lab.families().try_for_each(|family| {
-        let keys = [format!("{} . tcp", service.cluster_ip[family]), format!("{} . udp", service.cluster_ip[family])];
-        let list = format!("nft list table {} ebpf-proxy", family.pick("ip", "ip6"));
-        eventually(|| ensure_mentions(&lab.nodes[0].sh(&list)?, &[&keys[0], &keys[1]]))
-    })
-}
-
 fn a_pod_made_while_the_agent_is_down_is_served_as_itself(lab: &Lab) -> Result<()> {
     let [node, _, last] = &lab.nodes;
     let service = lab.create(Service::node_port().backends(&every_kind_of_backend(lab)))?;
     let closed = lab.create(Service::cluster_ip().backends(&[&last.pods[0]]))?;
     let empty = lab.create(Service::node_port())?;
-    await_sets(lab, &empty)?;
     node.stop_proxy(Signal::KILL)?;
     let pod = node.add_pod()?;
     node.sysctl("ipv4/conf/all/rp_filter", 1)?;

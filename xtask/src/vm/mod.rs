@@ -33,6 +33,7 @@ pub fn run(kernels: &[String], filters: &[String]) -> Result<()> {
         ("depmod", "kmod"),
         ("ipset", "ipset"),
         ("ipvsadm", "ipvsadm"),
+        ("/usr/lib/cni/bandwidth", "containernetworking-plugins"),
     ])?;
     let busybox = packages::unpacked("busybox", &["busybox-static"])?.join("bin/busybox");
     let [agent, tests] = build()?;

@@ -127,21 +127,17 @@ impl Datapath {
         let found = Inventory::read(&mut self.netlink)?;
         let inventory = &found;
         let mut changes = self.object.restore_pins(&self.pins)?;
-        // A device's entry comes before its programs, and its `has_xdp` after them.
-        changes += self
-            .tables
-            .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
-        changes += u64::from(self.object.take_over_pipeline()?);
-        changes += self.hooks.reconcile(
+        // A device's entry comes before its programs.
+        changes += self.tables.update(&self.options, inventory, node)?;
+        // A flow that this `tc_serve` opens may need any of these programs.
+        let attached = self.hooks.reconcile(
             &self.options,
             inventory,
             &self.pins,
             &mut self.object,
             &mut self.netlink,
-        )?;
-        changes += self
-            .tables
-            .update(&self.options, inventory, node, self.hooks.xdp_devices())?;
+        );
+        changes += u64::from(self.object.take_over_pipeline()?) + attached?;
         changes += self.fast_path.update(inventory, &self.hooks)?;
         Ok((found, changes))
     }

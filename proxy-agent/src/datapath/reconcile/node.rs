@@ -1,6 +1,6 @@
 //! The maps that describe this node: its devices, addresses, pod ranges and settings.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::hash::Hash;
 use std::net::IpAddr;
 
@@ -47,14 +47,11 @@ impl NodeTables {
         options: &Options,
         inventory: &Inventory,
         node: Option<&NodeNetwork>,
-        xdp: &BTreeSet<u32>,
     ) -> Result<u64> {
-        let devices = inventory.interfaces.iter().map(|(&index, interface)| {
-            (
-                index,
-                describe(interface, options, inventory, node, xdp.contains(&index)),
-            )
-        });
+        let devices = inventory
+            .interfaces
+            .iter()
+            .map(|(&index, interface)| (index, describe(interface, options, inventory, node)));
         let mut writes = make_equal(&self.devices, devices.collect())?
             + self
                 .v4
@@ -84,7 +81,7 @@ impl NodeTables {
         Ok(Settings {
             timeouts: options.timeouts,
             max_flows: options.limits.flows,
-            ephemeral_ports: ephemeral_ports().unwrap_or([32768, 60999]),
+            ephemeral_ports: [32768, 60999],
             masquerade_all: options.masquerade_all,
             detects_pods_v4: by_device || !self.v4.pod_ranges.entries()?.is_empty(),
             detects_pods_v6: by_device || !self.v6.pod_ranges.entries()?.is_empty(),
@@ -177,7 +174,6 @@ fn describe(
     options: &Options,
     inventory: &Inventory,
     node: Option<&NodeNetwork>,
-    has_xdp: bool,
 ) -> Device {
     // The stack takes a bridge's port for the bridge.
     let in_stack = interface
@@ -190,7 +186,7 @@ fn describe(
         peer_namespace: interface.peer_netns.unwrap_or(NO_NAMESPACE),
         bridge: interface.bridge.unwrap_or(0),
         mac: in_stack.mac,
-        has_xdp,
+        has_xdp: false,
         leads_to_pods: match &options.pod_detection {
             PodDetection::BridgeInterface(name) => in_stack.name == *name,
             PodDetection::InterfaceNamePrefix(prefix) => in_stack.name.starts_with(prefix),
@@ -221,12 +217,6 @@ fn source<A: StoredAddress>(
         .or_else(primary)
         .or_else(|| any().map(|(_, ip)| ip));
     ip.and_then(A::from_ip).unwrap_or(A::UNSPECIFIED)
-}
-
-fn ephemeral_ports() -> Option<[u16; 2]> {
-    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
-    let mut ports = range.split_whitespace().map(str::parse);
-    Some([ports.next()?.ok()?, ports.next()?.ok()?])
 }
 
 /// Adds before it removes, and returns the number of writes.

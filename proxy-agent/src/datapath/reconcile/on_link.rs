@@ -34,7 +34,7 @@ pub async fn follow(
 ) -> Result<Infallible> {
     let node = changes::subscribe(changes::DEVICES | changes::ROUTES)?;
     let reconciler = Reconciler::new(sync_period, repairs);
-    let sets = reconciler.start(FrontendSets::new(pin_path.clone()))?;
+    let sets = reconciler.start(FrontendSets(pin_path.clone()))?;
     let frontends = stream::unfold((frontend_changes, sets), |(changes, mut sets)| async {
         let change = tokio::select! {
             () = changes.notified() => Ok(()),

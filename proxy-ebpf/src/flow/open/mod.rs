@@ -6,7 +6,7 @@ mod draft;
 mod path;
 mod ports;
 
-use proxy_common::{Protocol, Side, State};
+use proxy_common::{Counter, Protocol, Side, State};
 
 use self::draft::Draft;
 pub use self::draft::Opening;
@@ -50,9 +50,13 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     let (mut frontend, mut is_moved) = (None, false);
     if is_from_a_client(packet) {
         frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
-        if frontend.is_none() && placed::may_be_from_one(packet) {
-            frontend = placed::lost_frontend(packet);
-            is_moved = true;
+        if frontend.is_none() && placed::may_be_from_one(packet) && placed::has_lost_backend(packet)
+        {
+            (frontend, is_moved) = (placed::frontend_asked_for(packet), true);
+            if frontend.is_none() {
+                report::count(Counter::NoEndpoints);
+                return Opening::Refuse;
+            }
         }
     }
     if frontend.is_none() && !clash::clashes(packet) {

@@ -29,10 +29,6 @@ impl Device {
         read(&links[0]).with_context(|| format!("{host} has no Ethernet device {name}"))
     }
 
-    pub fn mac_text(&self) -> String {
-        self.mac.map(|octet| format!("{octet:02x}")).join(":")
-    }
-
     /// A frame that is sent to this device by `sender`.
     pub fn frame_from(&self, sender: &Self, from: SocketAddrV4, to: SocketAddrV4) -> Frame {
         let mut frame = [0; _];

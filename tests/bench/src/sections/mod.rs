@@ -148,7 +148,7 @@ fn run_in_shared_lab(options: &Options, report: &mut Report) -> Result<()> {
         match section {
             Section::Nodeport => nodeport::run(options, &cluster, &node_port, sheet)?,
             Section::Pods => pods::run(options, &cluster, sheet),
-            _ => programs::run(options, &cluster, &node_port, sheet),
+            _ => programs::run(options, &cluster, sheet),
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::net::SocketAddrV4;
 use anyhow::{Context, Result};
 use aya::programs::{ProgramInfo, loaded_programs};
 use proxy_lab::address::PODS;
-use proxy_lab::{Host, SERVICE_PORT, Service};
+use proxy_lab::{Host, SERVICE_PORT};
 
 use super::{Section, nodeport};
 use crate::cluster::Cluster;
@@ -24,7 +24,7 @@ const RUNS_IN_A_TURN: usize = 2000;
 const INSTRUCTION_BYTES: u32 = 8;
 const TIME: &str = "time per packet";
 
-pub fn run(options: &Options, cluster: &Cluster, node_port: &Service, sheet: &mut Sheet) {
+pub fn run(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
     let services = cluster.size();
     let mut timer = Timer {
         options,
@@ -32,7 +32,7 @@ pub fn run(options: &Options, cluster: &Cluster, node_port: &Service, sheet: &mu
         sheet,
     };
     for station in cluster.stations_of(Section::Programs.contenders()) {
-        if let Err(error) = timer.measure(station, &cluster.lab.router, node_port) {
+        if let Err(error) = timer.measure(station, &cluster.lab.router) {
             let cell = Measure::cost(station.contender.label(), "").of(TIME, services);
             timer.sheet.series_mut(cell).failure = Some(Failure::of(&error));
         }
@@ -46,7 +46,7 @@ struct Timer<'a> {
 }
 
 impl Timer<'_> {
-    fn measure(&mut self, station: &Station, router: &Host, node_port: &Service) -> Result<()> {
+    fn measure(&mut self, station: &Station, router: &Host) -> Result<()> {
         let ids = station.with_process(|process| process.program_ids())?;
         // Others on the machine may unload a program during the walk.
         let programs = loaded_programs().flatten();
@@ -60,7 +60,7 @@ impl Timer<'_> {
         };
         match station.contender {
             Contender::Tc => self.time_tc(station, named("tc_ingress")?, named("tc_egress")?),
-            Contender::Xdp => self.time_xdp(station, router, node_port, named("xdp_uplink")?),
+            Contender::Xdp => self.time_xdp(station, router, named("xdp_uplink")?),
             _ => Ok(()),
         }
     }
@@ -117,31 +117,13 @@ impl Timer<'_> {
         Ok(())
     }
 
-    fn time_xdp(
-        &mut self,
-        station: &Station,
-        router: &Host,
-        service: &Service,
-        program: &ProgramInfo,
-    ) -> Result<()> {
+    fn time_xdp(&mut self, station: &Station, router: &Host, program: &ProgramInfo) -> Result<()> {
         let node = &station.node;
         let (uplink, gateway) = (Device::of(node, "eth0")?, Device::of(router, "lan")?);
-        // XDP forwards only to a neighbour that the node knows.
-        let (address, mac) = (v4(router.ip), gateway.mac_text());
-        node.sh(format!(
-            "ip neighbour replace {address} lladdr {mac} dev eth0"
-        ))?;
         let hook = Hook::xdp(node, program, &uplink)?;
 
-        let node_port = SocketAddrV4::new(v4(node.ip), service.node_port);
-        let first =
-            |run| uplink.frame_from(&gateway, outside_client(nodeport::FLOWS + run), node_port);
         let other = uplink.frame_from(&gateway, outside_client(0), nodeport::backend());
-        self.time("`xdp_uplink`, open flow", &hook, Translated, |_| first(0));
         self.time("`xdp_uplink`, no Service", &hook, Untouched, |_| other);
-        self.time("`xdp_uplink`, new flow", &hook, Translated, |run| {
-            first(1 + run)
-        });
 
         let mut object = wire::load("reflector")?;
         let bare = Hook::xdp(

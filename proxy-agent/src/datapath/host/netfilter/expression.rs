@@ -166,6 +166,22 @@ pub fn set_mark(bit: u32, on: bool) -> [Expressions; 3] {
     ]
 }
 
+/// Lowers the MSS of a TCP segment that has one.
+pub fn clamp_mss(mss: u16) -> [Expressions; 2] {
+    let number = |value: i32| value.to_be_bytes().to_vec();
+    let (kind, offset, len) = ((2, vec![2]), (3, number(2)), (4, number(2)));
+    let (is_tcp_option, source) = ((6, number(1)), (7, number(libc::NFT_REG_1)));
+    let attributes = [kind, offset, len, is_tcp_option, source]
+        .map(|(kind, value)| DefaultNla::new(kind, value));
+    [
+        value(&mss.to_be_bytes()),
+        Expressions::Other {
+            expression_type: "exthdr".into(),
+            attributes: attributes.into(),
+        },
+    ]
+}
+
 pub fn masquerade() -> Expressions {
     const FLAGS: u16 = 1;
     const FULLY_RANDOM: i32 = 1 << 4;

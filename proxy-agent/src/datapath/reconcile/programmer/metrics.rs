@@ -1,7 +1,7 @@
 //! The metrics of the maps that the agent writes.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -83,11 +83,19 @@ pub struct MeteredMaps {
     pub maps: PinnedMaps,
     pub metrics: Metrics,
     pub placed: Placed,
+    /// The keys written to `frontends_v*` and not yet taken, by family.
+    pub new_frontends: Mutex<[Vec<Vec<u8>>; 2]>,
     /// Also told when a backend leaves that a UDP socket was sent to.
     pub frontend_changes: Arc<Notify>,
 }
 
 impl MeteredMaps {
+    pub fn new_frontends(&self) -> MutexGuard<'_, [Vec<Vec<u8>>; 2]> {
+        self.new_frontends
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn count(&self, map: Map, result: io::Result<()>) -> io::Result<()> {
         if let Err(error) = &result {
             self.metrics.failures.get_or_create(&labels(map)).inc();
@@ -106,7 +114,11 @@ impl MeteredMaps {
 
 impl Maps for MeteredMaps {
     fn put(&self, map: Map, key: &[u8], value: &[u8]) -> io::Result<()> {
-        self.count(map, self.maps.put(map, key, value))
+        self.count(map, self.maps.put(map, key, value))?;
+        if let Map::Frontends(family) = map {
+            self.new_frontends()[family.index() as usize].push(key.into());
+        }
+        Ok(())
     }
 
     fn delete(&self, map: Map, key: &[u8]) -> io::Result<()> {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
-use proxy_common::{ServiceId, V4, V6};
+use proxy_common::{Family, ServiceId, V4, V6};
 use tokio::sync::Notify;
 use tracing::warn;
 
@@ -18,6 +18,7 @@ use self::metrics::{MeteredMaps, Metrics};
 use self::scheduler_state::{Listing, SchedulerState, remembered_ids};
 use super::adoption::ConnectionCounts;
 use super::reconciler::{Handle, Reconciler};
+use super::second_pass;
 use crate::datapath::bpf::service_maps::{PinnedMaps, Placed};
 use crate::model::{ObjectName, ServicePort};
 use crate::plan::{Applied, Planner};
@@ -57,6 +58,7 @@ impl Programmer {
             maps,
             metrics,
             placed: Placed::open(pin_path)?,
+            new_frontends: Default::default(),
             frontend_changes: Arc::default(),
         });
         let scheduler_state = Arc::new(SchedulerState::open(pin_path)?);
@@ -87,6 +89,11 @@ impl Programmer {
         changes: impl IntoIterator<Item = (ObjectName, Vec<ServicePort>)>,
     ) -> Applied {
         let applied = self.planner.apply(&*self.maps, changes);
+        let new_frontends = std::mem::take(&mut *self.maps.new_frontends());
+        for (family, keys) in Family::ALL.into_iter().zip(new_frontends) {
+            // The reconciler has been told of them too, and reports a failure that lasts.
+            let _ = second_pass::add_frontends(family, &keys);
+        }
         for &port in &applied.began_counting {
             // Its thread ends only after this programmer.
             self.began_counting.send(port).ok();

@@ -1,12 +1,14 @@
 //! The frontends, copied into nftables sets, so that a rule can tell a request that missed our programs.
 
 use std::collections::HashSet;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use proxy_common::{
-    Family, Flow, Frontend, FrontendKey, FrontendKind, Path as FlowPath, Protocol, Tuple, V4, V6,
+    Family, Flow, Frontend, FrontendKey, Path as FlowPath, Protocol, Tuple, V4, V6,
 };
+use zerocopy::TryFromBytes;
 
 use super::rules::sets;
 use crate::datapath::bpf::table::{StoredAddress, Table};
@@ -16,66 +18,8 @@ use crate::datapath::reconcile::reconciler::{Cause, Outcome, Resource};
 
 type Keys = HashSet<Vec<u8>>;
 
-pub struct FrontendSets {
-    pin_path: PathBuf,
-    /// What the sets hold, by [`Family::index`]. `None` at first and after a failure.
-    written: [[Option<Keys>; 2]; 2],
-}
-
-impl FrontendSets {
-    pub fn new(pin_path: PathBuf) -> Self {
-        Self {
-            pin_path,
-            written: Default::default(),
-        }
-    }
-
-    /// Returns how many of the sets someone else had changed.
-    fn update<A: StoredAddress>(&mut self, cause: Cause) -> Result<u64> {
-        let table =
-            Table::<FrontendKey<A>, Frontend>::open_family(&self.pin_path, "frontends", A::FAMILY)?;
-        let (sets, mut wanted) = (sets(A::FAMILY), [Keys::new(), Keys::new()]);
-        table.scan(|key, frontend| {
-            let which = usize::from(frontend.kind == FrontendKind::NodePort);
-            wanted[which].insert(sets[which].key(key.address.to_ip(), key.protocol, key.port));
-        })?;
-        let mut repairs = 0;
-        for ((set, mut wanted), written) in sets
-            .iter()
-            .zip(wanted)
-            .zip(&mut self.written[A::FAMILY.index() as usize])
-        {
-            let failure = || {
-                format!(
-                    "cannot write the set {} in nftables table {}",
-                    set.name, set.table
-                )
-            };
-            let held = match written.take() {
-                Some(held) if cause == Cause::Work => held,
-                last => {
-                    let held = set
-                        .ensure()
-                        .and_then(|_| set.keys())
-                        .with_context(failure)?;
-                    repairs += u64::from(last.is_some_and(|last| last != held));
-                    held
-                }
-            };
-            set.add(wanted.difference(&held)).with_context(failure)?;
-            if !held.is_subset(&wanted) {
-                wanted.extend(
-                    in_use::<A>(&self.pin_path, set)?
-                        .intersection(&held)
-                        .cloned(),
-                );
-                set.remove(held.difference(&wanted)).with_context(failure)?;
-            }
-            *written = Some(wanted);
-        }
-        Ok(repairs)
-    }
-}
+/// The programmer adds each frontend as it writes it. This makes up for a failure, and removes the old ones.
+pub struct FrontendSets(pub PathBuf);
 
 impl Resource for FrontendSets {
     const NAME: &str = "the sets of frontends";
@@ -83,17 +27,74 @@ impl Resource for FrontendSets {
     const REST: u32 = 10;
     type Desired = ();
 
-    fn reconcile(&mut self, cause: Cause) -> Result<Outcome<()>> {
+    fn reconcile(&mut self, _: Cause) -> Result<Outcome<()>> {
         let update = |family| match family {
-            Family::V4 => self.update::<V4>(cause),
-            Family::V6 => self.update::<V6>(cause),
+            Family::V4 => update::<V4>(&self.0),
+            Family::V6 => update::<V6>(&self.0),
         };
-        let writes = families().map(update).sum::<Result<_>>()?;
+        let writes = families()
+            .map(update)
+            .sum::<Result<_>>()
+            .context("cannot write our nftables sets")?;
         Ok(Outcome::InSync {
             desired: (),
             writes,
         })
     }
+}
+
+/// Takes keys of `frontends_v*`.
+pub fn add_frontends(family: Family, keys: &[Vec<u8>]) -> io::Result<()> {
+    fn add<A: StoredAddress>(keys: &[Vec<u8>]) -> io::Result<()> {
+        let keys = keys
+            .iter()
+            .flat_map(|key| FrontendKey::<A>::try_read_from_bytes(key));
+        let sets = sets(A::FAMILY);
+        sets.iter()
+            .zip(sort(&sets, keys))
+            .try_for_each(|(set, keys)| set.add(&keys))
+    }
+    match family {
+        Family::V4 => add::<V4>(keys),
+        Family::V6 => add::<V6>(keys),
+    }
+}
+
+/// Returns how many sets were missing.
+fn update<A: StoredAddress>(pin_path: &Path) -> Result<u64> {
+    let sets = sets(A::FAMILY);
+    let missing = [sets[0].ensure()?, sets[1].ensure()?];
+    // Before the map, so that what is added meanwhile is not taken for old.
+    let held = [sets[0].keys()?, sets[1].keys()?];
+    let frontends =
+        Table::<FrontendKey<A>, Frontend>::open_family(pin_path, "frontends", A::FAMILY)?
+            .entries()?;
+    let wanted = sort(&sets, frontends.into_iter().map(|(key, _)| key));
+    for ((set, held), mut wanted) in sets.iter().zip(held).zip(wanted) {
+        set.add(wanted.difference(&held))?;
+        if !held.is_subset(&wanted) {
+            wanted.extend(in_use::<A>(pin_path, set)?);
+            set.remove(held.difference(&wanted))?;
+        }
+    }
+    Ok(missing.map(u64::from).iter().sum())
+}
+
+/// The keys for each of the sets. A NodePort has no address.
+fn sort<A: StoredAddress>(
+    sets: &[Set; 2],
+    frontends: impl Iterator<Item = FrontendKey<A>>,
+) -> [Keys; 2] {
+    let mut keys = [Keys::new(), Keys::new()];
+    for frontend in frontends {
+        let which = usize::from(frontend.address == A::UNSPECIFIED);
+        keys[which].insert(sets[which].key(
+            frontend.address.to_ip(),
+            frontend.protocol,
+            frontend.port,
+        ));
+    }
+    keys
 }
 
 /// A connection outlives its frontend. One on its second pass has no Ethernet address for its client.

@@ -8,7 +8,7 @@ mod rules;
 use anyhow::{Context, Result};
 
 pub use self::device::index;
-pub use self::frontends::FrontendSets;
+pub use self::frontends::{FrontendSets, add_frontends};
 use super::reconciler::{Cause, Outcome, Resource};
 use crate::datapath::host::inventory::Inventory;
 use crate::datapath::host::kernel::families;

@@ -60,7 +60,12 @@ pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
     };
     let reply = || ("route a reply to our device", mark_reply(reply_mark));
     let [to_frontend, to_node_port] = unseen(family);
-    let track = vec![value(&[0; 2]), set_ct(libc::NFT_CT_ZONE)];
+    // Loopback's segments are larger than a route's MTU can be, and a local backend's take ours.
+    let track = [
+        [value(&[0; 2]), set_ct(libc::NFT_CT_ZONE)],
+        clamp_mss(65_000),
+    ]
+    .concat();
     let to_output = [
         vec![
             meta(NFT_META_IIF),
