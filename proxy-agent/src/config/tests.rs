@@ -324,8 +324,8 @@ fn a_bad_value_is_named_with_what_is_allowed() {
             &["clusterCIDR", "each family"],
         ),
         (
-            "nodePortAddresses: [primary, '::/0']",
-            &["nodePortAddresses", "primary alone"],
+            "nodePortAddresses: [secondary, '::/0']",
+            &["nodePortAddresses", "secondary"],
         ),
         (
             "detectLocalMode: BridgeInterface",

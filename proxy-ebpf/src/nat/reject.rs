@@ -77,18 +77,18 @@ fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
 pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail: u32) -> i32 {
     let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
     let write = || {
-        // Written so that Linux 6.1's verifier sees that it is not zero.
-        let last = core::hint::black_box((ip.len() as usize).wrapping_sub(1));
-        let len = (last.min(QUOTE_LEN - 1) + 1) as u32;
+        // Written so that Linux 6.1's verifier sees that it is not zero, which it forgets of a spilled one.
+        let quote_len =
+            || core::hint::black_box((ip.len() as usize).wrapping_sub(1)).min(QUOTE_LEN - 1) + 1;
         // SAFETY: it is cleared at once, and a flow is never being opened while a packet is answered.
         let quote = unsafe { maps::scratch::<[u64; QUOTE_LEN / 8]>() }?;
         for word in &mut *quote {
             // SAFETY: a reference is valid. A plain fill would become a slow loop over bytes.
             unsafe { ptr::write_volatile(word, 0) };
         }
-        // SAFETY: `quote` holds `QUOTE_LEN` bytes, and `len` is no more.
+        // SAFETY: `quote` holds `QUOTE_LEN` bytes, and no more are copied.
         let quoted = unsafe {
-            context.copy_out(ip.start, quote.as_mut_ptr().cast(), len)?;
+            context.copy_out(ip.start, quote.as_mut_ptr().cast(), quote_len() as u32)?;
             helpers::bpf_csum_diff(
                 ptr::null_mut(),
                 0,
@@ -97,6 +97,7 @@ pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail:
                 0,
             )
         };
+        let len = quote_len() as u32;
         let payload_len = ICMP_HEADER_LEN + len;
         let mut header = [u32::from_ne_bytes([icmp_type, code, 0, 0]), detail.to_be()];
         let mut sum = Sum::of(&header).plus(quoted as u32);
@@ -124,7 +125,7 @@ pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail:
             payload_len,
         )?;
         context.write(ip.start + A::HEADER_LEN, &header)?;
-        context.write_bytes(quote_start, quote.as_bytes().get(..len as usize)?)
+        context.write_bytes(quote_start, quote.as_bytes().get(..quote_len())?)
     };
     // An error is never sent about another, nor about each fragment.
     if packet.kind != Kind::Transport {
