@@ -69,7 +69,7 @@ spec:
             seLinuxOptions: {type: spc_t}
           resources:
             # The kernel charges the maps to the pod that made them.
-            requests: {cpu: 50m, memory: 200Mi}
+            requests: {cpu: 50m, memory: 80Mi}
           # /livez passes after the first sync, which an outage of the API server can hold up.
           startupProbe:
             httpGet: {path: /livez, port: 10256}

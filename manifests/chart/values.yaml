@@ -20,6 +20,6 @@ nodeSelector: {}
 podAnnotations: {}
 # The kernel charges the maps to the pod that made them.
 resources:
-  requests: {cpu: 50m, memory: 200Mi}
+  requests: {cpu: 50m, memory: 80Mi}
 tolerations:
   - operator: Exists

@@ -20,6 +20,11 @@ const KUBELETS: &str = "KUBE-FIREWALL";
 /// The API server's default, for the NodePorts that are yet to be given out.
 const NODE_PORTS: [u16; 2] = [30000, 32767];
 
+/// It has no way to match a mark.
+const FIREWALLD: &str = "lets in what has had DNAT, and ours has not, to conntrack. With the pods' ranges as sources of the zone trusted, run \
+    `firewall-cmd --permanent` with `--new-policy=services`, then with `--policy=services` and each of `--add-ingress-zone=ANY`, \
+    `--add-egress-zone=trusted` and `--set-target=ACCEPT`, and reload. Open the ports of backends on the host's network";
+
 #[derive(Default)]
 struct Services {
     /// `None` before the first start.
@@ -108,7 +113,9 @@ impl Services {
                 .then(|| "a NodePort".to_owned()),
         };
         let destination = &rule.destination;
-        if rule.asks_for_dnat {
+        if rule.asks_for_dnat && chain.place.contains("inet firewalld,") {
+            Some(FIREWALLD.into())
+        } else if rule.asks_for_dnat {
             Some(format!(
                 "asks whether a connection has had DNAT, and ours has not, to conntrack. Beside it, match `meta mark & {mark:#x} != 0` \
                  (iptables: `-m mark --mark {mark:#x}/{mark:#x}`), and the backends' addresses for what gets no SNAT"

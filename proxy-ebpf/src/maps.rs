@@ -153,14 +153,14 @@ per_family! {
     /// The keys of flows that are over, oldest first. A full table makes room from these first.
     closed("closed_v4", "closed_v6"): Queue<Tuple<A>, { CLOSED_FLOWS as usize }>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
-    affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, 65536>;
+    affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, SIZED_BY_AGENT>;
     /// The backends that the node's UDP sockets have been sent to. The agent removes them.
     placed("placed_v4", "placed_v6"): Table<BackendKey<A>, u8, 4096>;
     /// The probe that this CPU has last sent into the stack.
     probes("probes_v4", "probes_v6"): PerCpuArray<Probe<A>, 1>;
     /// UDP replies to a frontend's port that the node or a pod waits for, and when it last asked.
-    expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, 16384>;
-    datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, 16384>;
+    expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, SIZED_BY_AGENT>;
+    datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, SIZED_BY_AGENT>;
 }
 
 /// Holds `tc_serve`.

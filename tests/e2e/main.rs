@@ -20,6 +20,7 @@ mod families;
 mod fast_path;
 mod files;
 mod flows;
+mod growth;
 mod guest;
 mod health;
 mod lab;

@@ -10,9 +10,9 @@ use crate::support::*;
 
 matrix!(everywhere: stopping_and_starting_loses_nothing);
 matrix!(each_cni: a_pod_made_while_the_agent_is_down_is_served);
-matrix!(tc_and_xdp: a_kill_during_the_start_loses_nothing, flows_survive_a_resize, endpoint_churn_loses_nothing);
+matrix!(tc_and_xdp: a_kill_during_the_start_loses_nothing(lab().flag("--max-flows=20000")), flows_survive_a_resize(lab().flag("--max-flows=20000")), endpoint_churn_loses_nothing);
 matrix!(once:
-    a_resize_leaves_each_nat_entry_counted_once,
+    a_resize_leaves_each_nat_entry_counted_once(lab().flag("--max-flows=20000")),
     changes_made_meanwhile_are_applied,
     a_backend_made_meanwhile_gets_no_connection_before_its_programs,
     a_start_during_an_api_outage_loses_nothing(cluster()),
@@ -53,7 +53,7 @@ fn a_kill_during_the_start_loses_nothing(lab: &Lab) -> Result<()> {
             lab.update(&mut service, |service| {
                 service.annotate("scheduler", ["mh", "lc"][kill as usize % 2])
             })?;
-            node.start_proxy(&[&format!("--max-flows={}", 300_000 + kill)])?;
+            node.start_proxy(&[&format!("--max-flows={}", 30_000 + kill)])?;
             thread::sleep(whole_start.mul_f64((f64::from(kill) / f64::from(KILLS)).sqrt()));
         }
         restart(lab, Signal::KILL, &[])
@@ -85,12 +85,12 @@ fn flows_survive_a_resize(lab: &Lab) -> Result<()> {
             lab,
             Signal::TERM,
             &[
-                "--max-flows=400000",
+                "--max-flows=40000",
                 "--max-services=100",
                 "--max-endpoints=1000",
             ],
         )?;
-        restart(lab, Signal::TERM, &["--max-flows=100000"])
+        restart(lab, Signal::TERM, &["--max-flows=10000"])
     })
 }
 
@@ -98,7 +98,7 @@ fn flows_survive_a_resize(lab: &Lab) -> Result<()> {
 fn a_resize_leaves_each_nat_entry_counted_once(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let _held = Held::open_all(&paths(lab, &busy_service(lab)?))?;
-    restart(lab, Signal::TERM, &["--max-flows=400000"])?;
+    restart(lab, Signal::TERM, &["--max-flows=40000"])?;
     let query = |map: &str, filter: &str| -> Result<u64> {
         let pin = node.pin_path.join(map);
         let script = format!("bpftool map dump pinned {} | jq '{filter}'", pin.display());

@@ -21,6 +21,8 @@ use tokio::task::{JoinSet, spawn_blocking};
 use self::driver::Driver;
 use self::engine::Engine;
 use crate::config::{Config, MoreConfig, Source};
+use crate::datapath::reconcile::follow::follow;
+use crate::datapath::reconcile::growth::SharedDatapath;
 use crate::datapath::reconcile::{Reconciler, health_ports, on_link};
 use crate::datapath::{self, Datapath, Programmer};
 use crate::events::{Outbox, Reporter};
@@ -50,10 +52,10 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
     let mut source = JoinSet::from_iter([source]);
     let (options, more_options) = (config.datapath.clone(), more.datapath.clone());
     let mark = more_options.masquerade_mark;
-    let mut datapath =
-        spawn_blocking(move || Datapath::open_with(&options, more_options)).await??;
+    let datapath = spawn_blocking(move || Datapath::open_small(&options, more_options)).await??;
+    let datapath = SharedDatapath::new(datapath);
 
-    let programmer = Programmer::open(pin_path, &mut registry)?;
+    let programmer = Programmer::open_with(pin_path, &mut registry, Some(datapath.clone()))?;
     let repairs = programmer.drift_repairs();
     let frontend_changes = programmer.frontend_changes();
     let health = Health::new(config.sync_period);
@@ -75,12 +77,12 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
     let devices = async {
         let _ = tokio::time::timeout(NODE_WAIT, network.changed()).await;
         let known = network.borrow_and_update().clone();
-        let attach = move || datapath.attach(known.as_ref()).map(|()| datapath);
-        let datapath = spawn_blocking(attach).await??;
+        let shared = datapath.clone();
+        spawn_blocking(move || shared.lock().attach(known.as_ref())).await??;
         let period = config.sync_period;
         _ = tell_ready.send(());
         tokio::select! {
-            result = datapath.follow(network, period, repairs.clone()) => result,
+            result = follow(datapath, network, period, repairs.clone()) => result,
             result = on_link::follow(pin_path.clone(), frontend_changes, period, repairs.clone()) => result,
             result = admit_health_checks(&health, Reconciler::new(period, repairs), mark) => result,
         }

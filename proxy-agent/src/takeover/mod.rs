@@ -63,6 +63,7 @@ impl Takeover {
     /// Waits for the first sync, removes kube-proxy's rules, and sees its connections out.
     pub async fn finish(self, health: Health) -> Result<Infallible> {
         if self.owed {
+            spawn_blocking(hold_ipvs_tuples).await?;
             health.synced().await;
             let frontends = spawn_blocking(move || take_over(&self.pin_path)).await??;
             sleep(RULES_FREED).await;
@@ -114,7 +115,15 @@ fn leftovers() -> io::Result<Vec<String>> {
     Ok(found)
 }
 
+fn hold_ipvs_tuples() {
+    if let Err(error) = inherited::hold_ipvs_tuples() {
+        warn!(%error, "a new connection may fail if it has the port of one in IPVS");
+    }
+}
+
 fn take_over(pin_path: &Path) -> Result<Frontends> {
+    // kube-proxy's rules went on opening connections until the first sync.
+    hold_ipvs_tuples();
     let frontends = Frontends::read(pin_path)?;
     table::add().with_context(|| format!("cannot add nftables table inet {}", table::TABLE))?;
     // IPVS goes first, since what it serves needs the rules' masquerade.
@@ -154,6 +163,7 @@ impl Resource for Inherited {
     type Desired = ();
 
     fn reconcile(&mut self, _: Cause) -> Result<Outcome<()>> {
+        hold_ipvs_tuples();
         ipset::destroy_unused()?;
         let connections = ipvs::retire(&self.0)? + inherited::open_connections()? as u64;
         if connections != 0 {

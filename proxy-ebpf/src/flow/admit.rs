@@ -2,6 +2,7 @@
 
 use core::ops::ControlFlow::{Break, Continue};
 
+use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{Counter, Flow, NEWEST_FLOWS, Phase, Settings, Tuple};
 
@@ -10,6 +11,17 @@ use super::table::{Admission, count_connection, count_flow, end};
 use crate::maps::{self, CLOSED_FLOWS, FLOW_COUNTS, Lookup, Maps, RING_POSITIONS, SETTINGS};
 use crate::spill::copy;
 use crate::{kernel, report};
+
+/// The size of each family's table, which may have yet to grow to `--max-flows`.
+#[unsafe(no_mangle)]
+static FLOW_ROOM: Global<[u32; 2]> = Global::new([u32::MAX; 2]);
+
+#[inline(always)]
+fn max_flows<A: Maps>(settings: &Settings) -> u32 {
+    settings
+        .max_flows
+        .min(FLOW_ROOM.load()[A::FAMILY.index() as usize])
+}
 
 /// Whether there is room for one more flow. In a nearly full table each new flow takes the place of
 /// one that is over, or else of a recent one that is not a live connection, so a flood only displaces
@@ -21,9 +33,9 @@ pub fn make_room<A: Maps>(key: &Tuple<A>, settings: &Settings, older: &mut Tuple
     else {
         return false;
     };
-    let reserve = (settings.max_flows / 8).max(1);
+    let reserve = (max_flows::<A>(settings) / 8).max(1);
     let before = *count as i64;
-    let is_crowded = before >= i64::from(settings.max_flows.saturating_sub(reserve));
+    let is_crowded = before >= i64::from(max_flows::<A>(settings).saturating_sub(reserve));
     if is_crowded {
         // Most keys are of flows that have expired since, and each is passed over only once.
         kernel::repeat(CLOSED_FLOWS, |_| {
@@ -42,7 +54,7 @@ pub fn make_room<A: Maps>(key: &Tuple<A>, settings: &Settings, older: &mut Tuple
     if is_crowded && *count as i64 >= before {
         evict(older, |phase| !phase.is_live());
     }
-    (*count as i64) < i64::from(settings.max_flows)
+    (*count as i64) < i64::from(max_flows::<A>(settings))
 }
 
 /// Queues a flow that is over. One that this pushes out of the queue could no longer give way, so in
@@ -60,7 +72,7 @@ pub fn offer_place<A: Maps>(key: &Tuple<A>) -> bool {
     let counts = (FLOW_COUNTS.find(&A::FAMILY.index()), SETTINGS.find(&0));
     if maps::pop(A::closed(), oldest)
         && let (Some(count), Some(settings)) = counts
-        && *count >= u64::from(settings.max_flows / 8)
+        && *count >= u64::from(max_flows::<A>(settings) / 8)
     {
         evict(oldest, Phase::is_over);
     }

@@ -8,6 +8,7 @@ pub mod object;
 pub mod other_tc;
 pub mod pins;
 pub mod service_maps;
+pub mod sizes;
 pub mod state;
 pub mod sys;
 pub mod table;

@@ -10,13 +10,14 @@ use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use aya_obj::EbpfSectionKind;
 use nix::time::ClockId;
-use proxy_common::{Pace, SocketHooks, Stored, Timeouts};
+use proxy_common::{Family, Pace, SocketHooks, Stored, Timeouts};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::{debug, warn};
 
 use super::migrate::{self, Migration, Shape};
 use super::pins::{ADOPT_PROGRAM, Pins};
+use super::sizes::Sizes;
 use super::sys::{self, RawMap};
 use crate::datapath::host::kernel::{has_xfrm, kernel_is_at_least};
 use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
@@ -81,10 +82,11 @@ impl Object {
     pub(crate) fn load(
         options: &Options,
         more: &MoreOptions,
+        sizes: &Sizes,
         socket_hooks: &SocketHooks,
         pins: &Pins,
     ) -> Result<Self> {
-        let shapes = shapes(&options.limits)?;
+        let shapes = shapes(sizes)?;
         let migration = Migration::plan(pins, &shapes)?;
         let log_level = if options.debug_log {
             aya_log::Level::Debug as u8
@@ -98,6 +100,7 @@ impl Object {
             u8::from(more.fast_path || options.xdp != XdpMode::Off),
         );
         let has_xfrm = u8::from(has_xfrm());
+        let flow_room = Family::ALL.map(|family| sizes.flows(family));
         let pace = pace(&options.timeouts)?;
         let mut loader = loader();
         loader.override_global(aya_log::LEVEL, &log_level, true);
@@ -107,6 +110,7 @@ impl Object {
         loader.override_global("REPLY_MARK", &reply_mark, true);
         loader.override_global("FAST_PATH", &fast_path, true);
         loader.override_global("HAS_XFRM", &has_xfrm, true);
+        loader.override_global("FLOW_ROOM", flow_room.as_bytes(), true);
         loader.override_global("PACE", pace.as_bytes(), true);
         loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
         loader.override_global("OLD_FLOW_SIZE_V4", &migration.old_flow_sizes[0], true);
@@ -297,7 +301,7 @@ fn verify(program: &mut programs::Program) -> Result<(OwnedFd, u32)> {
 }
 
 pub fn pinned_maps() -> Result<Vec<String>> {
-    Ok(shapes(&Limits::default())?
+    Ok(shapes(&Sizes::at_ceilings(Limits::default()))?
         .into_iter()
         .map(|(name, _)| name)
         .chain(DROPPED.map(String::from))
@@ -305,14 +309,14 @@ pub fn pinned_maps() -> Result<Vec<String>> {
 }
 
 /// Each map that is pinned, as this release wants it.
-fn shapes(limits: &Limits) -> Result<Vec<(String, Shape)>> {
+fn shapes(sizes: &Sizes) -> Result<Vec<(String, Shape)>> {
     let object = aya_obj::Object::parse(OBJECT).context("the embedded eBPF object is damaged")?;
     let pinned = object.maps.into_iter().filter(|(name, map)| {
         map.section_kind() == EbpfSectionKind::BtfMaps && !UNPINNED.contains(&migrate::stem(name))
     });
     Ok(pinned
         .map(|(name, map)| {
-            let entries = size(&name, limits).unwrap_or(map.max_entries());
+            let entries = sizes.of(&name).unwrap_or(map.max_entries());
             (
                 name,
                 Shape {
@@ -324,18 +328,4 @@ fn shapes(limits: &Limits) -> Result<Vec<(String, Shape)>> {
             )
         })
         .collect())
-}
-
-/// The sizes that follow from flags. Up front, a hash map takes only 16 bytes for each entry.
-fn size(map: &str, limits: &Limits) -> Option<u32> {
-    Some(match migrate::stem(map) {
-        "frontends" | "services" | "names" | "source_ranges" => limits.services.saturating_mul(2),
-        "slots" => limits.endpoints,
-        // Only ports that are UDP or have affinity have members, and one serves all their sets.
-        "members" => (limits.endpoints / 2).max(limits.endpoints.min(65_536)),
-        "maglev" => (limits.endpoints / 8).max(1024),
-        "flows" => limits.flows,
-        "legs" => limits.flows.saturating_mul(4),
-        _ => return None,
-    })
 }

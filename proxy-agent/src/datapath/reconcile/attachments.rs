@@ -1,36 +1,46 @@
 //! The programs on the node's devices, and the maps that describe those.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures::stream;
-use prometheus_client::metrics::counter::Counter;
-use tokio::sync::watch;
+use proxy_common::Family;
+use tokio::runtime::Handle;
+use tracing::info;
 
-use super::adoption::EarlierFlows;
 use super::fast_path::FastPath;
 use super::hooks::Hooks;
 use super::node::NodeTables;
 use super::preflight;
-use super::reconciler::{Cause, Outcome, Reconciler, Resource, changes_of};
+use super::reconciler::{Cause, Outcome, Resource};
 use super::rules::Rules;
 use super::second_pass::SecondPass;
+use crate::datapath::bpf::migrate;
 use crate::datapath::bpf::object::{Object, Program};
 use crate::datapath::bpf::other_tc::OtherTc;
 use crate::datapath::bpf::pins::Pins;
-use crate::datapath::bpf::{migrate, other_tc};
-use crate::datapath::host::changes;
+use crate::datapath::bpf::sizes::{Group, Sizes};
 use crate::datapath::host::inventory::Inventory;
 use crate::datapath::host::netlink::Netlink;
 use crate::datapath::options::{MoreOptions, NodeNetwork, Options};
 
+/// All that decides what is attached, and what the maps say of the node.
+pub(super) type Surroundings = (
+    Inventory,
+    Option<NodeNetwork>,
+    BTreeMap<u32, OtherTc>,
+    Sizes,
+);
+
 /// The loaded programs, and their attachments to this node's devices. Dropping it detaches nothing.
 pub struct Datapath {
-    options: Options,
+    pub(super) options: Options,
     more: MoreOptions,
+    pub(crate) sizes: Sizes,
+    /// As of the last pass.
+    node: Option<NodeNetwork>,
+    /// Where the programs' debug messages are carried into the log.
+    runtime: Option<Handle>,
     pins: Pins,
     object: Object,
     tables: NodeTables,
@@ -42,20 +52,43 @@ pub struct Datapath {
 impl Datapath {
     /// Loads the programs and pins their maps, reusing those of an earlier run. Attaches nothing.
     pub fn open(options: &Options) -> Result<Self> {
-        Self::open_with(options, MoreOptions::default())
+        Self::open_with(options, MoreOptions::default(), |_| {
+            Sizes::at_ceilings(options.limits)
+        })
     }
 
-    pub(crate) fn open_with(options: &Options, more: MoreOptions) -> Result<Self> {
+    /// With small maps, which [`super::growth`] must then follow.
+    pub(crate) fn open_small(options: &Options, more: MoreOptions) -> Result<Self> {
+        Self::open_with(options, more, |inventory| {
+            let is_used = |family| {
+                inventory
+                    .interfaces
+                    .values()
+                    .any(|interface| interface.source(family).is_some())
+            };
+            Sizes::small(options.limits, &options.pin_path, is_used)
+        })
+    }
+
+    fn open_with(
+        options: &Options,
+        more: MoreOptions,
+        sizes: impl FnOnce(&Inventory) -> Sizes,
+    ) -> Result<Self> {
         preflight::require(options)?;
         let pins = Pins::claim(&options.pin_path)?;
-        let netlink = Netlink::route().context("cannot open a netlink socket")?;
+        let mut netlink = Netlink::route().context("cannot open a netlink socket")?;
         let hooks = Hooks::new(options)?;
-        let object = Object::load(options, &more, &hooks.socket_settings(), &pins)?;
+        let sizes = sizes(&Inventory::read(&mut netlink)?);
+        let object = Object::load(options, &more, &sizes, &hooks.socket_settings(), &pins)?;
         let tables = NodeTables::open(options, &more)?;
         Ok(Self {
             fast_path: FastPath::open(options, &more)?,
             options: options.clone(),
             more,
+            sizes,
+            node: None,
+            runtime: None,
             pins,
             object,
             tables,
@@ -67,48 +100,68 @@ impl Datapath {
     /// Writes our rules and routes, and attaches to every device, taking over earlier attachments with
     /// no gap. While the Node is not known, what depends on it stays as it is pinned.
     pub fn attach(&mut self, node: Option<&NodeNetwork>) -> Result<()> {
-        Rules::new(self.more.masquerade_mark).prepare()?;
+        self.rules().prepare()?;
         self.second_pass().reconcile(Cause::Work)?;
-        self.reconcile(node)?;
+        self.node = node.cloned();
+        self.write()?;
         self.hooks.require_xdp(&self.options)?;
+        self.finish_migration()
+    }
+
+    /// Replaces some maps with larger ones, as a restart with other sizes would. Returns whether it
+    /// could: they may be at their ceilings.
+    pub(super) fn grow(&mut self, group: Group, family: Option<Family>) -> Result<bool> {
+        let Some(sizes) = self.sizes.grown(group, family) else {
+            return Ok(false);
+        };
+        info!("making room in the map {}", group[0].0);
+        self.reload(sizes)?;
+        self.finish_migration().map(|()| true)
+    }
+
+    fn finish_migration(&mut self) -> Result<()> {
         if migrate::finish(&self.pins)? {
-            self.object = Object::load(
-                &self.options,
-                &self.more,
-                &self.hooks.socket_settings(),
-                &self.pins,
-            )?;
-            self.reconcile(node)?;
+            self.reload(self.sizes.clone())?;
         }
         Ok(())
     }
 
-    /// Follows devices, addresses and the Node, and repairs what others change.
-    pub async fn follow(
-        mut self,
-        node: watch::Receiver<Option<NodeNetwork>>,
-        sync_period: Duration,
-        repairs: Counter,
-    ) -> Result<Infallible> {
-        let devices = changes::subscribe(changes::DEVICES | changes::TC)?;
-        let devices = stream::select(devices, other_tc::tcx_changes());
-        if let Some(log) = self.object.take_log() {
-            tokio::spawn(log);
+    fn reload(&mut self, sizes: Sizes) -> Result<()> {
+        let socket_hooks = self.hooks.socket_settings();
+        self.object = Object::load(&self.options, &self.more, &sizes, &socket_hooks, &self.pins)?;
+        self.sizes = sizes;
+        self.carry_log(self.runtime.clone());
+        self.write().map(drop)
+    }
+
+    pub(super) fn carry_log(&mut self, runtime: Option<Handle>) {
+        self.runtime = runtime;
+        if let Some(runtime) = &self.runtime
+            && let Some(log) = self.object.take_log()
+        {
+            runtime.spawn(log);
         }
-        let reconciler = Reconciler::new(sync_period, repairs);
-        let _adoption = reconciler.start(EarlierFlows(self.options.pin_path.clone()))?;
-        let mut rules = reconciler.start(Rules::new(self.more.masquerade_mark))?;
-        let second_pass = reconciler.start(self.second_pass())?;
-        let nodes = changes_of(node.clone());
-        let attachments = reconciler.start(Attachments {
-            datapath: self,
-            node,
-        })?;
-        tokio::select! {
-            result = attachments.wake_on(stream::select(devices, nodes)) => result,
-            result = second_pass.wake_on(changes::subscribe(changes::DEVICES)?) => result,
-            error = rules.crashed() => Err(error),
+    }
+
+    pub(super) fn reconcile(&mut self, node: Option<NodeNetwork>) -> Result<Outcome<Surroundings>> {
+        self.node = node;
+        let (inventory, writes) = self.write()?;
+        // A failure may have cut a growth short.
+        self.finish_migration()?;
+        if self.hooks.skipped.is_waiting {
+            return Ok(Outcome::Pending);
         }
+        let desired = (
+            inventory,
+            self.node.clone(),
+            self.hooks.others.clone(),
+            self.sizes.clone(),
+        );
+        Ok(Outcome::InSync { desired, writes })
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        Rules::new(self.more.masquerade_mark)
     }
 
     /// A program, loaded if it was not yet, for running it on a packet.
@@ -116,19 +169,21 @@ impl Datapath {
         self.object.program(program.name()).map(|loaded| loaded.fd)
     }
 
-    fn second_pass(&self) -> SecondPass {
+    pub(super) fn second_pass(&self) -> SecondPass {
         SecondPass {
             reply_mark: self.more.reply_mark(),
         }
     }
 
     /// Returns the devices that it found, and the number of writes.
-    fn reconcile(&mut self, node: Option<&NodeNetwork>) -> Result<(Inventory, u64)> {
+    fn write(&mut self) -> Result<(Inventory, u64)> {
         let found = Inventory::read(&mut self.netlink)?;
         let inventory = &found;
         let mut changes = self.object.restore_pins(&self.pins)?;
         // A device's entry comes before its programs.
-        changes += self.tables.update(&self.options, inventory, node)?;
+        changes += self
+            .tables
+            .update(&self.options, inventory, self.node.as_ref())?;
         // A flow that this `tc_serve` opens may need any of these programs.
         let attached = self.hooks.reconcile(
             &self.options,
@@ -140,30 +195,5 @@ impl Datapath {
         changes += u64::from(self.object.take_over_pipeline()?) + attached?;
         changes += self.fast_path.update(inventory, &self.hooks)?;
         Ok((found, changes))
-    }
-}
-
-struct Attachments {
-    datapath: Datapath,
-    node: watch::Receiver<Option<NodeNetwork>>,
-}
-
-impl Resource for Attachments {
-    const NAME: &str = "the attachments and the node's entries";
-    /// A device that lacks our programs may be a pod's.
-    const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-    type Desired = (Inventory, Option<NodeNetwork>, BTreeMap<u32, OtherTc>);
-
-    fn reconcile(&mut self, _: Cause) -> Result<Outcome<Self::Desired>> {
-        let node = self.node.borrow().clone();
-        let (inventory, writes) = self.datapath.reconcile(node.as_ref())?;
-        let hooks = &self.datapath.hooks;
-        if hooks.skipped.is_waiting {
-            return Ok(Outcome::Pending);
-        }
-        Ok(Outcome::InSync {
-            desired: (inventory, node, hooks.others.clone()),
-            writes,
-        })
     }
 }

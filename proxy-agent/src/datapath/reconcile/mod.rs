@@ -4,6 +4,8 @@ mod adoption;
 pub mod attachments;
 pub mod cleanup;
 mod fast_path;
+pub mod follow;
+pub mod growth;
 pub mod health_ports;
 mod hooks;
 mod liberal_conntrack;

@@ -52,9 +52,21 @@ pub fn run(
         }
     }
     // Opening many flows takes longer than a turn, so they get fewer and longer turns.
-    for (measure, flows, turn, rounds) in [
-        (ONE_FLOW, 1, options.turn(50), options.rounds(41, 11)),
-        (MANY_FLOWS, FLOWS, options.turn(500), options.rounds(5, 2)),
+    for (measure, flows, turn, rounds, targets) in [
+        (
+            ONE_FLOW,
+            1,
+            options.turn(50),
+            options.rounds(41, 11),
+            [1.3, 2.0],
+        ),
+        (
+            MANY_FLOWS,
+            FLOWS,
+            options.turn(500),
+            options.rounds(5, 2),
+            [1.2, 1.9],
+        ),
     ] {
         if !options.wants_row(measure.name) {
             continue;
@@ -62,6 +74,13 @@ pub fn run(
         let mut entries = Vec::new();
         for (station, wire) in &wires {
             let frames = frames(station, router, service, flows)?;
+            if station.contender.is_ours() && flows > 1 {
+                // The flow tables grow only while the agent runs. A failure shows in the row.
+                let _ = station.awake(|process| {
+                    let _ = wire.rate(&frames, turn, options.timeout());
+                    station.await_idle(process)
+                });
+            }
             entries.push(Entry::new(station.contender.label(), services, move || {
                 station.ensure_started()?;
                 let rate = wire.rate(&frames, turn, options.timeout());
@@ -72,8 +91,9 @@ pub fn run(
             }));
         }
         alternate(sheet, [measure], rounds, entries);
-        sheet.against_kube_proxy(measure, Contender::Xdp, services, Bound::AtLeast(1.8));
-        sheet.against_kube_proxy(measure, Contender::Tc, services, Bound::AtLeast(1.0));
+        for (ours, least) in [Contender::Tc, Contender::Xdp].into_iter().zip(targets) {
+            sheet.against_kube_proxy(measure, ours, services, Bound::AtLeast(least));
+        }
     }
     Ok(())
 }

@@ -104,7 +104,12 @@ pub fn run(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
     for row in ROWS {
         row.measure(options, cluster, options.rounds(31, 9), sheet);
         if row.to_service {
-            sheet.against_kube_proxy(row.measure, Contender::Tc, services, Bound::AtLeast(1.0));
+            let least = if row.workload == Workload::Connections {
+                1.0
+            } else {
+                1.2
+            };
+            sheet.against_kube_proxy(row.measure, Contender::Tc, services, Bound::AtLeast(least));
             sheet.against_limit(
                 row.measure,
                 Contender::SocketLb,

@@ -2,7 +2,7 @@
 
 use crate::cluster::Cluster;
 use crate::contender::Contender;
-use crate::options::Options;
+use crate::options::{Options, SMALL_SIZE};
 use crate::report::{Bound, Measure, Sheet};
 use crate::rounds::{Entry, alternate};
 use crate::station::Station;
@@ -29,10 +29,11 @@ pub fn measure(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
 }
 
 pub fn judge(sheet: &mut Sheet, services: u32) {
+    sheet.against_kube_proxy(WITH_MAPS, Contender::Tc, SMALL_SIZE, Bound::AtLeast(1.11));
     for (measure, bound) in [
         (COLD_START, Bound::AtLeast(20.0)),
         (RESIDENT, Bound::AtLeast(5.0)),
-        (WITH_MAPS, Bound::AtLeast(1.0)),
+        (WITH_MAPS, Bound::AtLeast(2.5)),
     ] {
         sheet.against_kube_proxy(measure, Contender::Tc, services, bound);
     }

@@ -9,7 +9,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::Notify;
 
-use crate::datapath::bpf::service_maps::{PinnedMaps, Placed};
+use super::growing::GrowingMaps;
+use crate::datapath::bpf::service_maps::Placed;
 use crate::plan::{Map, Maps};
 use crate::registry::add;
 
@@ -25,7 +26,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn register(registry: &mut Registry, maps: &PinnedMaps) -> Self {
+    pub fn register(registry: &mut Registry, capacities: impl Iterator<Item = (Map, u32)>) -> Self {
         let registry = registry.sub_registry_with_prefix("ebpf_proxy");
         let metrics = Self {
             writes: add(
@@ -59,7 +60,7 @@ impl Metrics {
                 "Services, entries and attachments that someone else had changed",
             ),
         };
-        for (map, capacity) in maps.capacities().filter(|&(map, _)| can_fill(map)) {
+        for (map, capacity) in capacities.filter(|&(map, _)| can_fill(map)) {
             let labels = labels(map);
             metrics.capacity.get_or_create(&labels).set(capacity.into());
             // A series that appears with its first failure would hide that one from `increase`.
@@ -80,7 +81,7 @@ fn can_fill(map: Map) -> bool {
 
 /// The pinned maps, with every use of them counted.
 pub struct MeteredMaps {
-    pub maps: PinnedMaps,
+    pub maps: GrowingMaps,
     pub metrics: Metrics,
     pub placed: Placed,
     /// The keys written to `frontends_v*` and not yet taken, by family.

@@ -1,5 +1,6 @@
 //! The one writer of the Service maps: it carries out the plan, and notices others' changes.
 
+mod growing;
 mod metrics;
 mod scheduler_state;
 
@@ -14,12 +15,14 @@ use proxy_common::{Family, ServiceId, V4, V6};
 use tokio::sync::Notify;
 use tracing::warn;
 
+use self::growing::GrowingMaps;
 use self::metrics::{MeteredMaps, Metrics};
 use self::scheduler_state::{Listing, SchedulerState, remembered_ids};
 use super::adoption::ConnectionCounts;
+use super::growth::SharedDatapath;
 use super::reconciler::{Handle, Reconciler};
 use super::second_pass;
-use crate::datapath::bpf::service_maps::{PinnedMaps, Placed};
+use crate::datapath::bpf::service_maps::Placed;
 use crate::model::{ObjectName, ServicePort};
 use crate::plan::{Applied, Planner};
 
@@ -52,8 +55,17 @@ pub struct Reading {
 impl Programmer {
     /// Takes up what is in the pinned maps. Nothing is written before the first [`Self::apply`].
     pub fn open(pin_path: &Path, registry: &mut Registry) -> Result<Self> {
-        let maps = PinnedMaps::open(pin_path)?;
-        let metrics = Metrics::register(registry, &maps);
+        Self::open_with(pin_path, registry, None)
+    }
+
+    /// With a datapath, a map that is full grows.
+    pub(crate) fn open_with(
+        pin_path: &Path,
+        registry: &mut Registry,
+        datapath: Option<SharedDatapath>,
+    ) -> Result<Self> {
+        let maps = GrowingMaps::open(pin_path, datapath)?;
+        let metrics = Metrics::register(registry, maps.ceilings().into_iter());
         let maps = Arc::new(MeteredMaps {
             maps,
             metrics,

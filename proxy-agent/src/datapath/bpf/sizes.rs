@@ -1,0 +1,139 @@
+//! How large each map is. A hash map's buckets take 16 bytes for each entry that it has room for, so
+//! the large ones start small, and grow up to what the flags allow.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use aya::maps::MapInfo;
+use proxy_common::Family;
+
+use super::migrate::stem;
+use crate::datapath::options::Limits;
+
+/// Maps that grow together, each with its size for a start.
+pub type Group = &'static [(&'static str, u32)];
+
+pub const PORTS: Group = &[("services", 32_768), ("names", 32_768), ("maglev", 8192)];
+/// The rest are for each family.
+pub const BACKENDS: Group = &[
+    ("frontends", 32_768),
+    ("slots", 131_072),
+    ("members", 32_768),
+];
+pub const FLOWS: Group = &[
+    ("flows", 65_536),
+    ("legs", 262_144),
+    ("expected", 16_384),
+    ("datagrams", 16_384),
+];
+pub const AFFINITY: Group = &[("affinity", 65_536)];
+
+/// What is not in use yet has this part of its size.
+const UNUSED: u32 = 64;
+const GROWTH: u32 = 4;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Sizes {
+    limits: Limits,
+    /// By the map's name. It may be above the ceiling.
+    grown_to: BTreeMap<String, u32>,
+}
+
+impl Sizes {
+    pub fn at_ceilings(limits: Limits) -> Self {
+        Self {
+            limits,
+            grown_to: BTreeMap::new(),
+        }
+    }
+
+    /// What is pinned keeps its size.
+    pub fn small(limits: Limits, pin_path: &Path, is_used: impl Fn(Family) -> bool) -> Self {
+        let mut sizes = Self::at_ceilings(limits);
+        let of_family = |family| {
+            [
+                (BACKENDS, is_used(family)),
+                (FLOWS, is_used(family)),
+                (AFFINITY, false),
+            ]
+            .map(|(group, is_used)| (group, Some(family), is_used))
+        };
+        for (group, family, is_used) in Family::ALL
+            .into_iter()
+            .flat_map(of_family)
+            .chain([(PORTS, None, true)])
+        {
+            for (name, usual) in names(group, family) {
+                let pinned =
+                    MapInfo::from_pin(pin_path.join(&name)).map_or(0, |info| info.max_entries());
+                sizes.grown_to.insert(
+                    name,
+                    pinned.max(if is_used { usual } else { usual / UNUSED }),
+                );
+            }
+        }
+        sizes
+    }
+
+    /// `None` for a map whose size the programs set.
+    pub fn of(&self, map: &str) -> Option<u32> {
+        let ceiling = self.ceiling(map)?;
+        Some(
+            self.grown_to
+                .get(map)
+                .map_or(ceiling, |&size| size.min(ceiling)),
+        )
+    }
+
+    pub fn ceiling(&self, map: &str) -> Option<u32> {
+        let limits = &self.limits;
+        Some(match stem(map) {
+            "frontends" | "services" | "names" | "source_ranges" => {
+                limits.services.saturating_mul(2)
+            }
+            "slots" => limits.endpoints,
+            // Only ports that are UDP or have affinity have members, and one serves all their sets.
+            "members" => (limits.endpoints / 2).max(limits.endpoints.min(65_536)),
+            "maglev" => (limits.endpoints / 8).max(1024),
+            "flows" => limits.flows,
+            "legs" => limits.flows.saturating_mul(4),
+            "affinity" => 65_536,
+            "expected" | "datagrams" => 16_384,
+            _ => return None,
+        })
+    }
+
+    pub fn flows(&self, family: Family) -> u32 {
+        self.of(&format!("flows_v{}", family as u8))
+            .unwrap_or_default()
+    }
+
+    /// Whether the group is still smaller than one that is in use would be.
+    pub fn is_unused(&self, group: Group, family: Family) -> bool {
+        names(group, Some(family))
+            .any(|(name, usual)| self.of(&name) < self.ceiling(&name).min(Some(usual)))
+    }
+
+    /// `None` at the ceilings.
+    pub fn grown(&self, group: Group, family: Option<Family>) -> Option<Self> {
+        let mut grown = self.clone();
+        for (name, usual) in names(group, family) {
+            grown
+                .grown_to
+                .entry(name)
+                .and_modify(|size| *size = size.saturating_mul(GROWTH).max(usual));
+        }
+        names(group, family)
+            .any(|(name, _)| grown.of(&name) != self.of(&name))
+            .then_some(grown)
+    }
+}
+
+fn names(group: Group, family: Option<Family>) -> impl Iterator<Item = (String, u32)> {
+    let suffix = family
+        .map(|family| format!("_v{}", family as u8))
+        .unwrap_or_default();
+    group
+        .iter()
+        .map(move |&(stem, usual)| (format!("{stem}{suffix}"), usual))
+}

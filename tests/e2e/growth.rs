@@ -1,0 +1,83 @@
+//! Tables that start small, and grow under traffic.
+
+use std::net::UdpSocket;
+
+use crate::support::*;
+
+matrix!(once: tables_grow_and_lose_nothing(lab().flag("--xdp=native")));
+
+fn capacity(node: &Node, map: &str) -> Result<u64> {
+    let script = format!(
+        "bpftool -j map show pinned {} | jq .max_entries",
+        node.pin_path.join(map).display()
+    );
+    Ok(node.sh(script)?.trim().parse()?)
+}
+
+fn tables_grow_and_lose_nothing(lab: &Lab) -> Result<()> {
+    let (node, backends) = (&lab.nodes[0], every_kind_of_backend(lab));
+    let service = lab.create(Service::node_port().backends(&backends))?;
+    let maps = ["flows_v4", "slots_v6", "affinity_v4"];
+    let capacities = || {
+        maps.iter()
+            .map(|map| capacity(node, map))
+            .collect::<Result<Vec<_>>>()
+    };
+    ensure_eq!(capacities()?, [65_536, 131_072, 1024]);
+
+    traffic::without_loss(&paths(lab, &service), || {
+        let sticky = Service::cluster_ip().spec(json!({"sessionAffinity": "ClientIP"}));
+        let request = lab
+            .create(sticky.backends(&backends[..2]))?
+            .on_cluster_ip(Family::V4.udp());
+        let chosen = node.pods[1].answer(request)?.backend;
+        node.pods[1].enter(|| {
+            (2000..20_000).try_for_each(|port| {
+                let socket = UdpSocket::bind(("0.0.0.0", port));
+                let Ok(socket) = socket else { return Ok(()) };
+                socket.set_read_timeout(Some(request.timeout))?;
+                socket.connect(request.to)?;
+                ensure_eq!(
+                    Connection::new(socket.into(), request).ask()?.backend,
+                    chosen
+                );
+                Ok(())
+            })
+        })?;
+
+        let ports = (1..=140).map(|port| Port::new(&format!("p{port}"), "TCP", port, SERVER_PORT));
+        let absent = (0..1000).map(|number| Endpoint::at(address::PODS.host(0x8000 + number)));
+        let wide = Service::cluster_ip()
+            .families(&[Family::V6])
+            .ports(ports.collect());
+        let wide = lab.create(wide.endpoints(absent))?;
+        let listing = node.cli(&["services", &wide.name, "--output=json"])?;
+        ensure_eq!(listing.matches("]:8000").count(), 140_000);
+        eventually(|| {
+            ensure_eq!(capacities()?, [262_144, 524_288, 65_536]);
+            Ok(())
+        })
+    })?;
+    for silent in [
+        "ebpf_proxy_map_full_total",
+        "ebpf_proxy_drops_total{reason=\"flow_table_full\"",
+        "ebpf_proxy_drift_repairs_total",
+    ] {
+        ensure_eq!(node.metric(silent)?, 0.0, "{silent}");
+    }
+    restart(lab, Signal::TERM, &[])?;
+    ensure_eq!(capacities()?, [262_144, 524_288, 65_536], "after a restart");
+    Ok(())
+}
+
+#[test]
+fn a_family_that_the_node_lacks_gets_next_to_nothing() -> Result<()> {
+    lab().stack(Stack::V4Only).run(|lab| {
+        let node = &lab.nodes[0];
+        ensure_eq!(
+            [capacity(node, "flows_v6")?, capacity(node, "slots_v6")?],
+            [1024, 2048]
+        );
+        Ok(())
+    })
+}
