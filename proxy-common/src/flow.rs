@@ -1,10 +1,7 @@
-//! The flow table, which the datapath writes.
-//!
-//! A flow has three tuples: as the client sent it, as the node's stack sees it, and as the backend
-//! gets it. A [`Flow`] holds them and the connection's state. Each place where a packet is
-//! rewritten has a [`NatEntry`], so that an established flow costs one lookup there.
+//! What a flow is made of: its tuples, its state, and a [`NatEntry`] for each place where its packets
+//! are rewritten.
 
-use crate::{Address, BackendKey, Family, Protocol, ServiceId};
+use crate::{Address, Family, Protocol, ServiceId};
 
 /// Time in the maps: `CLOCK_MONOTONIC` in units of 2^27 ns, about an eighth of a second, so that
 /// 32 bits last 18 years.
@@ -20,9 +17,6 @@ pub const fn seconds_to_ticks(seconds: u32) -> u32 {
 }
 
 pub const TICK_SHIFT: u32 = 27;
-
-/// Room in the rings `newest_v*`.
-pub const NEWEST_FLOWS: u32 = 16384;
 
 stored_enum! {
     pub enum Side {
@@ -81,7 +75,7 @@ stored! {
         pub source: [u8; 6],
     }
 
-    /// Value of `legs_v*`: one rewrite of one direction of a flow, by the tuple and side before it.
+    /// One rewrite of one direction of a flow, by the tuple and side before it.
     /// What every packet needs comes first, to share a cache line.
     pub struct NatEntry<A> {
         /// What the packet becomes.
@@ -130,28 +124,6 @@ stored! {
     #[repr(align(8))]
     pub struct bpf_timer {
         pub opaque: [u64; 2],
-    }
-
-    /// Value of `flows_v*`, by the client's tuple.
-    pub struct Flow<A> {
-        pub timer: bpf_timer,
-        /// A request as the stack sees it: from the client to the backend.
-        pub inside: Tuple<A>,
-        /// A request as our last hook leaves it.
-        pub outside: Tuple<A>,
-        pub client: Hop,
-        /// Zero for a flow that is no Service's, but had to move off a tuple that one holds.
-        pub service: ServiceId,
-        pub state: State,
-        pub last_seen: u32,
-        /// Tells a retried SYN from a new connection on the same port.
-        pub initial_sequence: u32,
-        pub opened: u32,
-        /// When the timer next fires.
-        pub due: u32,
-        pub path: Path,
-        pub same_bridge: bool,
-        pub _pad: [u8; 6],
     }
 
     /// What has been seen of a flow. Each CPU sets bits atomically.
@@ -257,58 +229,6 @@ impl Role {
     #[inline(always)]
     pub fn is_original(self) -> bool {
         matches!(self, Self::FromClient | Self::ToBackend)
-    }
-}
-
-impl<A: Address> Flow<A> {
-    #[inline(always)]
-    pub fn has_source_nat(&self) -> bool {
-        !self.inside.source.is(&self.outside.source)
-    }
-
-    #[inline(always)]
-    pub fn has_entry(&self, role: Role) -> bool {
-        let stack = self.path == Path::Stack || self.state.has(State::SECOND_PASS);
-        let has_own_snat = || self.has_source_nat() && !self.state.has(State::LEARNT);
-        match role {
-            Role::FromClient => true,
-            Role::ToBackend => stack && has_own_snat(),
-            Role::FromBackend => {
-                !stack || self.same_bridge || self.state.has(State::ALIAS) || has_own_snat()
-            }
-            Role::ToClient => stack,
-        }
-    }
-
-    /// The key of an entry of this flow, whose own key is `key`.
-    #[inline(always)]
-    pub fn entry_key(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
-        match role {
-            Role::FromClient => *key,
-            Role::ToBackend => self.inside.on(Side::Egress),
-            Role::FromBackend => self.outside.reply(Side::Ingress),
-            Role::ToClient => self.inside.reply(Side::Egress),
-        }
-    }
-
-    /// What a packet becomes on an entry.
-    #[inline(always)]
-    pub fn entry_target(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
-        match (role, self.path) {
-            (Role::FromClient, Path::Stack) => self.inside,
-            (Role::FromClient | Role::ToBackend, _) => self.outside,
-            (Role::FromBackend, Path::Stack) => self.inside.reply(Side::Ingress),
-            (Role::FromBackend | Role::ToClient, _) => key.reply(Side::Egress),
-        }
-    }
-
-    #[inline(always)]
-    pub fn backend(&self) -> BackendKey<A> {
-        BackendKey::new(
-            self.service,
-            self.inside.destination,
-            self.inside.destination_port,
-        )
     }
 }
 

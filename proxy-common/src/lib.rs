@@ -50,6 +50,7 @@ mod counter;
 pub mod fast_path;
 mod fingerprint;
 mod flow;
+pub mod flow_table;
 mod fragment;
 mod node;
 mod released;

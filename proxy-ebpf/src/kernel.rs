@@ -70,6 +70,13 @@ pub fn clear_bits(word: &mut u32, bits: u32) -> u32 {
     unsafe { intrinsics::atomic_and::<u32, u32, { SeqCst }>(word, !bits) }
 }
 
+/// Fails if the word is no longer `old`.
+#[inline(always)]
+pub fn replace(word: &mut u32, old: u32, new: u32) -> bool {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { intrinsics::atomic_cxchg::<u32, { SeqCst }, { SeqCst }>(word, old, new).0 == old }
+}
+
 /// A loop whose body the verifier does not have to follow `times` times.
 ///
 /// What one round leaves for the next must be in a map. Older verifiers check only the first round,

@@ -1,18 +1,15 @@
 //! Every map. The agent sets the sizes that are [`SIZED_BY_AGENT`] when it loads the object.
 
-use core::ptr;
-
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{
-    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, ProgramArray, Queue, RingBuf, SkStorage,
+    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, ProgramArray, RingBuf, SkStorage,
 };
-use aya_ebpf::helpers;
 use aya_ebpf::macros::btf_map;
+use proxy_common::flow_table::{FlowCursor, FlowEntry, FlowSlot, Sweeper};
 use proxy_common::*;
 
 const SIZED_BY_AGENT: usize = 1;
-pub const CLOSED_FLOWS: u32 = 16384;
 
 /// Takes memory as entries are added.
 pub type Table<K, V, const SIZE: usize = SIZED_BY_AGENT> =
@@ -69,17 +66,6 @@ pub fn put<K, V, const SIZE: usize>(cache: &LruHashMap<K, V, SIZE>, key: &K, val
     cache.insert(key, value, 0).is_ok()
 }
 
-/// Moves the oldest value into `to`. aya's `pop` would return it on the stack.
-#[inline(always)]
-pub fn pop<T, const SIZE: usize>(queue: &Queue<T, SIZE>, to: &mut T) -> bool {
-    let (queue, to) = (
-        ptr::from_ref(queue).cast_mut().cast(),
-        ptr::from_mut(to).cast(),
-    );
-    // SAFETY: the helper writes one value of the queue to `to`, or zeros if there is none.
-    unsafe { helpers::bpf_map_pop_elem(queue, to) == 0 }
-}
-
 /// A counter that comes into being at zero.
 #[inline(always)]
 pub fn counter<K, const SIZE: usize>(
@@ -108,6 +94,17 @@ pub struct Probe<A> {
     /// Counts up. The packet carries it too.
     pub number: u32,
     pub is_reply: bool,
+}
+
+/// A map's type that is the same in both families. An alias must use its parameter.
+type Either<A, Map> = <A as Ignored>::For<Map>;
+
+pub trait Ignored {
+    type For<Map>;
+}
+
+impl<A> Ignored for A {
+    type For<Map> = Map;
 }
 
 /// Declares each map twice, and [`Maps`] to reach the one of a family.
@@ -143,15 +140,14 @@ per_family! {
     source_ranges("source_ranges_v4", "source_ranges_v6"): LpmTrie<SourceRangeKey<A>, u8, SIZED_BY_AGENT>;
     addresses("addresses_v4", "addresses_v6"): Table<A, LocalAddress, 16384>;
     pod_ranges("pod_ranges_v4", "pod_ranges_v6"): LpmTrie<A, u8, 256>;
-    flows("flows_v4", "flows_v6"): Table<Tuple<A>, Flow<A>>;
+    flows("flows_v4", "flows_v6"): Table<Tuple<A>, FlowEntry<A>>;
     nat_entries("legs_v4", "legs_v6"): Table<Tuple<A>, NatEntry<A>>;
     /// The two above as an earlier run left them, while their flows move over.
-    old_flows("old_flows_v4", "old_flows_v6"): Table<Tuple<A>, Flow<A>>;
+    old_flows("old_flows_v4", "old_flows_v6"): Table<Tuple<A>, FlowEntry<A>>;
     old_nat_entries("old_legs_v4", "old_legs_v6"): Table<Tuple<A>, NatEntry<A>>;
-    /// The newest flows' keys, in a ring. A full table makes room from these.
-    newest("newest_v4", "newest_v6"): Array<Tuple<A>, { NEWEST_FLOWS as usize }>;
-    /// The keys of flows that are over, oldest first. A full table makes room from these first.
-    closed("closed_v4", "closed_v6"): Queue<Tuple<A>, { CLOSED_FLOWS as usize }>;
+    flow_slots("flow_slots_v4", "flow_slots_v6"): Array<FlowSlot<A>, SIZED_BY_AGENT>;
+    flow_cursors("flow_cursors_v4", "flow_cursors_v6"): Either<A, PerCpuArray<FlowCursor, 1>>;
+    sweeper("sweeper_v4", "sweeper_v6"): Either<A, Array<Sweeper, 1>>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
     affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, SIZED_BY_AGENT>;
     /// The backends that the node's UDP sockets have been sent to. The agent removes them.
@@ -174,7 +170,7 @@ pub static SERVICES: Table<ServiceId, Service> = Table::new();
 #[btf_map(name = "frontend_ports")]
 pub static FRONTEND_PORTS: Array<u8, 65536> = Array::new();
 
-/// Spares most traffic the lookup in `legs_v*`. By [`Fingerprint::bucket`], two to a value.
+/// Spares most traffic the lookups in `flows_v*` and `legs_v*`. By [`Fingerprint::bucket`], two to a value.
 #[btf_map(name = "leg_counts")]
 pub static ENTRY_COUNTS: Array<[u32; 2], { FILTER_BUCKETS as usize / 2 }> = Array::new();
 
@@ -202,13 +198,9 @@ pub static DEVICES: Table<u32, Device, 16384> = Table::new();
 #[btf_map(name = "settings")]
 pub static SETTINGS: Array<Settings, 1> = Array::new();
 
-/// Open flows, by [`Family::index`].
-#[btf_map(name = "flow_counts")]
-pub static FLOW_COUNTS: Array<u64, 2> = Array::new();
-
-/// Positions in the rings: `newest_v*` by [`Family::index`], then `held_fragments`.
-#[btf_map(name = "ring_positions")]
-pub static RING_POSITIONS: Array<u64, 3> = Array::new();
+/// How many have ever been put in `held_fragments`, which is a ring.
+#[btf_map(name = "fragments_held")]
+pub static FRAGMENTS_HELD: Array<u64, 1> = Array::new();
 
 #[btf_map(name = "held_fragments")]
 pub static HELD_FRAGMENTS: Array<HeldFragment, { HELD_FRAGMENTS_LEN as usize }> = Array::new();
@@ -225,7 +217,7 @@ pub static TRACE_EVENTS: RingBuf<TraceEvent, { 1 << 18 }> = RingBuf::new();
 #[btf_map(name = "redirections")]
 pub static REDIRECTIONS: SkStorage<Redirection> = SkStorage::new();
 
-const SCRATCH_WORDS: usize = 96;
+const SCRATCH_WORDS: usize = 160;
 
 #[btf_map(name = "scratch")]
 static SCRATCH: PerCpuArray<[u64; SCRATCH_WORDS], 1> = PerCpuArray::new();

@@ -1,9 +1,8 @@
 //! Telling the agent what happened: counters, `proxy-agent trace`, and debug messages.
 
 use aya_log_ebpf::debug;
-use proxy_common::{
-    Address, Counter, Family, Flow, Path, Rule, ServiceId, TraceEvent, Tuple, V4, V6,
-};
+use proxy_common::flow_table::Flow;
+use proxy_common::{Address, Counter, Family, Path, Rule, ServiceId, TraceEvent, Tuple, V4, V6};
 
 use crate::kernel;
 use crate::maps::{COUNTERS, Lookup, TRACE_EVENTS, TRACE_FILTER};

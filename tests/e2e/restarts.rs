@@ -105,7 +105,11 @@ fn a_resize_leaves_each_nat_entry_counted_once(lab: &Lab) -> Result<()> {
         Ok(node.sh(script)?.trim().parse()?)
     };
     eventually(|| {
-        let entries = query("legs_v4", "length")? + query("legs_v6", "length")?;
+        let tables = ["flows_v4", "flows_v6", "legs_v4", "legs_v6"];
+        let entries = tables
+            .iter()
+            .map(|table| query(table, "length"))
+            .sum::<Result<u64>>()?;
         let counted = query("leg_counts", "map(.value[] % 16777216) | add")?;
         ensure!(
             entries > 0 && counted == entries,

@@ -19,7 +19,6 @@ fn change_layout(node: &Node, name: &str, change: isize) -> Result<()> {
     let (info, entries) = (bpftool("show")?, bpftool("dump")?);
     let size = info["bytes_value"].as_u64().context("no value size")? as usize;
     let size = size.strict_add_signed(change);
-    // The attached programs go on with the original, which needs a pin to keep its timers.
     fs::rename(&pin, node.pin_path.join(format!("original_{name}")))?;
     let mut script = format!(
         "map create {} type hash key {} value {size} entries {} name {name} flags 1\n",

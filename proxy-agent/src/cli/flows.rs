@@ -8,8 +8,8 @@ use clap::Args;
 use netlink_packet_netfilter::conntrack::Status;
 use nix::time::ClockId;
 use proxy_common::{
-    Flow, NatEntry, Path, Protocol, ServiceId, Settings, State, TICK_SHIFT, Timeouts, Tuple, V4,
-    V6, ticks,
+    NatEntry, Path, Protocol, ServiceId, Settings, State, TICK_SHIFT, Timeouts, Tuple, V4, V6,
+    ticks,
 };
 use serde::Serialize;
 
@@ -17,6 +17,7 @@ use super::Pins;
 use super::fast_path::{FROM_THE_NODE, Obstacles};
 use super::filter::{Filter, Names};
 use super::output::{Output, or_empty, word};
+use crate::datapath::bpf::flows;
 use crate::datapath::host::netfilter::conntrack;
 use crate::datapath::{StoredAddress, Table};
 use crate::model::ObjectName;
@@ -83,16 +84,13 @@ impl Flows {
         names: &HashMap<ServiceId, ObjectName>,
         masqueraded: &Masqueraded,
     ) -> Result<Vec<Row>> {
-        let flows =
-            Table::<Tuple<A>, Flow<A>>::open_family(&self.pins.pin_path, "flows", A::FAMILY)?;
         let settings = Table::<u32, Settings>::open(&self.pins.pin_path, "settings")?.get(&0)?;
         let timeouts = settings.map_or(Timeouts::DEFAULT, |settings| settings.timeouts);
-        let entries =
-            Table::<Tuple<A>, NatEntry<A>>::open_family(&self.pins.pin_path, "legs", A::FAMILY)?;
+
         let mut obstacles = Obstacles::read(&self.pins.pin_path)?;
         let now = now()?;
         let mut rows = Vec::new();
-        flows.scan(|key, flow| {
+        flows::scan::<A>(&self.pins.pin_path, |key, flow, original| {
             let service = names.get(&flow.service);
             let [client, frontend] = ends(&key);
             let [source, backend] = ends(&flow.outside);
@@ -106,12 +104,12 @@ impl Flows {
                     .filter
                     .admits_traffic(key.protocol, [client, frontend, seen_as, backend])
             {
-                let is_fast = |entry: NatEntry<A>| entry.fits != 0 && entry.fast_hooks != 0;
+                let is_fast = |entry: &NatEntry<A>| entry.fits != 0 && entry.fast_hooks != 0;
                 let slow_because = match flow.path {
                     Path::Stack => obstacles
                         .between(Some(flow.client.device), backend.ip(), key.protocol)
                         .or_else(|| {
-                            let has_learnt = entries.get(&key).ok().flatten().is_some_and(is_fast);
+                            let has_learnt = original.is_some_and(is_fast);
                             (!has_learnt).then_some("it is new or ending, or has IPsec or a helper")
                         }),
                     Path::Express => Some("the first release opened it"),

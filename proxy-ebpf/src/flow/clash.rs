@@ -1,6 +1,7 @@
 //! Traffic that is for no Service, but whose tuple clashes with a flow's.
 
-use proxy_common::{Flow, Path, Protocol, Role, Side, Tuple, entry_flags, seconds_to_ticks};
+use proxy_common::flow_table::Flow;
+use proxy_common::{Path, Protocol, Role, Side, Tuple, entry_flags, seconds_to_ticks};
 
 use super::{filter, table};
 use crate::maps::{Lookup, SETTINGS};
@@ -39,7 +40,7 @@ fn has_live_owner<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     // A copy, since the entry that holds it may be about to go.
     copy(&mut key, &entry.flow);
     let end_if_over = |flow: &mut Flow<A>| flow.state.phase().is_over() && table::end(&key, flow);
-    takes_its_replies && !A::flows().find(&key).is_some_and(end_if_over)
+    takes_its_replies && !table::find(&key).is_some_and(end_if_over)
 }
 
 /// False if [`clashes`] would certainly neither find nor remember anything. It makes no call.

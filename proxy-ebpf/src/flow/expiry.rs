@@ -1,68 +1,78 @@
-//! Each flow has a kernel timer, so flows expire with no agent running.
+//! One kernel timer for each family sweeps the slots, so flows expire with no agent running.
 
 use core::ffi::c_void;
+use core::ops::ControlFlow::Continue;
 use core::ptr;
 
 use aya_ebpf::helpers;
-use proxy_common::{Flow, TICK_SHIFT, Tuple, seconds_to_ticks};
+use proxy_common::flow_table::Sweeper;
 
-use super::table;
+use super::{slots, table};
 use crate::kernel;
-use crate::maps::{Lookup, Maps, SETTINGS};
+use crate::maps::{Lookup, Maps};
 
-/// `flow` must be in `flows_v*`.
-#[inline(never)]
-pub fn start<A: Maps>(flow: &mut Flow<A>) -> bool {
-    const CLOCK_MONOTONIC: u64 = 1;
-    let timer = (&raw mut flow.timer).cast();
-    // SAFETY: the timer is in a value of this map, whose key and value `on_timer` takes.
-    let ready = unsafe {
-        // This fails for a timer that runs already, and the next call for one that could not be made.
-        helpers::bpf_timer_init(
-            timer,
-            ptr::from_ref(A::flows()).cast_mut().cast(),
-            CLOCK_MONOTONIC,
-        );
-        helpers::bpf_timer_set_callback(timer, on_timer::<A> as *mut c_void) == 0
-    };
-    ready && wake_at(flow, deadline(flow))
-}
+/// How long the sweeper takes to come round.
+const ROUND_NANOSECONDS: u64 = 2_000_000_000;
+/// The slots of one turn, which packets on its CPU wait for.
+const SLOTS_PER_TURN: u32 = 2048;
 
-/// To be called when a flow's phase has changed. A later deadline is left for the timer to find.
+/// A sweeper that runs already goes on with this program's code.
 #[inline(always)]
-pub fn reconsider<A: Maps>(flow: &mut Flow<A>) {
-    let deadline = deadline(flow);
-    if deadline < flow.due {
-        wake_at(flow, deadline);
-    }
+pub fn start_sweeper<A: Maps>() -> bool {
+    const CLOCK_MONOTONIC: u64 = 1;
+    let Some(sweeper) = A::sweeper().find(&0) else {
+        return false;
+    };
+    let (timer, map) = (
+        (&raw mut sweeper.timer).cast(),
+        ptr::from_ref(A::sweeper()).cast_mut().cast(),
+    );
+    // SAFETY: the timer is in a value of this map, whose key and value `sweep` takes.
+    let is_ready = unsafe {
+        // This fails for a timer that runs already, and the next call for one that could not be made.
+        helpers::bpf_timer_init(timer, map, CLOCK_MONOTONIC);
+        helpers::bpf_timer_set_callback(timer, sweep::<A> as *mut c_void) == 0
+    };
+    is_ready && schedule::<A>(sweeper)
 }
 
-extern "C" fn on_timer<A: Maps>(_map: *mut c_void, key: &Tuple<A>, flow: &mut Flow<A>) -> u64 {
-    let deadline = deadline(flow);
-    if deadline > kernel::now() {
-        wake_at(flow, deadline);
+#[inline(always)]
+fn schedule<A: Maps>(sweeper: &mut Sweeper) -> bool {
+    let turns = slots::room::<A>().div_ceil(SLOTS_PER_TURN).max(1);
+    let pause = ROUND_NANOSECONDS / u64::from(turns);
+    // SAFETY: the verifier checks that the timer is in a map's value.
+    unsafe { helpers::bpf_timer_start((&raw mut sweeper.timer).cast(), pause, 0) == 0 }
+}
+
+extern "C" fn sweep<A: Maps>(_map: *mut c_void, _key: &u32, sweeper: &mut Sweeper) -> u64 {
+    let (first, now) = (sweeper.next_slot, kernel::now());
+    let left = slots::room::<A>().saturating_sub(first);
+    kernel::repeat(left.min(SLOTS_PER_TURN), |step| {
+        expire::<A>(first.wrapping_add(step), now);
+        Continue(())
+    });
+    sweeper.next_slot = if left > SLOTS_PER_TURN {
+        first + SLOTS_PER_TURN
     } else {
-        table::end(key, flow);
-    }
+        0
+    };
+    schedule::<A>(sweeper);
     0
 }
 
-#[inline(never)]
-fn deadline<A: Maps>(flow: &Flow<A>) -> u32 {
-    let seconds = SETTINGS.find(&0).map_or(0, |settings| {
-        let idle = settings
-            .timeouts
-            .idle_seconds(flow.inside.protocol, flow.state);
-        // The entries may have seen packets that they have not reported.
-        idle.saturating_add(settings.timeouts.report_interval())
-    });
-    flow.last_seen.saturating_add(seconds_to_ticks(seconds))
-}
-
 #[inline(always)]
-fn wake_at<A>(flow: &mut Flow<A>, deadline: u32) -> bool {
-    flow.due = deadline;
-    let nanoseconds = (u64::from(deadline.saturating_sub(kernel::now())) + 1) << TICK_SHIFT;
-    // SAFETY: the verifier checks that the timer is in a map's value.
-    unsafe { helpers::bpf_timer_start((&raw mut flow.timer).cast(), nanoseconds, 0) == 0 }
+fn expire<A: Maps>(index: u32, now: u32) {
+    let Some(slot) = A::flow_slots().find(&index) else {
+        return;
+    };
+    let due = kernel::load(&slot.due);
+    if due == 0 || due > now {
+        return;
+    }
+    match table::find(&slot.key).filter(|flow| flow.slot == index) {
+        Some(flow) if slots::update(flow) => drop(table::end(&slot.key, flow)),
+        // Somebody has deleted the flow by hand.
+        None if kernel::replace(&mut slot.due, due, u32::MAX) => slots::release::<A>(index),
+        _ => {}
+    }
 }

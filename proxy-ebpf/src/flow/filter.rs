@@ -1,14 +1,14 @@
 //! A count of entries for each hash of a key. It costs no call to read, and so tells most packets
 //! cheaply that they have none.
 //!
-//! A count that is too high only costs a lookup, but one that is too low would lose packets. So a
+//! A count that is too high only costs a lookup, but one that is too low would lose packets. So an
 //! entry is counted before it is added, and counted off after it is removed.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{Fingerprint, NatEntry, Tuple, entries_in};
 
 use crate::kernel;
-use crate::maps::{ENTRY_COUNTS, Lookup, Maps};
+use crate::maps::{ENTRY_COUNTS, Lookup, Maps, Table};
 
 #[inline(always)]
 pub fn may_have_entry<A: Maps>(key: &Tuple<A>) -> bool {
@@ -23,22 +23,23 @@ pub fn find_rare_entry<A: Maps>(key: &Tuple<A>) -> Option<&'static mut NatEntry<
 }
 
 #[inline(always)]
-pub fn insert<A: Maps>(key: &Tuple<A>, entry: &NatEntry<A>) -> Result<(), i32> {
+pub fn insert<A: Maps, V>(
+    table: &Table<Tuple<A>, V>,
+    key: &Tuple<A>,
+    value: &V,
+) -> Result<(), i32> {
     let fingerprint = Fingerprint::of(key);
     if let Some(word) = word_of(fingerprint) {
         kernel::add_to_word(word, fingerprint.share);
     }
-    A::nat_entries()
-        .insert(key, entry, BPF_NOEXIST.into())
+    table
+        .insert(key, value, BPF_NOEXIST.into())
         .inspect_err(|_| count_off(key))
 }
 
 #[inline(always)]
-pub fn remove<A: Maps>(key: &Tuple<A>) -> bool {
-    A::nat_entries()
-        .remove(key)
-        .inspect(|()| count_off(key))
-        .is_ok()
+pub fn remove<A: Maps, V>(table: &Table<Tuple<A>, V>, key: &Tuple<A>) -> bool {
+    table.remove(key).inspect(|()| count_off(key)).is_ok()
 }
 
 #[inline(always)]

@@ -7,10 +7,11 @@ use core::mem::offset_of;
 use core::ptr;
 
 use aya_ebpf::Global;
-use aya_ebpf::bindings::BPF_NOEXIST;
-use proxy_common::{Family, Flow, NatEntry, Role, State, Tuple};
+use proxy_common::flow_table::{Flow, FlowEntry};
+use proxy_common::{Family, NatEntry, Role, State, Tuple};
 
-use super::{admit, expiry, filter, table};
+use super::table::Admission;
+use super::{admit, filter, slots, table};
 use crate::kernel;
 use crate::maps::{self, Lookup, Maps};
 
@@ -30,89 +31,93 @@ fn old_size<A: Maps>() -> usize {
     }) as usize
 }
 
-/// The entry with this key, in the table or still in the old one.
 #[inline(always)]
-pub fn find_entry<A: Maps>(key: &Tuple<A>) -> Option<&'static mut NatEntry<A>> {
-    A::nat_entries().find(key).or_else(|| {
-        if old_size::<A>() == 0 {
-            return None;
-        }
-        inherit(&A::old_nat_entries().find(key)?.flow);
-        A::nat_entries().find(key)
-    })
+pub fn is_inheriting<A: Maps>() -> bool {
+    old_size::<A>() != 0
+}
+
+/// Moves the flow that has an entry with this key, if it is still in the old table.
+#[inline(always)]
+pub fn inherit_by_entry<A: Maps>(key: &Tuple<A>) -> bool {
+    move_over(A::old_nat_entries().find(key).map_or(key, |it| &it.flow))
 }
 
 /// Whether a flow that may not have moved yet has an entry with this key.
 #[inline(always)]
 pub fn is_reserved<A: Maps>(key: &Tuple<A>) -> bool {
-    old_size::<A>() != 0 && A::old_nat_entries().holds(key)
+    is_inheriting::<A>() && A::old_nat_entries().holds(key)
 }
 
-/// Takes charge of a flow: moves it out of a retired table, runs its timer with this release's code
-/// and timeouts, and counts it if its Service now counts connections.
+/// Moves a flow out of a retired table, and counts it if its Service now counts connections.
 #[inline(always)]
 pub fn adopt<A: Maps>(key: &Tuple<A>) -> Option<()> {
-    inherit(key);
-    let flow = A::flows().find(key)?;
-    if flow.state.phase().is_over() {
-        admit::offer_place(key);
-    } else if !flow.state.has(State::ENDING) {
+    if is_inheriting::<A>() {
+        move_over(key);
+    }
+    let flow = table::find(key)?;
+    if !flow.state.has(State::ENDING) {
         table::count_if_wanted(flow);
     }
-    expiry::start(flow).then_some(())
+    Some(())
 }
 
-/// Its entries are made afresh, and it stays counted as it was.
-#[inline(always)]
-fn inherit<A: Maps>(key: &Tuple<A>) -> bool {
-    old_size::<A>() != 0 && move_over(key)
-}
-
+/// Its entries are made afresh, and it stays counted as it was. Returns whether there was such a flow.
 #[inline(never)]
 fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
-    let Some(old) = A::old_flows()
-        .find(key)
-        .filter(|old| !old.state.has(State::ENDED))
-    else {
+    let Some(old) = A::old_flows().find(key) else {
         return false;
     };
-    // SAFETY: the flow is filled below and the entry by `add_entry`, and no flow is being opened yet.
-    let Some((flow, room)) = (unsafe { maps::scratch::<(Flow<A>, NatEntry<A>)>() }) else {
+    // SAFETY: the flow is filled below and the entries from it, and no flow is being opened yet.
+    let Some((new, room)) = (unsafe { maps::scratch::<(FlowEntry<A>, NatEntry<A>)>() }) else {
         return false;
     };
-    let (from, to) = (
-        ptr::from_ref(old).cast::<u64>(),
-        ptr::from_mut(flow).cast::<u64>(),
-    );
-    // Programs may not touch the timer, which comes first. Fields that the old layout lacks are zero.
-    for word in offset_of!(Flow<A>, inside) / 8..size_of::<Flow<A>>() / 8 {
+    let start = match old_size::<A>() == size_of::<proxy_common::Flow<A>>() {
+        true => offset_of!(proxy_common::Flow<A>, inside),
+        false => offset_of!(FlowEntry<A>, flow),
+    };
+    let from = ptr::from_mut(old)
+        .wrapping_byte_add(start)
+        .cast::<Flow<A>>();
+    let to = ptr::from_mut(&mut new.flow).cast::<u64>();
+    // Fields that the old layout lacks are zero.
+    for word in 0..size_of::<Flow<A>>() / 8 {
         // SAFETY: each word lies within the new flow, and is read only if within the old one.
         unsafe {
-            to.add(word).write(if 8 * word < old_size::<A>() {
-                from.add(word).read_volatile()
+            to.add(word).write(if start + 8 * word < old_size::<A>() {
+                from.cast::<u64>().add(word).read_volatile()
             } else {
                 0
             })
         };
     }
-    let flow = &*flow;
-    // Another CPU may be doing the same, so what is there already is no failure.
-    let is_first = A::flows().insert(key, flow, BPF_NOEXIST.into()).is_ok();
-    for role in Role::ALL.into_iter().rev() {
-        if flow.has_entry(role) {
-            table::add_entry(key, flow, role, room);
+    if !new.flow.state.has(State::ENDED) && enter(key, new, room) {
+        // SAFETY: every layout has this field there.
+        let old_state = unsafe { &mut (*from).state.bits };
+        // Now the old table's timers will leave it alone, and it will not move again once it has ended.
+        if kernel::set_bits(old_state, State::ENDED) & State::ENDED == 0 {
+            for role in Role::ALL {
+                count_off_old_entry(key, &new.flow, role);
+            }
         }
     }
-    // Now the old timer will do nothing, and the flow will not move again once it has ended.
-    if kernel::set_bits(&mut old.state.bits, State::ENDED) & State::ENDED == 0 {
-        for role in Role::ALL {
-            count_off_old_entry(key, flow, role);
+    true
+}
+
+/// Another CPU may be doing the same, so what is there already is no failure.
+#[inline(always)]
+fn enter<A: Maps>(key: &Tuple<A>, new: &mut FlowEntry<A>, room: &mut NatEntry<A>) -> bool {
+    if !slots::search::<A>(slots::room::<A>()) || slots::assign(key, &mut new.flow).is_none() {
+        return false;
+    }
+    for role in [Role::ToClient, Role::FromBackend, Role::ToBackend] {
+        if new.flow.has_entry(role) {
+            table::add_entry(key, &new.flow, role, room);
         }
     }
-    is_first
-        && A::flows()
-            .find(key)
-            .is_some_and(|moved| expiry::start(moved))
+    if admit::insert(key, new) != Admission::Added {
+        slots::release::<A>(new.flow.slot);
+    }
+    true
 }
 
 /// The entry itself stays, since a packet on another CPU may be about to look for it.

@@ -1,10 +1,11 @@
 //! A flow's NAT entries and the counts that follow it, and its removal.
 
-use proxy_common::{Flow, NatEntry, Role, State, Tuple, entry_flags};
+use proxy_common::flow_table::Flow;
+use proxy_common::{NatEntry, Role, State, Tuple, entry_flags};
 
-use super::filter;
+use super::{filter, slots};
 use crate::kernel;
-use crate::maps::{self, FLOW_COUNTS, Lookup, Maps, SERVICES};
+use crate::maps::{self, Lookup, Maps, SERVICES};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admission {
@@ -26,7 +27,12 @@ impl Admission {
     }
 }
 
-/// Adds one entry of a flow, building it in `room`.
+#[inline(always)]
+pub fn find<A: Maps>(key: &Tuple<A>) -> Option<&'static mut Flow<A>> {
+    A::flows().find(key).map(|entry| &mut entry.flow)
+}
+
+/// Adds one entry of a flow to `legs_v*`, building it in `room`.
 #[inline(never)]
 pub fn add_entry<A: Maps>(
     key: &Tuple<A>,
@@ -34,6 +40,16 @@ pub fn add_entry<A: Maps>(
     role: Role,
     room: &mut NatEntry<A>,
 ) -> Admission {
+    fill_entry(key, flow, role, room);
+    let key = &flow.entry_key(key, role);
+    if filter::may_have_entry(key) && A::flows().holds(key) {
+        return Admission::Taken;
+    }
+    Admission::of(filter::insert(A::nat_entries(), key, room))
+}
+
+#[inline(always)]
+pub fn fill_entry<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role, room: &mut NatEntry<A>) {
     room.to = flow.entry_target(key, role);
     room.flow = *key;
     room.flags = flags(flow, role);
@@ -44,7 +60,6 @@ pub fn add_entry<A: Maps>(
     (room.service, room.role, room.path, room.same_bridge) =
         (flow.service, role, flow.path, flow.same_bridge);
     (room.reported, room.sequence, room.has_sequence) = (0, 0, false);
-    Admission::of(filter::insert(&flow.entry_key(key, role), room))
 }
 
 #[inline(always)]
@@ -86,7 +101,7 @@ pub fn learn_outside<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>, outside: &Tupl
 
 #[inline(never)]
 pub fn remove_entry<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) -> bool {
-    flow.has_entry(role) && filter::remove(&flow.entry_key(key, role))
+    flow.has_entry(role) && filter::remove(A::nat_entries(), &flow.entry_key(key, role))
 }
 
 /// Removes a flow, unless another CPU is already doing so.
@@ -96,20 +111,14 @@ pub fn end<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>) -> bool {
         return false;
     }
     uncount_connection(flow);
-    // The client's entry goes first, so that no request is sent whose reply would find no entry.
-    remove_entry(key, flow, Role::FromClient);
     remove_entry(key, flow, Role::ToBackend);
     remove_entry(key, flow, Role::FromBackend);
     remove_entry(key, flow, Role::ToClient);
-    count_flow::<A>(-1);
-    A::flows().remove(key).is_ok()
-}
-
-#[inline(always)]
-pub fn count_flow<A: Maps>(change: i64) {
-    if let Some(count) = FLOW_COUNTS.find(&A::FAMILY.index()) {
-        kernel::add(count, change);
-    }
+    // The slot goes last, since `key` may lie in it.
+    let slot = flow.slot;
+    let is_removed = filter::remove(A::flows(), key);
+    slots::release::<A>(slot);
+    is_removed
 }
 
 /// Counts a flow as a connection, if its Service counts them.

@@ -1,7 +1,8 @@
 //! Following a TCP connection. As in conntrack, a segment counts only if the end that gets it
 //! would take it. Unlike there, a reset or a FIN is taken back if its sender goes on.
 
-use proxy_common::{Flow, NatEntry, Role, State, seconds_to_ticks};
+use proxy_common::flow_table::Flow;
+use proxy_common::{NatEntry, Role, State, seconds_to_ticks};
 
 use crate::kernel;
 use crate::packet::{Headers, Signal};

@@ -1,10 +1,11 @@
 //! Following a flow's state. Most packets touch only their NAT entry, and report to the flow every
 //! few seconds.
 
-use proxy_common::{BackendKey, Flow, NatEntry, Path, Protocol, Role, State};
+use proxy_common::flow_table::{Flow, FlowEntry};
+use proxy_common::{BackendKey, NatEntry, Path, Protocol, Role, State, Tuple};
 
 use super::tcp::{self, Transition};
-use super::{admit, expiry, filter, table};
+use super::{slots, table};
 use crate::kernel;
 use crate::maps::Lookup;
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
@@ -56,21 +57,15 @@ fn has_lost_backend<A: Ip>(entry: &NatEntry<A>) -> bool {
 #[inline(always)]
 pub fn track<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> bool {
     let is_original = entry.role == Role::FromClient;
-    let Some(flow) = A::flows().find(&{ entry.flow }) else {
+    let Some(stored) = A::flows().find(&{ entry.flow }) else {
         // Replies have their entries before the flow is there, so it may be opening on another CPU.
-        if is_original {
-            filter::remove(&{ packet.tuple });
-        }
         return !is_original;
     };
-    if is_original && is_superseded(packet, entry, flow) {
-        table::end(&{ packet.tuple }, flow);
+    if is_original && is_superseded(packet, entry, &stored.flow) {
+        table::end(&{ packet.tuple }, &mut stored.flow);
         return false;
     }
-    let was_over = flow.state.phase().is_over();
-    if report(packet, entry, flow) && !was_over && flow.state.phase().is_over() {
-        admit::offer_place(&entry.flow);
-    }
+    report(packet, entry, stored);
     true
 }
 
@@ -87,11 +82,20 @@ fn is_superseded<A: Ip>(packet: &Headers<A>, entry: &NatEntry<A>, flow: &Flow<A>
 
 /// Returns whether the packet counts.
 #[inline(never)]
-fn report<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>, flow: &mut Flow<A>) -> bool {
+fn report<A: Ip>(
+    packet: &Packet<Skb, A>,
+    entry: &mut NatEntry<A>,
+    stored: &mut FlowEntry<A>,
+) -> bool {
+    let FlowEntry { original, flow } = stored;
     let is_original = entry.role == Role::FromClient;
     let transition = match packet.tuple.protocol {
         Protocol::Tcp => {
-            opposite(entry, flow).and_then(|other| {
+            let other = match is_original {
+                true => reply_entry(&entry.flow, flow),
+                false => Some(original),
+            };
+            other.and_then(|other| {
                 // Conntrack must see what follows a SYN, a FIN or a reset, even a stray one.
                 if packet.signal != Signal::None {
                     (entry.fits, other.fits) = (0, 0);
@@ -132,13 +136,12 @@ fn report<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>, flow: &mut Fl
 }
 
 #[inline(never)]
-fn opposite<A: Ip>(entry: &NatEntry<A>, flow: &Flow<A>) -> Option<&'static mut NatEntry<A>> {
-    let role = match entry.role {
-        Role::FromClient if flow.has_entry(Role::ToClient) => Role::ToClient,
-        Role::FromClient => Role::FromBackend,
-        _ => Role::FromClient,
+pub fn reply_entry<A: Ip>(key: &Tuple<A>, flow: &Flow<A>) -> Option<&'static mut NatEntry<A>> {
+    let role = match flow.has_entry(Role::ToClient) {
+        true => Role::ToClient,
+        false => Role::FromBackend,
     };
-    A::nat_entries().find(&flow.entry_key(&entry.flow, role))
+    A::nat_entries().find(&flow.entry_key(key, role))
 }
 
 /// An ABORT counts if it bears the association's tag.
@@ -170,6 +173,6 @@ fn change_state<A: Ip>(flow: &mut Flow<A>, set: u32, clear: u32) -> bool {
     } else if before.has(State::ENDING) {
         table::count_if_wanted(flow);
     }
-    expiry::reconsider(flow);
+    slots::update(flow);
     true
 }

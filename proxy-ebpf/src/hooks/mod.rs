@@ -1,6 +1,6 @@
 //! The entry points: they decide which step a packet takes next, and leave the steps to others.
 
-mod adopt;
+mod agent;
 mod socket;
 mod stages;
 mod tc;

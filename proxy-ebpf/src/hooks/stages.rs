@@ -8,7 +8,7 @@
 //! a key first, as `&{ entry.flow }` does.
 
 use aya_ebpf::bindings::__sk_buff;
-use proxy_common::{NatEntry, V4, V6};
+use proxy_common::{NatEntry, Tuple, V4, V6};
 
 use crate::flow::{self, Opening};
 use crate::nat::{NEXT, fast_path, fragment, probe, translate};
@@ -17,6 +17,8 @@ use crate::packet::{Headers, Ip, Packet, Skb};
 pub trait Stages: Ip {
     /// For a packet that cannot be read in place. Fails for one that is none of our business.
     fn read(skb: Skb, headers: &mut Headers<Self>) -> bool;
+
+    fn inherit(key: &Tuple<Self>) -> bool;
 
     /// Returns [`NEXT`] for a packet that is to take the stack.
     fn take_fast_path(packet: &Packet<Skb, Self>, entry: &mut NatEntry<Self>) -> i32;
@@ -53,6 +55,16 @@ macro_rules! stages {
                     fragment::read_headers(Skb(raw), borrow!(headers.as_mut() else false))
                 }
                 read(skb.0, headers)
+            }
+
+            #[inline(always)]
+            fn inherit(key: &Tuple<Self>) -> bool {
+                #[unsafe(export_name = concat!($name, "_inherit"))]
+                #[inline(never)]
+                extern "C" fn inherit(key: *const Tuple<$family>) -> bool {
+                    flow::inherit_by_entry(&{ *borrow!(key.as_ref() else false) })
+                }
+                inherit(key)
             }
 
             #[inline(always)]

@@ -7,7 +7,7 @@ use proxy_common::{NatEntry, Side, V4, V6, entry_flags};
 use super::stages::Stages;
 use crate::flow::{self, Opening};
 use crate::kernel::LOOPBACK;
-use crate::maps::PIPELINE;
+use crate::maps::{Lookup, PIPELINE};
 use crate::nat::{
     DROP, NEXT, fast_path, fragment, masquerade, redirect, reject, second_pass, translate,
 };
@@ -161,6 +161,9 @@ fn serve<A: Stages>(skb: Skb, side: Side, link_len: u32) -> i32 {
     if packet.kind == Kind::IcmpRedirect {
         return translate::filter_icmp_redirect(&packet.tuple);
     }
+    if flow::is_inheriting::<A>() {
+        A::inherit(&headers.tuple);
+    }
     let mut entry = flow::find_entry(&packet.tuple);
     if fast_path::is_on()
         && side == Side::Ingress
@@ -207,7 +210,7 @@ fn track_or_open<A: Stages>(
     }
     match A::open(packet) {
         Opening::Opened => {
-            let entry = flow::find_entry(&packet.tuple).ok_or(DROP)?;
+            let entry = &mut A::flows().find(&packet.tuple).ok_or(DROP)?.original;
             track(packet, entry).then_some(&*entry).ok_or(DROP)
         }
         Opening::NoFrontend => Err(NEXT),

@@ -5,7 +5,7 @@ use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 use proxy_common::{Side, V4, V6};
 
-use crate::maps::Lookup;
+use crate::flow;
 use crate::nat::fast_path;
 use crate::packet::{Bytes, ETHERNET_LEN, Frame, Headers, Ip, Packet};
 
@@ -29,8 +29,7 @@ fn serve<A: Ip>(frame: Frame) -> u32 {
         context: frame,
         headers: &headers,
     };
-    let entry = A::nat_entries().find(&packet.tuple);
-    entry
+    flow::find_entry(&packet.tuple)
         .and_then(|entry| fast_path::in_xdp(&packet, entry))
         .unwrap_or(XDP_PASS)
 }

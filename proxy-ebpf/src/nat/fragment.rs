@@ -12,12 +12,11 @@ use proxy_common::{
 };
 
 use crate::kernel;
-use crate::maps::{self, HELD_FRAGMENTS, Lookup, RING_POSITIONS};
+use crate::maps::{self, FRAGMENTS_HELD, HELD_FRAGMENTS, Lookup};
 use crate::packet::{Fragment, Headers, Ip, Packet, Skb, TcIndex};
 
 /// Short, because a busy sender soon uses an id again.
 const LIFETIME: u32 = seconds_to_ticks(5);
-const RING: u32 = 2;
 /// A 64 KiB datagram at IPv6's smallest MTU.
 const MOST_PER_DATAGRAM: u32 = 56;
 
@@ -61,7 +60,7 @@ fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
 
 #[inline(always)]
 fn hold<A: Ip>(skb: Skb, packet: &Headers<A>, datagram: &mut Datagram) -> Option<()> {
-    let index = kernel::add(RING_POSITIONS.find(&RING)?, 1) as u32 % HELD_FRAGMENTS_LEN;
+    let index = kernel::add(FRAGMENTS_HELD.find(&0)?, 1) as u32 % HELD_FRAGMENTS_LEN;
     let held = HELD_FRAGMENTS.find(&index)?;
     let len = checked_len(packet.ip.len())?;
     (held.id, held.previous, held.len) = (packet.ip.fragment_id, datagram.held, len as u32);

@@ -8,6 +8,7 @@ use core::mem::MaybeUninit;
 use aya_ebpf::bindings::bpf_xfrm_state;
 use aya_ebpf::{Global, helpers};
 use proxy_common::fast_path::{HAS_HELPER, PEER, TC, TCP, XDP};
+use proxy_common::flow_table::FlowEntry;
 use proxy_common::{Hop, NatEntry, Protocol, Role};
 
 use crate::fib::replies_follow_routes;
@@ -83,7 +84,7 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> Option<()> {
     let probe = A::probes()
         .find(&0)
         .filter(|probe| probe.number == number)?;
-    let flow = A::flows().find(&probe.key)?;
+    let FlowEntry { original, flow } = A::flows().find(&probe.key)?;
     let hooks = hooks_between(probe.device, skb.device(), tuple.protocol);
     let is_steady = flow.inside.protocol == Protocol::Udp || flow.state.phase().is_live();
     if hooks == 0
@@ -104,7 +105,7 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> Option<()> {
         (entry.seen_as, entry.seen_as_port) = (entry.to.source, entry.to.source_port);
         entry
     } else {
-        let entry = A::nat_entries().find(&probe.key)?;
+        let entry = original;
         let is_to_backend = tuple.destination.is(&entry.to.destination)
             && tuple.destination_port == entry.to.destination_port;
         (is_to_backend && flow::learn_outside(&probe.key, flow, tuple)).then_some(())?;

@@ -5,22 +5,49 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use aya::maps::{MapData, MapType};
-use proxy_common::{Adoption, Flow, Protocol, ServiceId, Stored, Tuple, V4, V6};
+use aya::maps::{Map, MapData, MapType, PerCpuArray};
+use proxy_common::flow_table::{Flow, FlowCursor, FlowEntry};
+use proxy_common::{Adoption, Family, NatEntry, Protocol, ServiceId, Stored, Tuple, V4, V6};
 use zerocopy::TryFromBytes;
 
 use super::pins::ADOPT_PROGRAM;
 use super::sys::{self, RawMap};
 use super::table::{StoredAddress, Table};
 
-fn table<A: StoredAddress>(pin_path: &Path) -> Result<Table<Tuple<A>, Flow<A>>> {
-    Table::open_family(pin_path, "flows", A::FAMILY)
+/// Visits each flow, with the NAT entry of its requests if the table is not format 1's.
+pub fn scan<A: StoredAddress>(
+    pin_path: &Path,
+    mut visit: impl FnMut(Tuple<A>, &Flow<A>, Option<&NatEntry<A>>),
+) -> Result<()> {
+    // The tools also work before the agent that they came with has run.
+    match Table::<_, proxy_common::Flow<A>>::open_family(pin_path, "flows", A::FAMILY) {
+        Ok(first) => first.scan(|key, flow| visit(key, &flow.upgraded(), None))?,
+        Err(_) => Table::<_, FlowEntry<A>>::open_family(pin_path, "flows", A::FAMILY)?
+            .scan(|key, entry| visit(key, &entry.flow, Some(&entry.original)))?,
+    };
+    Ok(())
 }
 
 fn count<A: StoredAddress>(pin_path: &Path, counts: impl Fn(&Flow<A>) -> bool) -> Result<usize> {
     let mut count = 0;
-    table::<A>(pin_path)?.scan(|_, flow| count += usize::from(counts(&flow)))?;
+    scan(pin_path, |_, flow, _| count += usize::from(counts(flow)))?;
     Ok(count)
+}
+
+/// How many flows the table holds, without a walk over it.
+pub fn total(pin_path: &Path, family: Family) -> Result<u64> {
+    let path = pin_path.join(format!("flow_cursors_v{}", family as u8));
+    let total = if path.exists() {
+        // aya reads only plain numbers, and `flows` is a cursor's first.
+        let cursors = Map::PerCpuArray(MapData::from_pin(path)?);
+        let cursors = PerCpuArray::<_, [u64; size_of::<FlowCursor>() / 8]>::try_from(cursors)?;
+        let add = |sum: u64, [flows, ..]: &[u64; 2]| sum.wrapping_add(*flows);
+        cursors.get(&0, 0)?.iter().fold(0, add)
+    } else {
+        let format_1 = Table::<u32, u64>::open(pin_path, "flow_counts")?;
+        format_1.get(&family.index())?.unwrap_or(0)
+    };
+    Ok(total.cast_signed().max(0).cast_unsigned())
 }
 
 /// Flows that would be cut if the programs were detached now.
@@ -38,14 +65,14 @@ pub fn count_connections(pin_path: &Path, services: &[ServiceId]) -> Result<()> 
     adopt(pin_path, &|service| services.contains(&service))
 }
 
-/// Gives the wanted flows this run's timer code and timeouts, and counts them if their Service does.
+/// Counts the wanted flows, if their Service does.
 pub fn adopt(pin_path: &Path, wanted: &dyn Fn(ServiceId) -> bool) -> Result<()> {
     fn adopt_family<A: StoredAddress>(
         pin_path: &Path,
         wanted: &dyn Fn(ServiceId) -> bool,
     ) -> Result<()> {
         let mut program = AdoptFlow::open(pin_path)?;
-        table::<A>(pin_path)?.scan(|key, flow| {
+        scan::<A>(pin_path, |key, flow, _| {
             if wanted(flow.service) {
                 program.run(key);
             }

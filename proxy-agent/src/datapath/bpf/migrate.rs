@@ -20,6 +20,10 @@ use super::flows;
 use super::pins::Pins;
 use super::sys::RawMap;
 
+const FLOW_TABLES: [&str; 2] = ["flows", "legs"];
+/// These describe one table of flows, and start empty with the next.
+const WITH_FLOWS: [&str; 3] = ["flow_slots", "flow_cursors", "sweeper"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     pub kind: u32,
@@ -52,41 +56,39 @@ pub struct Migration {
     pub inherited: Vec<(String, PathBuf)>,
     /// By [`Family::index`]; zero if there is nothing to inherit.
     pub old_flow_sizes: [u32; 2],
+    /// Likewise: the size of `flow_slots_v*`.
+    pub flow_room: [u32; 2],
 }
 
 impl Migration {
-    pub fn plan(pins: &Pins, wanted: &[(String, Shape)]) -> Result<Self> {
+    /// The flow tables never shrink, so `wanted` may be raised. The programs enforce `--max-flows`.
+    pub fn plan(pins: &Pins, wanted: &mut [(String, Shape)]) -> Result<Self> {
         let mut migration = Self::default();
         let mut outgrown = Vec::new();
-        for (name, shape) in wanted {
-            let Some(pinned) = info_at(&pins.root().join(name))?
-                .as_ref()
-                .map(Shape::of)
-                .transpose()?
-            else {
+        for (name, shape) in wanted.iter_mut() {
+            let Some(pinned) = shape_at(&pins.root().join(&name))? else {
                 continue;
             };
             ensure!(
                 pinned.can_grow_into(shape),
                 "the pinned map {name} has a layout that this release does not know; the datapath is left running"
             );
-            if !matches!(stem(name), "flows" | "legs") {
-                migration
-                    .copied
-                    .extend((pinned != *shape).then(|| name.clone()));
-            } else if pinned.value != shape.value || pinned.entries < shape.entries {
-                // One that is too large can stay: the programs enforce `--max-flows` themselves.
-                outgrown.push(name.clone());
+            if FLOW_TABLES.contains(&stem(name)) {
+                shape.entries = shape.entries.max(pinned.entries);
+                outgrown.extend((pinned != *shape).then(|| name.clone()));
+            } else if pinned != *shape && !WITH_FLOWS.contains(&stem(name)) {
+                migration.copied.push(name.clone());
             }
         }
         for family in Family::ALL {
-            let pair = flow_tables(family);
+            let pair = FLOW_TABLES.map(|stem| of_family(stem, family));
             if pair
                 .iter()
                 .any(|name| outgrown.contains(name) || pins.retired().join(name).exists())
             {
                 migration.inherit(pins, family, pair)?;
             }
+            migration.size_slots(pins, family, wanted)?;
         }
         Ok(migration)
     }
@@ -102,14 +104,36 @@ impl Migration {
             };
             let old =
                 info_at(&source)?.with_context(|| format!("{} is missing", source.display()))?;
+            let is_current = info_at(&current)?.is_some_and(|current| current.id() == old.id());
             if stem(&name) == "flows" {
                 self.old_flow_sizes[family.index() as usize] = old.value_size();
+                let companions = WITH_FLOWS.map(|stem| of_family(stem, family));
+                self.retired
+                    .extend(companions.into_iter().filter(|_| is_current));
             }
             self.inherited.push((format!("old_{name}"), source));
-            if info_at(&current)?.is_some_and(|current| current.id() == old.id()) {
-                self.retired.push(name);
-            }
+            self.retired.extend(is_current.then_some(name));
         }
+        Ok(())
+    }
+
+    /// There is a slot for each flow that the table has room for.
+    fn size_slots(
+        &mut self,
+        pins: &Pins,
+        family: Family,
+        wanted: &mut [(String, Shape)],
+    ) -> Result<()> {
+        let (flows, slots) = (of_family("flows", family), of_family("flow_slots", family));
+        let kept = shape_at(&pins.root().join(&slots))?.filter(|_| !self.replaces(&slots));
+        let table = wanted.iter().find(|(name, _)| *name == flows);
+        let room = kept
+            .or(table.map(|(_, shape)| *shape))
+            .context("there is no flow table")?;
+        for (_, shape) in wanted.iter_mut().filter(|(name, _)| *name == slots) {
+            shape.entries = room.entries;
+        }
+        self.flow_room[family.index() as usize] = room.entries;
         Ok(())
     }
 
@@ -127,7 +151,11 @@ impl Migration {
         let pinned = |name: &str| MapData::from_pin(pins.root().join(name));
         let fresh = |name: &str| match ebpf.map(name) {
             Some(
-                Map::HashMap(map) | Map::LruHashMap(map) | Map::Array(map) | Map::LpmTrie(map),
+                Map::HashMap(map)
+                | Map::LruHashMap(map)
+                | Map::Array(map)
+                | Map::PerCpuArray(map)
+                | Map::LpmTrie(map),
             ) => Ok(map),
             _ => bail!("the pinned map {name} has a layout that this release cannot take over"),
         };
@@ -137,7 +165,11 @@ impl Migration {
             })?;
         }
         for name in &self.retired {
-            pins.pin(pinned(name)?.fd().as_fd(), &pins.retired().join(name))?;
+            // A timer stops when its map loses its last pin.
+            let (current, retired) = (pins.root().join(name), pins.retired().join(name));
+            if current.exists() && !retired.exists() {
+                pins.pin(pinned(name)?.fd().as_fd(), &retired)?;
+            }
         }
         for name in self.copied.iter().chain(&self.retired) {
             pins.pin(fresh(name)?.fd().as_fd(), &pins.root().join(name))?;
@@ -170,8 +202,12 @@ pub fn stem(name: &str) -> &str {
         .unwrap_or(name)
 }
 
-fn flow_tables(family: Family) -> [String; 2] {
-    ["flows", "legs"].map(|stem| format!("{stem}_v{}", family as u8))
+fn of_family(stem: &str, family: Family) -> String {
+    format!("{stem}_v{}", family as u8)
+}
+
+fn shape_at(path: &Path) -> Result<Option<Shape>> {
+    info_at(path)?.as_ref().map(Shape::of).transpose()
 }
 
 fn info_at(path: &Path) -> Result<Option<MapInfo>> {

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use aya::maps::MapData;
 use aya::programs::{self, ProgramError};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use aya_obj::EbpfSectionKind;
 use nix::time::ClockId;
-use proxy_common::{Family, Pace, SocketHooks, Stored, Timeouts};
+use proxy_common::{Pace, SocketHooks, Stored, Timeouts};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::{debug, warn};
@@ -25,9 +25,21 @@ use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 5] = ["scratch", "closed", "probes", "old_flows", "old_legs"];
+const UNPINNED: [&str; 5] = [
+    "scratch",
+    "fragments_held",
+    "probes",
+    "old_flows",
+    "old_legs",
+];
 /// Maps that only earlier formats have.
-const DROPPED: [&str; 1] = ["reservations"];
+const DROPPED: [&str; 5] = [
+    "reservations",
+    "flow_counts",
+    "newest_v4",
+    "newest_v6",
+    "ring_positions",
+];
 
 /// The programs that the first release had. Later ones go by name alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,8 +98,8 @@ impl Object {
         socket_hooks: &SocketHooks,
         pins: &Pins,
     ) -> Result<Self> {
-        let shapes = shapes(sizes)?;
-        let migration = Migration::plan(pins, &shapes)?;
+        let mut shapes = shapes(sizes)?;
+        let migration = Migration::plan(pins, &mut shapes)?;
         let log_level = if options.debug_log {
             aya_log::Level::Debug as u8
         } else {
@@ -100,7 +112,6 @@ impl Object {
             u8::from(more.fast_path || options.xdp != XdpMode::Off),
         );
         let has_xfrm = u8::from(has_xfrm());
-        let flow_room = Family::ALL.map(|family| sizes.flows(family));
         let pace = pace(&options.timeouts)?;
         let mut loader = loader();
         loader.override_global(aya_log::LEVEL, &log_level, true);
@@ -110,7 +121,7 @@ impl Object {
         loader.override_global("REPLY_MARK", &reply_mark, true);
         loader.override_global("FAST_PATH", &fast_path, true);
         loader.override_global("HAS_XFRM", &has_xfrm, true);
-        loader.override_global("FLOW_ROOM", flow_room.as_bytes(), true);
+        loader.override_global("FLOW_ROOM", migration.flow_room.as_bytes(), true);
         loader.override_global("PACE", pace.as_bytes(), true);
         loader.override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true);
         loader.override_global("OLD_FLOW_SIZE_V4", &migration.old_flow_sizes[0], true);
@@ -144,6 +155,11 @@ impl Object {
         {
             object.program(program.name())?;
         }
+        let started = sys::run_program(object.program("start_sweepers")?.fd, &[0; 16]);
+        ensure!(
+            matches!(started, Ok(1)),
+            "cannot start the timers that end idle flows: {started:?}"
+        );
         pins.stamp_format()?;
         migration.begin(pins, &object.ebpf)?;
         pins.unpin(DROPPED)?;

@@ -22,7 +22,8 @@ pub const BACKENDS: Group = &[
 ];
 pub const FLOWS: Group = &[
     ("flows", 65_536),
-    ("legs", 262_144),
+    ("flow_slots", 65_536),
+    ("legs", 131_072),
     ("expected", 16_384),
     ("datagrams", 16_384),
 ];
@@ -95,7 +96,7 @@ impl Sizes {
             // Only ports that are UDP or have affinity have members, and one serves all their sets.
             "members" => (limits.endpoints / 2).max(limits.endpoints.min(65_536)),
             "maglev" => (limits.endpoints / 8).max(1024),
-            "flows" => limits.flows,
+            "flows" | "flow_slots" => limits.flows,
             "legs" => limits.flows.saturating_mul(4),
             "affinity" => 65_536,
             "expected" | "datagrams" => 16_384,

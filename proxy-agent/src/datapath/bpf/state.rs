@@ -9,11 +9,13 @@ use proxy_common::{
     COUNTER_SLOTS, Client, Counter, Family, LocalAddress, Settings, V4, V6, fast_path,
 };
 
+use super::flows;
+use super::pins::check_format;
 use super::table::{Prefix, StoredAddress, Table};
 
 pub struct Counters {
     totals: Vec<u64>,
-    flows: Vec<(u32, u64)>,
+    flows: [u64; 2],
 }
 
 impl Counters {
@@ -26,16 +28,13 @@ impl Counters {
     }
 
     pub fn flows(&self, family: Family) -> u64 {
-        let count = self
-            .flows
-            .iter()
-            .find(|(index, _)| *index == family.index());
-        count.map_or(0, |&(_, count)| (count as i64).max(0) as u64)
+        self.flows[family.index() as usize]
     }
 }
 
 pub fn read_counters(pin_path: &Path) -> Result<Counters> {
-    let flows = Table::open(pin_path, "flow_counts")?.entries()?;
+    check_format(pin_path)?;
+    let [v4, v6] = Family::ALL.map(|family| flows::total(pin_path, family));
     let map =
         MapData::from_pin(pin_path.join("counters")).context("cannot open the map counters")?;
     let counters = PerCpuArray::<_, u64>::try_from(Map::PerCpuArray(map))?;
@@ -49,7 +48,7 @@ pub fn read_counters(pin_path: &Path) -> Result<Counters> {
         totals: (0..COUNTER_SLOTS as u32)
             .map(total)
             .collect::<Result<_>>()?,
-        flows,
+        flows: [v4?, v6?],
     })
 }
 

@@ -9,11 +9,11 @@ use proxy_common::ServiceId;
 use super::reconciler::{Cause, Outcome, Resource};
 use crate::datapath::bpf::flows;
 
-/// Gives the flows of an earlier run this run's timeouts, which frees that run's programs.
+/// Counts what an earlier run may have left uncounted.
 pub struct EarlierFlows(pub PathBuf);
 
 impl Resource for EarlierFlows {
-    const NAME: &str = "the timers of the open flows";
+    const NAME: &str = "the counts of an earlier run's connections";
     type Desired = ();
 
     fn reconcile(&mut self, _: Cause) -> Result<Outcome<()>> {

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use proxy_common::{Affinity, AffinityKey, Family, V4, V6};
 
-use super::adoption::EarlierFlows;
 use super::attachments::Datapath;
-use super::reconciler::{Cause, Outcome, Reconciler, Resource};
+use super::reconciler::{Cause, Outcome, Resource};
+use crate::datapath::bpf::flows;
 use crate::datapath::bpf::sizes::{AFFINITY, BACKENDS, FLOWS, Group, PORTS};
 use crate::datapath::bpf::table::{StoredAddress, Table};
 use crate::plan::Map;
@@ -40,14 +40,7 @@ impl SharedDatapath {
     }
 
     fn grow(&self, group: Group, family: Option<Family>) -> Result<bool> {
-        let mut datapath = self.lock();
-        let has_grown = datapath.grow(group, family)?;
-        if has_grown {
-            // Their timers hold the old programs, and so the old maps.
-            let flows = EarlierFlows(datapath.options.pin_path.clone());
-            Reconciler::new(Duration::MAX, Default::default()).start(flows)?;
-        }
-        Ok(has_grown)
+        self.lock().grow(group, family)
     }
 }
 
@@ -59,10 +52,9 @@ impl FlowTables {
             let datapath = self.0.lock();
             (datapath.options.pin_path.clone(), datapath.sizes.clone())
         };
-        let counts = Table::<u32, u64>::open(&pin_path, "flow_counts")?;
-        let flows = counts.get(&A::FAMILY.index())?.unwrap_or(0) as i64;
+        let flows = flows::total(&pin_path, A::FAMILY)?;
         // Early, since flows go on opening while the programs are loaded again.
-        if flows > i64::from(sizes.flows(A::FAMILY) / 4)
+        if flows > u64::from(sizes.flows(A::FAMILY) / 4)
             || (flows > 0 && sizes.is_unused(FLOWS, A::FAMILY))
         {
             self.0.grow(FLOWS, Some(A::FAMILY))?;

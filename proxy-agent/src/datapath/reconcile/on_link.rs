@@ -13,12 +13,13 @@ use anyhow::{Context, Result};
 use futures::stream;
 use prometheus_client::metrics::counter::Counter;
 use proxy_common::{
-    BackendKey, Flow, Frontend, FrontendKey, FrontendKind, Member, Protocol, Side, Tuple, V4, V6,
+    BackendKey, Frontend, FrontendKey, FrontendKind, Member, Protocol, Side, V4, V6,
 };
 use tokio::sync::Notify;
 
 use super::reconciler::{Cause, Outcome, Reconciler, Resource};
 use super::second_pass::{self, FrontendSets};
+use crate::datapath::bpf::flows;
 use crate::datapath::bpf::table::{StoredAddress, Table};
 use crate::datapath::host::inventory::Inventory;
 use crate::datapath::host::netlink::Netlink;
@@ -184,7 +185,7 @@ impl Survey<'_> {
 /// Where the connections that were caught on their way out go to.
 fn connections<A: StoredAddress>(pin_path: &Path) -> Result<HashSet<Target>> {
     let mut targets = HashSet::new();
-    Table::<Tuple<A>, Flow<A>>::open_family(pin_path, "flows", A::FAMILY)?.scan(|key, flow| {
+    flows::scan::<A>(pin_path, |key, flow, _| {
         if key.side == Side::Egress && key.protocol != Protocol::Udp && flow.state.phase().is_live()
         {
             targets.insert(target(key.destination, key.destination_port, key.protocol));

@@ -26,7 +26,7 @@ impl<A: Ip> Draft<A> {
         let Some(service) = SERVICES.find(&frontend.service) else {
             return Opening::NotOurs;
         };
-        self.flow.service = frontend.service;
+        self.new.flow.service = frontend.service;
         self.pick.begin(frontend.service, service);
         if frontend.restricted && !is_in_source_ranges(frontend.service, &tuple.source) {
             self.failure = Counter::SourceNotAllowed;
@@ -46,8 +46,8 @@ impl<A: Ip> Draft<A> {
         }
         self.counted = self.pick.service.counts_connections();
         (
-            self.flow.inside.destination,
-            self.flow.inside.destination_port,
+            self.new.flow.inside.destination,
+            self.new.flow.inside.destination_port,
         ) = (self.pick.backend.address, self.pick.backend.port);
         Opening::Opened
     }
@@ -55,7 +55,7 @@ impl<A: Ip> Draft<A> {
     #[inline(never)]
     fn classify(&self, packet: &Packet<Skb, A>) -> Client {
         let source = &packet.tuple.source;
-        if self.flow.client.device == LOOPBACK
+        if self.new.flow.client.device == LOOPBACK
             || (packet.is_routed() && A::addresses().holds(source))
         {
             Client::Node

@@ -3,9 +3,8 @@
 use proxy_common::{Counter, Role, Settings, State, Tuple};
 
 use super::draft::Draft;
-use crate::flow::admit;
 use crate::flow::table::{self, Admission};
-use crate::maps::Lookup;
+use crate::flow::{admit, slots};
 use crate::packet::{Ip, Packet, Skb};
 use crate::report;
 
@@ -13,37 +12,40 @@ impl<A: Ip> Draft<A> {
     #[inline(always)]
     pub fn make_room(&mut self, key: &Tuple<A>, settings: &Settings) -> bool {
         self.failure = Counter::FlowTableFull;
-        admit::make_room(key, settings, &mut self.evicted)
+        admit::make_room::<A>(settings.max_flows)
+            && slots::assign(key, &mut self.new.flow).is_some()
     }
 
     #[inline(always)]
     pub fn report(&mut self, key: &Tuple<A>) {
-        let (outside, onward) = (&self.flow.outside, &mut self.onward);
+        let (outside, onward) = (&self.new.flow.outside, &mut self.onward);
         (onward.destination, onward.destination_port) =
             (outside.destination, outside.destination_port);
-        if !self.flow.state.has(State::MASQUERADED) {
+        if !self.new.flow.state.has(State::MASQUERADED) {
             onward.source = outside.source;
         }
-        report::opened(key, onward, &self.flow, self.rule);
+        report::opened(key, onward, &self.new.flow, self.rule);
     }
 
-    /// Enters the flow, the entries of its replies first.
+    /// Enters the flow, the entries of its replies first, or gives its slot back.
     #[inline(never)]
     pub fn commit(&mut self, packet: &Packet<Skb, A>) -> bool {
         let key = &packet.tuple;
         if !self.claim_ports(packet) {
+            slots::release::<A>(self.new.flow.slot);
             return false;
         }
         self.failure = Counter::FlowTableFull;
-        if admit::insert(key, &self.flow, self.counted) != Admission::Added {
-            table::remove_entry(key, &self.flow, Role::FromBackend);
-            table::remove_entry(key, &self.flow, Role::ToClient);
+        if admit::insert(key, &mut self.new) == Admission::Added {
+            if self.counted {
+                table::find(key).map(table::count_connection);
+            }
+            return true;
         }
+        table::remove_entry(key, &self.new.flow, Role::FromBackend);
+        table::remove_entry(key, &self.new.flow, Role::ToClient);
+        slots::release::<A>(self.new.flow.slot);
         // If another CPU opened the same flow first, this packet joins that one.
-        A::flows().find(key).is_some_and(|stored| {
-            !stored.state.has(State::ENDED)
-                && table::add_entry(key, stored, Role::FromClient, &mut self.entry)
-                    != Admission::Full
-        })
+        table::find(key).is_some_and(|flow| !flow.state.has(State::ENDED))
     }
 }

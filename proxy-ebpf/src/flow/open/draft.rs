@@ -1,5 +1,6 @@
 //! A flow in the making, which each step of opening it adds to.
 
+use proxy_common::flow_table::FlowEntry;
 use proxy_common::*;
 
 use crate::flow::table::Admission;
@@ -22,11 +23,11 @@ pub enum Opening {
 
 /// It is too large for the stack, and so lies in `scratch`.
 pub struct Draft<A> {
-    pub flow: Flow<A>,
+    pub new: FlowEntry<A>,
     pub entry: NatEntry<A>,
     pub pick: Pick<A>,
     pub search: PortSearch<A>,
-    /// The key of a flow that may have to give way.
+    /// The key of a flow that may have to give up its port.
     pub evicted: Tuple<A>,
     /// For `trace`: the backend, and the address that it will see.
     pub onward: Tuple<A>,
@@ -53,12 +54,12 @@ impl<A: Ip> Draft<A> {
     /// Starts with a flow that changes nothing. Fails if the node would not pass the packet on.
     #[inline(never)]
     pub fn begin(&mut self, packet: &Packet<Skb, A>) -> bool {
-        let (tuple, flow) = (&packet.tuple, &mut self.flow);
+        let (tuple, flow) = (&packet.tuple, &mut self.new.flow);
         let now = kernel::now();
         (flow.inside, flow.outside) = (*tuple, *tuple);
         flow.client = packet.way_back();
         (flow.service, flow.state, flow.initial_sequence) = (0, State::default(), packet.sequence);
-        (flow.opened, flow.last_seen, flow.due) = (now, now, now);
+        (flow.opened, flow.last_seen) = (now, now);
         flow.path = if packet.is_routed() {
             Path::Rerouted
         } else {

@@ -76,7 +76,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     if !draft.begin(packet) {
         return Opening::NotOurs;
     }
-    draft.flow.state.bits = if is_moved { State::MOVED } else { 0 };
+    draft.new.flow.state.bits = if is_moved { State::MOVED } else { 0 };
     let mut opening = match frontend {
         Some(frontend) if !settings.draining && !draft.is_bridged => {
             draft.choose_backend(packet, frontend, settings)
@@ -94,7 +94,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
         Opening::NoFrontend | Opening::NotOurs => {}
         Opening::Opened => draft.report(tuple),
         Opening::Refuse | Opening::Drop => {
-            report::dropped(tuple, draft.flow.service, draft.failure)
+            report::dropped(tuple, draft.new.flow.service, draft.failure)
         }
     }
     opening

@@ -12,7 +12,7 @@ impl<A: Ip> Draft<A> {
     /// Returns whether the flow is masqueraded.
     #[inline(never)]
     pub fn choose_path(&mut self, packet: &Packet<Skb, A>) -> bool {
-        let flow = &mut self.flow;
+        let flow = &mut self.new.flow;
         let is_nodes = flow.path == Path::Rerouted && flow.service != 0;
         if is_nodes {
             flow.state.bits |= State::SECOND_PASS | State::MASQUERADED;

@@ -27,21 +27,21 @@ impl<A: Ip> Draft<A> {
     #[inline(always)]
     pub fn claim_ports(&mut self, packet: &Packet<Skb, A>) -> bool {
         let key = &packet.tuple;
-        if self.flow.has_entry(Role::ToClient) && !self.claim(packet, Role::ToClient) {
+        if self.new.flow.has_entry(Role::ToClient) && !self.claim(packet, Role::ToClient) {
             return false;
         }
-        self.flow.outside.source_port = self.flow.inside.source_port;
-        if !self.flow.has_entry(Role::FromBackend) {
+        self.new.flow.outside.source_port = self.new.flow.inside.source_port;
+        if !self.new.flow.has_entry(Role::FromBackend) {
             return true;
         }
-        let claimed = if self.flow.same_bridge {
-            table::add_entry(key, &self.flow, Role::FromBackend, &mut self.entry)
+        let claimed = if self.new.flow.same_bridge {
+            table::add_entry(key, &self.new.flow, Role::FromBackend, &mut self.entry)
                 == Admission::Added
         } else {
             self.claim(packet, Role::FromBackend)
         };
         if !claimed {
-            table::remove_entry(key, &self.flow, Role::ToClient);
+            table::remove_entry(key, &self.new.flow, Role::ToClient);
         }
         claimed
     }
@@ -71,8 +71,12 @@ impl<A: Ip> Draft<A> {
         if attempt >= POLITE_TRIES {
             reclaim(&self.search.reply, &mut self.evicted, attempt);
         }
-        self.search.result =
-            table::add_entry(&packet.tuple, &self.flow, self.search.role, &mut self.entry);
+        self.search.result = table::add_entry(
+            &packet.tuple,
+            &self.new.flow,
+            self.search.role,
+            &mut self.entry,
+        );
         if self.search.result == Admission::Taken {
             Continue(())
         } else {
@@ -84,11 +88,11 @@ impl<A: Ip> Draft<A> {
     #[inline(never)]
     fn set_port(&mut self, key: &Tuple<A>, port: u16) {
         if self.search.role == Role::ToClient {
-            self.flow.inside.source_port = port;
+            self.new.flow.inside.source_port = port;
         } else {
-            self.flow.outside.source_port = port;
+            self.new.flow.outside.source_port = port;
         }
-        self.search.reply = self.flow.entry_key(key, self.search.role);
+        self.search.reply = self.new.flow.entry_key(key, self.search.role);
     }
 
     /// Whether something other than a flow's reply entry stands in the way of this tuple.
@@ -107,7 +111,7 @@ impl<A: Ip> Draft<A> {
         let netns = self.device.peer_namespace;
         is_a_backends_reply(reply)
             || (netns != NO_NAMESPACE
-                && self.flow.path == Path::Stack
+                && self.new.flow.path == Path::Stack
                 && matches!(
                     kernel::find_socket(context, reply, netns.into()),
                     Socket::Connected | Socket::TimeWait
@@ -119,7 +123,7 @@ impl<A: Ip> Draft<A> {
     /// socket is no sign of one: it may be waiting for this client's expired flow.
     #[inline(always)]
     fn backend_has_connection(&self, context: *mut c_void) -> bool {
-        let (request, netns) = (&self.flow.inside, self.backend_netns);
+        let (request, netns) = (&self.new.flow.inside, self.backend_netns);
         request.protocol == Protocol::Tcp
             && netns != NO_NAMESPACE.into()
             && kernel::find_socket(context, request, netns) == Socket::Connected
@@ -150,7 +154,7 @@ fn reclaim<A: Ip>(reply: &Tuple<A>, key: &mut Tuple<A>, attempt: u32) -> bool {
         return false;
     };
     copy(key, &entry.flow);
-    let Some(flow) = A::flows().find(key) else {
+    let Some(flow) = table::find(key) else {
         return false;
     };
     let phase = flow.state.phase();

@@ -6,10 +6,9 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::Result;
-use proxy_common::{
-    Affinity, AffinityKey, BackendKey, CursorKey, Family, Flow, ServiceId, Tuple, V4, V6,
-};
+use proxy_common::{Affinity, AffinityKey, BackendKey, CursorKey, Family, ServiceId, V4, V6};
 
+use crate::datapath::bpf::flows;
 use crate::datapath::bpf::table::{StoredAddress, Table};
 use crate::plan::Planner;
 
@@ -117,8 +116,7 @@ fn remove_counts<A: StoredAddress>(
 /// The ids in flows and affinity records, which outlive their ports.
 pub fn remembered_ids<A: StoredAddress>(pin_path: &Path) -> Result<HashSet<ServiceId>> {
     let mut ids = HashSet::new();
-    let flows = Table::<Tuple<A>, Flow<A>>::open_family(pin_path, "flows", A::FAMILY)?;
-    flows.scan(|_, flow| ids.extend([flow.service]))?;
+    flows::scan::<A>(pin_path, |_, flow, _| ids.extend([flow.service]))?;
     let affinity =
         Table::<AffinityKey<A>, Affinity<A>>::open_family(pin_path, "affinity", A::FAMILY)?;
     affinity.scan(|key, _| ids.extend([key.service]))?;

@@ -5,12 +5,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use proxy_common::{
-    Family, Flow, Frontend, FrontendKey, Path as FlowPath, Protocol, Tuple, V4, V6,
-};
+use proxy_common::{Family, Frontend, FrontendKey, Path as FlowPath, Protocol, V4, V6};
 use zerocopy::TryFromBytes;
 
 use super::rules::sets;
+use crate::datapath::bpf::flows;
 use crate::datapath::bpf::table::{StoredAddress, Table};
 use crate::datapath::host::kernel::families;
 use crate::datapath::host::netfilter::nftables::Set;
@@ -100,7 +99,7 @@ fn sort<A: StoredAddress>(
 /// A connection outlives its frontend. One on its second pass has no Ethernet address for its client.
 fn in_use<A: StoredAddress>(pin_path: &Path, set: &Set) -> Result<Keys> {
     let mut keys = Keys::new();
-    Table::<Tuple<A>, Flow<A>>::open_family(pin_path, "flows", A::FAMILY)?.scan(|key, flow| {
+    flows::scan::<A>(pin_path, |key, flow, _| {
         if flow.path == FlowPath::Stack
             && !flow.client.has_macs()
             && key.protocol != Protocol::Udp

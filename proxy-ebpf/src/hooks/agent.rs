@@ -1,5 +1,4 @@
-//! A program that is never attached: the agent runs it once for each flow, for what only a program
-//! can do to one.
+//! Programs that are never attached: the agent runs them, for what only a program can do.
 
 use core::mem::{MaybeUninit, offset_of};
 
@@ -10,6 +9,11 @@ use proxy_common::{Adoption, Family, Tuple, V4, V6};
 use crate::flow;
 use crate::maps::Maps;
 use crate::packet::{Bytes, Skb};
+
+#[classifier]
+fn start_sweepers(_: TcContext) -> i32 {
+    (flow::start_sweeper::<V4>() && flow::start_sweeper::<V6>()).into()
+}
 
 /// Its input is an [`Adoption`].
 #[classifier]

@@ -1,0 +1,138 @@
+//! The flow table, which the datapath writes.
+//!
+//! `flows_v*` holds each flow with the NAT entry of its original direction, and `legs_v*` the entry
+//! of its reply direction. A hash map cannot be walked a piece at a time, so `flow_slots_v*` lists
+//! the flows again, for expiry and eviction.
+
+use crate::{
+    Address, BackendKey, Hop, NatEntry, Path, Phase, Role, ServiceId, Side, State, Tuple, bpf_timer,
+};
+
+stored_enum! {
+    /// What is lost if a flow gives way to a new one, from the least up.
+    pub enum Stake {
+        Nothing,
+        Handshake,
+        Connection,
+    }
+}
+
+stored! {
+    /// Value of `flows_v*`, by the client's tuple.
+    pub struct FlowEntry<A> {
+        pub original: NatEntry<A>,
+        pub flow: Flow<A>,
+    }
+
+    /// It starts as format 1's [`crate::Flow`] goes on after its timer.
+    pub struct Flow<A> {
+        /// A request as the stack sees it: from the client to the backend.
+        pub inside: Tuple<A>,
+        /// A request as it leaves the node.
+        pub outside: Tuple<A>,
+        pub client: Hop,
+        /// Zero for a flow that is no Service's, but had to move off a tuple that one holds.
+        pub service: ServiceId,
+        pub state: State,
+        pub last_seen: u32,
+        /// Tells a retried SYN from a new connection on the same port.
+        pub initial_sequence: u32,
+        pub opened: u32,
+        /// Its index in `flow_slots_v*`.
+        pub slot: u32,
+        pub path: Path,
+        pub same_bridge: bool,
+        pub _pad: [u8; 6],
+    }
+
+    /// Value of `flow_slots_v*`.
+    pub struct FlowSlot<A> {
+        pub key: Tuple<A>,
+        /// When the sweeper is to look at the flow. Zero if the slot is free.
+        pub due: u32,
+        pub stake: Stake,
+        pub _pad: [u8; 3],
+    }
+
+    /// Each CPU's value of `flow_cursors_v*`.
+    pub struct FlowCursor {
+        /// The flows that this CPU has opened, less those that it has ended.
+        pub flows: u64,
+        /// The slot that it has last taken.
+        pub slot: u32,
+        /// What it would cost to take that slot, during a search.
+        pub stake: Stake,
+        pub is_free: bool,
+        pub _pad: [u8; 2],
+    }
+
+    /// The only value of `sweeper_v*`.
+    pub struct Sweeper {
+        pub timer: bpf_timer,
+        pub next_slot: u32,
+        pub _pad: u32,
+    }
+}
+
+impl Stake {
+    #[inline(always)]
+    pub fn of(phase: Phase) -> Self {
+        match phase {
+            Phase::Closed | Phase::Reset => Self::Nothing,
+            Phase::Opening => Self::Handshake,
+            Phase::Established | Phase::HalfClosed => Self::Connection,
+        }
+    }
+}
+
+impl<A: Address> Flow<A> {
+    #[inline(always)]
+    pub fn has_source_nat(&self) -> bool {
+        !self.inside.source.is(&self.outside.source)
+    }
+
+    #[inline(always)]
+    pub fn has_entry(&self, role: Role) -> bool {
+        let stack = self.path == Path::Stack || self.state.has(State::SECOND_PASS);
+        let has_own_snat = || self.has_source_nat() && !self.state.has(State::LEARNT);
+        match role {
+            Role::FromClient => true,
+            Role::ToBackend => stack && has_own_snat(),
+            Role::FromBackend => {
+                !stack || self.same_bridge || self.state.has(State::ALIAS) || has_own_snat()
+            }
+            Role::ToClient => stack,
+        }
+    }
+
+    /// The key of an entry of this flow, whose own key is `key`.
+    #[inline(always)]
+    pub fn entry_key(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
+        match role {
+            Role::FromClient => *key,
+            Role::ToBackend => self.inside.on(Side::Egress),
+            Role::FromBackend => self.outside.reply(Side::Ingress),
+            Role::ToClient => self.inside.reply(Side::Egress),
+        }
+    }
+
+    /// What a packet becomes on an entry.
+    #[inline(always)]
+    pub fn entry_target(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
+        match (role, self.path) {
+            (Role::FromClient, Path::Stack) => self.inside,
+            (Role::FromClient | Role::ToBackend, _) => self.outside,
+            (Role::FromBackend, Path::Stack) => self.inside.reply(Side::Ingress),
+            (Role::FromBackend | Role::ToClient, _) => key.reply(Side::Egress),
+        }
+    }
+
+    #[inline(always)]
+    pub fn backend(&self) -> BackendKey<A> {
+        BackendKey::new(
+            self.service,
+            self.inside.destination,
+            self.inside.destination_port,
+        )
+    }
+}
