@@ -262,6 +262,12 @@ impl State {
     pub const MOVED: u32 = 1 << 15;
     /// Whoever sets the bit may change `outside`.
     pub const LEARNING: u32 = 1 << 16;
+    /// Its backend has failed its handshake, and that has been counted.
+    pub const FAILED: u32 = 1 << 17;
+    /// Its next SYN or datagram is for another backend.
+    pub const RETRY: u32 = 1 << 18;
+    /// Its backend's drain timeout is up, so whatever either end still sends is reset.
+    pub const DRAINED: u32 = 1 << 19;
 
     pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
     pub const ENDING: u32 = Self::BOTH_FINS | Self::RESET;

@@ -4,6 +4,7 @@
 //! of its reply direction. A hash map cannot be walked a piece at a time, so `flow_slots_v*` lists
 //! the flows again, for expiry and eviction.
 
+use crate::failover::Attempts;
 use crate::{
     Address, BackendKey, Hop, NatEntry, Path, Phase, Role, ServiceId, Side, State, Tuple, bpf_timer,
 };
@@ -43,6 +44,7 @@ stored! {
         pub path: Path,
         pub same_bridge: bool,
         pub _pad: [u8; 6],
+        pub attempts: Attempts<A>,
     }
 
     /// Value of `flow_slots_v*`.

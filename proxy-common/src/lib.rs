@@ -47,6 +47,7 @@ macro_rules! stored_enum {
 mod address;
 pub mod checksum;
 mod counter;
+pub mod failover;
 pub mod fast_path;
 mod fingerprint;
 mod flow;

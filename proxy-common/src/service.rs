@@ -17,7 +17,8 @@ stored_enum! {
     pub enum SetKind {
         Cluster,
         Local,
-        /// The cluster set without this node's backends, for `local-max-connections`.
+        /// For `local-max-connections`, the cluster set without this node's backends. Otherwise, for
+        /// failover, the backends that hints leave out of it.
         Overflow,
     }
 

@@ -16,7 +16,7 @@ stored! {
         pub drops_only: bool,
     }
 
-    /// A record in the ring buffer `trace_events`. Addresses are as [`Address::words`] gives them.
+    /// What each record in the ring buffer `trace_events` starts with. Addresses are as [`Address::words`] gives them.
     pub struct TraceEvent {
         pub client: [u32; 4],
         pub frontend: [u32; 4],

@@ -18,6 +18,7 @@ mod packet;
 mod service;
 
 mod fib;
+mod global;
 mod kernel;
 mod maps;
 mod report;

@@ -3,9 +3,11 @@
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{
-    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, ProgramArray, RingBuf, SkStorage,
+    Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, ProgramArray, RingBuf,
+    SkStorage,
 };
 use aya_ebpf::macros::btf_map;
+use proxy_common::failover::{Health, ServiceOptions, ServiceTotals, TraceRecord};
 use proxy_common::flow_table::{FlowCursor, FlowEntry, FlowSlot, Sweeper};
 use proxy_common::*;
 
@@ -150,8 +152,16 @@ per_family! {
     sweeper("sweeper_v4", "sweeper_v6"): Either<A, Array<Sweeper, 1>>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
     affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, SIZED_BY_AGENT>;
+    health("health_v4", "health_v6"): LruHashMap<BackendKey<A>, Health<A>, SIZED_BY_AGENT>;
+    /// When each backend of a port with slow start has joined it.
+    joined("joined_v4", "joined_v6"): Table<BackendKey<A>, u32>;
+    /// When the connections to each backend that has left are to be reset.
+    #[expect(dead_code, reason = "only the agent reads it")]
+    draining("draining_v4", "draining_v6"): Table<BackendKey<A>, u32>;
     /// The backends that the node's UDP sockets have been sent to. The agent removes them.
     placed("placed_v4", "placed_v6"): Table<BackendKey<A>, u8, 4096>;
+    /// The replies of connections that kube-proxy has left in IPVS, and until when.
+    ipvs_tuples("ipvs_tuples_v4", "ipvs_tuples_v6"): Table<Tuple<A>, u32>;
     /// The probe that this CPU has last sent into the stack.
     probes("probes_v4", "probes_v6"): PerCpuArray<Probe<A>, 1>;
     /// UDP replies to a frontend's port that the node or a pod waits for, and when it last asked.
@@ -165,6 +175,17 @@ pub static PIPELINE: ProgramArray<1> = ProgramArray::new();
 
 #[btf_map(name = "services")]
 pub static SERVICES: Table<ServiceId, Service> = Table::new();
+
+#[btf_map(name = "service_options")]
+pub static SERVICE_OPTIONS: Table<ServiceId, ServiceOptions> = Table::new();
+
+#[btf_map(name = "service_totals")]
+pub static SERVICE_TOTALS: PerCpuHashMap<
+    ServiceId,
+    ServiceTotals,
+    SIZED_BY_AGENT,
+    { BPF_F_NO_PREALLOC as usize },
+> = PerCpuHashMap::new();
 
 /// Spares most traffic the lookups in `frontends_v*`.
 #[btf_map(name = "frontend_ports")]
@@ -212,7 +233,7 @@ pub static COUNTERS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
 pub static TRACE_FILTER: Array<Tracing, 1> = Array::new();
 
 #[btf_map(name = "trace_events")]
-pub static TRACE_EVENTS: RingBuf<TraceEvent, { 1 << 18 }> = RingBuf::new();
+pub static TRACE_EVENTS: RingBuf<TraceRecord, { 1 << 18 }> = RingBuf::new();
 
 #[btf_map(name = "redirections")]
 pub static REDIRECTIONS: SkStorage<Redirection> = SkStorage::new();

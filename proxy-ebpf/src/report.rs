@@ -1,12 +1,15 @@
 //! Telling the agent what happened: counters, `proxy-agent trace`, and debug messages.
 
+use aya_ebpf::Global;
+use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_log_ebpf::debug;
+use proxy_common::failover::{Failure, ServiceTotals, TraceRecord};
 use proxy_common::flow_table::Flow;
-use proxy_common::{Address, Counter, Family, Path, Rule, ServiceId, TraceEvent, Tuple, V4, V6};
+use proxy_common::{Address, Counter, Family, Path, Rule, ServiceId, Tuple, V4, V6};
 
+use crate::global::once;
 use crate::kernel;
-use crate::maps::{COUNTERS, Lookup, TRACE_EVENTS, TRACE_FILTER};
-use crate::spill::copy;
+use crate::maps::{COUNTERS, Lookup, SERVICE_TOTALS, TRACE_EVENTS, TRACE_FILTER};
 
 #[inline(always)]
 pub fn count(counter: Counter) {
@@ -17,6 +20,42 @@ pub fn count(counter: Counter) {
 pub fn count_at(index: u32) {
     if let Some(count) = COUNTERS.find(&index) {
         *count += 1;
+    }
+}
+
+#[unsafe(no_mangle)]
+static SERVICE_METRICS: Global<u8> = Global::new(0);
+
+#[inline(always)]
+pub fn counts_services() -> bool {
+    SERVICE_METRICS.load() != 0
+}
+
+/// This CPU's, under `--service-metrics`.
+#[inline(always)]
+pub fn totals(service: ServiceId) -> Option<&'static mut ServiceTotals> {
+    #[inline(never)]
+    fn find_or_add(service: ServiceId) -> *mut ServiceTotals {
+        let add = || {
+            // It fails if another CPU was quicker, which is as good.
+            let _ = SERVICE_TOTALS.insert(service, ServiceTotals::default(), BPF_NOEXIST.into());
+            SERVICE_TOTALS.get_ptr_mut(service)
+        };
+        SERVICE_TOTALS
+            .get_ptr_mut(service)
+            .or_else(add)
+            .unwrap_or_default()
+    }
+    // SAFETY: the kernel returned the pointer, and the value is this CPU's own.
+    (counts_services() && service != 0).then(|| unsafe { find_or_add(service).as_mut() })?
+}
+
+/// `len` is from the IP header on.
+#[inline(always)]
+pub fn count_packet(service: ServiceId, len: u32) {
+    if let Some(totals) = totals(service) {
+        totals.packets += 1;
+        totals.bytes += u64::from(len);
     }
 }
 
@@ -46,6 +85,11 @@ pub fn dropped<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter
 #[inline(always)]
 pub fn opened<A: Address>(key: &Tuple<A>, onward: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
     count(Counter::FlowsOpened);
+    if flow.attempts.count() == 0
+        && let Some(totals) = totals(flow.service)
+    {
+        totals.connections += 1;
+    }
     announce(
         key,
         onward,
@@ -58,6 +102,28 @@ pub fn opened<A: Address>(key: &Tuple<A>, onward: &Tuple<A>, flow: &Flow<A>, rul
     );
 }
 
+/// The backend of `onward` has failed a flow.
+#[inline(always)]
+pub fn failed<A: Address>(key: &Tuple<A>, onward: &Tuple<A>, service: ServiceId, failure: Failure) {
+    if failure.is_retried {
+        count_at(proxy_common::failover::RETRIES);
+    }
+    if let Some(totals) = totals(service) {
+        totals.failures += 1;
+        totals.retries += u64::from(failure.is_retried);
+    }
+    let decision = Decision {
+        service,
+        outcome: Counter::PortClosed,
+        rule: Rule::ClusterPolicy,
+        path: Path::Stack,
+    };
+    let (decision, failure) = (&decision, &failure);
+    once!("trace_failure", A, fn(key: &Tuple<A>, onward: &Tuple<A>, decision: &Decision, failure: &Failure) -> bool {
+        submit(key, onward, decision, failure)
+    });
+}
+
 /// `onward` is what `tuple` becomes.
 #[inline(always)]
 pub fn announce<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) {
@@ -68,8 +134,20 @@ pub fn announce<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Deci
 }
 
 /// Returns whether anyone is tracing it.
-#[inline(never)]
+#[inline(always)]
 fn trace<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
+    once!("trace", A, fn(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
+        submit(tuple, onward, decision, &Failure::NONE)
+    })
+}
+
+#[inline(always)]
+fn submit<A: Address>(
+    tuple: &Tuple<A>,
+    onward: &Tuple<A>,
+    decision: &Decision,
+    failure: &Failure,
+) -> bool {
     let &Decision {
         service,
         outcome,
@@ -88,29 +166,36 @@ fn trace<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -
     let Some(mut event) = TRACE_EVENTS.reserve(0) else {
         return false;
     };
-    let room = event.write(TraceEvent {
-        client: [0; 4],
-        frontend: [0; 4],
-        backend: [0; 4],
-        seen_as: [0; 4],
-        service,
-        client_port: tuple.source_port,
-        frontend_port: tuple.destination_port,
-        backend_port: onward.destination_port,
-        family: A::FAMILY,
-        protocol: tuple.protocol,
-        outcome,
-        rule,
-        path,
-        _pad: 0,
-    });
-    // One by one, which keeps them off the stack.
-    copy(&mut room.client, &tuple.source.words());
-    copy(&mut room.frontend, &tuple.destination.words());
-    copy(&mut room.backend, &onward.destination.words());
-    copy(&mut room.seen_as, &onward.source.words());
+    // SAFETY: each field is written below, and none is read.
+    let TraceRecord {
+        event: room,
+        failure: noted,
+    } = unsafe { event.assume_init_mut() };
+    (*noted, room.service, room.family, room.protocol) =
+        (*failure, service, A::FAMILY, tuple.protocol);
+    (room.client_port, room.frontend_port) = (tuple.source_port, tuple.destination_port);
+    (room.backend_port, room._pad) = (onward.destination_port, 0);
+    (room.outcome, room.rule, room.path) = (outcome, rule, path);
+    widen(&mut room.client, &tuple.source);
+    widen(&mut room.frontend, &tuple.destination);
+    widen(&mut room.backend, &onward.destination);
+    widen(&mut room.seen_as, &onward.source);
     event.submit(0);
     true
+}
+
+/// As [`Address::words`], but a word at a time, which keeps them off the stack.
+#[inline(always)]
+fn widen<A: Address>(words: &mut [u32; 4], address: &A) {
+    for (index, word) in words.iter_mut().enumerate() {
+        let value = if index < A::WORDS {
+            address.word(index)
+        } else {
+            0
+        };
+        // SAFETY: a reference is valid and aligned.
+        unsafe { core::ptr::write_volatile(word, value) };
+    }
 }
 
 /// The log level is a constant to the verifier, which removes all this when it is off.

@@ -5,6 +5,7 @@ use core::arch::asm;
 use core::mem::{MaybeUninit, transmute};
 use core::ptr;
 
+use proxy_common::Stored;
 use proxy_common::checksum::Sum;
 
 /// An assignment that stores each word before it loads the next.
@@ -20,6 +21,21 @@ pub fn copy<T: Copy>(to: &mut T, from: &T) {
         unsafe {
             to.add(index)
                 .write_volatile(from.add(index).read_volatile())
+        };
+    }
+}
+
+/// A plain fill would become a slow loop over bytes.
+#[inline(always)]
+pub fn clear<T: Stored>(value: &mut T) {
+    const { assert!(align_of::<T>() >= align_of::<u32>()) };
+    for index in 0..size_of::<T>() / size_of::<u32>() {
+        // SAFETY: each word lies within the value, and is aligned. What is stored in a map starts as zeros.
+        unsafe {
+            ptr::from_mut(value)
+                .cast::<u32>()
+                .add(index)
+                .write_volatile(0)
         };
     }
 }

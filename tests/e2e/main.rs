@@ -16,6 +16,7 @@ mod drift;
 mod endpoints;
 mod entry_nodes;
 mod explain;
+mod failover;
 mod families;
 mod fast_path;
 mod files;

@@ -133,34 +133,37 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
 
 #[test]
 fn the_dashboard_the_alerts_and_the_manual_name_real_metrics() -> Result<()> {
-    cluster().flag("--sync-period=1s").run(|lab| {
-        let node = &lab.nodes[0];
-        eventually(|| node.metric("ebpf_proxy_map_entries"))?;
-        lab.settle()?;
-        let page = node.get((Ipv4Addr::LOCALHOST, 10249), "/metrics")?.body;
-        let read = |path| fs::read_to_string(workspace().join(path));
-        let (dashboard, manual) = (
-            read("manifests/monitoring/dashboard.json")?,
-            read("docs/monitoring.md")?,
-        );
-        serde_json::from_str::<Value>(&dashboard)?;
-        for text in [
-            &dashboard,
-            &read("manifests/monitoring/alerts.yaml")?,
-            &manual,
-        ] {
-            let unknown = &metric_names(text) - &metric_names(&page);
-            ensure!(unknown.is_empty(), "/metrics lacks {unknown:?}");
-        }
-        let declared: String = page
-            .lines()
-            .filter(|line| line.starts_with("# TYPE"))
-            .collect();
-        let undocumented = &metric_names(&declared) - &metric_names(&manual);
-        ensure!(
-            undocumented.is_empty(),
-            "docs/monitoring.md lacks {undocumented:?}"
-        );
-        Ok(())
-    })
+    cluster()
+        .flag("--sync-period=1s")
+        .flag("--service-metrics")
+        .run(|lab| {
+            let node = &lab.nodes[0];
+            eventually(|| node.metric("ebpf_proxy_map_entries"))?;
+            lab.settle()?;
+            let page = node.get((Ipv4Addr::LOCALHOST, 10249), "/metrics")?.body;
+            let read = |path| fs::read_to_string(workspace().join(path));
+            let (dashboard, manual) = (
+                read("manifests/monitoring/dashboard.json")?,
+                read("docs/monitoring.md")?,
+            );
+            serde_json::from_str::<Value>(&dashboard)?;
+            for text in [
+                &dashboard,
+                &read("manifests/monitoring/alerts.yaml")?,
+                &manual,
+            ] {
+                let unknown = &metric_names(text) - &metric_names(&page);
+                ensure!(unknown.is_empty(), "/metrics lacks {unknown:?}");
+            }
+            let declared: String = page
+                .lines()
+                .filter(|line| line.starts_with("# TYPE"))
+                .collect();
+            let undocumented = &metric_names(&declared) - &metric_names(&manual);
+            ensure!(
+                undocumented.is_empty(),
+                "docs/monitoring.md lacks {undocumented:?}"
+            );
+            Ok(())
+        })
 }

@@ -1,6 +1,7 @@
 //! Tries each recipe of `docs/recipes.md`, with the patches that the page gives.
 
 use crate::entry_nodes::await_open;
+use crate::failover::with_closed;
 use crate::schedulers::shares;
 use crate::support::*;
 
@@ -35,6 +36,9 @@ recipes! {
     "only pass it on" => nodes_without_backends_close(lab().proxies(3)),
     "edge nodes" => only_edge_nodes_open(lab().proxies(3)),
     "other pools" => only_the_pods_pool_opens(cluster().proxies(3)),
+    "crashed pod" => failover_is_turned_off(lab()),
+    "warmed up" => a_new_pod_gets_little(lab()),
+    "never end" => connections_end_with_their_pod(lab()),
     "nginx" => nginx_reaches_an_app_on_localhost(lab()),
 }
 
@@ -203,4 +207,43 @@ fn nginx_reaches_an_app_on_localhost(lab: &Lab, recipe: Recipe) -> Result<()> {
     )?;
     ensure_eq!(get()?.body, "hello");
     Ok(())
+}
+
+fn failover_is_turned_off(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let [good, crashed] = lab.nodes[1].pods.each_ref();
+    let mut service = recipe.service(lab, &[good])?;
+    lab.update(&mut service, |service| {
+        with_closed(service, [Endpoint::of(crashed)])
+    })?;
+    let (client, request) = tcp_paths(lab, &service)[0];
+    ensure!(
+        (0..60).any(|_| client.ask(request) == Err(Failure::Refused)),
+        "no failure shows"
+    );
+    Ok(())
+}
+
+fn a_new_pod_gets_little(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let backends @ [old, _] = lab.nodes[1].pods.each_ref();
+    let mut service = recipe.service(lab, &[old])?;
+    lab.update(&mut service, |service| service.backends(&backends))?;
+    let (client, request) = tcp_paths(lab, &service)[0];
+    let tally = client.tally(request, 200)?;
+    ensure!(tally[&old.name] > 150, "{tally:?}");
+    Ok(())
+}
+
+fn connections_end_with_their_pod(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let [old, new] = lab.nodes[1].pods.each_ref();
+    let mut service = recipe.service(lab, &[old])?;
+    let (client, request) = tcp_paths(lab, &service)[0];
+    let mut busy = Held::open(client, request)?;
+    lab.update(&mut service, |service| service.backends(&[new]))?;
+    eventually(|| {
+        ensure_eq!(
+            busy.connection.ask(),
+            Err(Failure::Other(std::io::ErrorKind::ConnectionReset))
+        );
+        Ok(())
+    })
 }

@@ -31,6 +31,7 @@ pub fn run() -> Result<()> {
         show_balancing(lab)?;
         show_both_families(lab)?;
         show_local_preference(lab)?;
+        show_failover(lab)?;
         show_removal(lab)
     })?;
     heading("Done. The namespaces are gone, and the programs and maps with them");
@@ -88,6 +89,29 @@ fn show_local_preference(lab: &Lab) -> Result<()> {
     show_spread(&lab.nodes[0].pods[0], tcp(CACHE)?)?;
     println!("\n   node3 has none, so its pods use the others");
     show_spread(&lab.nodes[2].pods[0], tcp(CACHE)?)
+}
+
+fn show_failover(lab: &Lab) -> Result<()> {
+    let (node, crashed) = (&lab.nodes[0], &lab.nodes[1].pods[0]);
+    heading(&format!(
+        "{crashed} crashes, but is still listed as ready. No connection fails"
+    ));
+    crashed.nft(
+        "table inet crash { chain in { type filter hook input priority 0; meta l4proto tcp reject with tcp reset; }; }",
+    )?;
+    show_spread(&node.pods[0], tcp(WEB[0])?)?;
+    println!(
+        "\n   {} of them were sent there first, and on to another backend at once. Then it was ejected",
+        node.metric("ebpf_proxy_retries_total")?
+    );
+    crashed.sh("nft delete table inet crash")?;
+    eventually(|| {
+        let answer = node.pods[0].answer(tcp(WEB[0])?)?;
+        ensure!(answer.backend == crashed.name, "{crashed} is still ejected");
+        Ok(())
+    })?;
+    println!("   It has recovered, and answers again");
+    Ok(())
 }
 
 fn show_removal(lab: &Lab) -> Result<()> {

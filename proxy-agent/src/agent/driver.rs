@@ -47,6 +47,7 @@ impl Driver {
             .await
             .context("the programs were not attached")?;
         self.engine.sync();
+        self.engine.failover.maps.start_draining()?;
         tracing::info!("serving");
         memory::release();
 

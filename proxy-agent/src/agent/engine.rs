@@ -11,15 +11,25 @@ use tokio::sync::watch;
 
 use super::metrics::Metrics;
 use crate::config::Config;
+use crate::datapath::reconcile::failover::FailoverMaps;
 use crate::datapath::{NodeNetwork, Programmer};
 use crate::events::{Report, Reporter, Subject};
 use crate::health::Health;
-use crate::model::{Change, Defaults, Model, Node, ObjectName, Problem, Reason};
-use crate::source::{Doubt, Update};
+use crate::model::{
+    Change, Defaults, Failover, Model, Node, ObjectName, PortName, Problem, Reason, ServicePort,
+};
+use crate::source::{Doubt, FailoverByService, Update};
+
+pub struct FailoverParts {
+    pub is_on: bool,
+    pub annotations: FailoverByService,
+    pub maps: FailoverMaps,
+}
 
 pub struct Engine {
     pub model: Model,
     pub programmer: Programmer,
+    pub failover: FailoverParts,
     pub reporter: Reporter,
     pub health: Health,
     metrics: Metrics,
@@ -38,6 +48,7 @@ impl Engine {
     pub fn new(
         config: &Config,
         programmer: Programmer,
+        failover: FailoverParts,
         reporter: Reporter,
         health: Health,
         registry: &mut Registry,
@@ -47,8 +58,9 @@ impl Engine {
             prefer_local: config.prefer_local,
         };
         Self {
-            model: Model::new(&config.node_name, defaults),
+            model: Model::new(&config.node_name, defaults).with_failover(failover.is_on),
             programmer,
+            failover,
             reporter,
             health,
             metrics: Metrics::register(registry),
@@ -88,7 +100,12 @@ impl Engine {
         if let Change::Node(node) = &mut change {
             self.adopt(Arc::make_mut(node));
         }
-        let differs = self.model.apply(change.clone());
+        let mut differs = self.model.apply(change.clone());
+        if let Change::Service(name, _) = &change {
+            differs |= self
+                .model
+                .set_failover(name, self.failover.annotations.get(name));
+        }
         match change {
             Change::Service(..) if differs => self.metrics.services.count(),
             Change::Slice(_, slice) if differs => {
@@ -150,6 +167,7 @@ impl Engine {
         let names = self.take_due();
         let mut problems: BTreeMap<ObjectName, Vec<Problem>> = BTreeMap::new();
         let mut healths = Vec::with_capacity(names.len());
+        let mut annotated = Vec::new();
         let applied = self.programmer.apply(names.iter().map(|name| {
             let evaluation = self.model.view(name).map(|view| view.evaluate());
             healths.push(evaluation.as_ref().map(|evaluation| evaluation.health));
@@ -159,9 +177,19 @@ impl Engine {
             if !found.is_empty() {
                 problems.insert(name.clone(), found);
             }
+            if self.model.failover(name) != Failover::default() || self.failover.maps.holds(name) {
+                annotated.push((name, ports.clone()));
+            }
             self.metrics.count_ports(name, &ports);
             (name.clone(), ports)
         }));
+        for (name, ports) in annotated {
+            if let Err(error) = self.apply_failover(name, &ports) {
+                self.programmer.owe(name.clone());
+                let problem = Reason::WriteFailed.because(format!("{error:#}"));
+                problems.entry(name.clone()).or_default().push(problem);
+            }
+        }
         let (took, writes) = (started.elapsed(), applied.writes);
         self.metrics.synced(took, !self.has_synced);
         if !self.has_synced {
@@ -190,6 +218,17 @@ impl Engine {
                 .report(Report::new(Subject::Service(name.clone()), uid, problems));
         }
         self.health.applied();
+    }
+
+    fn apply_failover(&mut self, name: &ObjectName, ports: &[ServicePort]) -> anyhow::Result<()> {
+        let serving = |(name, id): (&PortName, _)| {
+            let port = ports.iter().find(|port| port.name == *name)?;
+            Some((id, &port.serving[..]))
+        };
+        let wanted: Vec<_> = self.programmer.port_ids(name).filter_map(serving).collect();
+        self.failover
+            .maps
+            .apply(name, self.model.failover(name), &wanted)
     }
 
     fn take_due(&mut self) -> BTreeSet<ObjectName> {

@@ -19,8 +19,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
 
 use self::driver::Driver;
-use self::engine::Engine;
+use self::engine::{Engine, FailoverParts};
 use crate::config::{Config, MoreConfig, Source};
+use crate::datapath::reconcile::failover::FailoverMaps;
 use crate::datapath::reconcile::follow::follow;
 use crate::datapath::reconcile::growth::SharedDatapath;
 use crate::datapath::reconcile::{Reconciler, health_ports, on_link};
@@ -45,6 +46,7 @@ pub async fn run(config: &Config) -> Result<Infallible> {
 pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infallible> {
     let pin_path = &config.datapath.pin_path;
     let (sink, updates) = source::channel();
+    let annotations = sink.failover.clone();
     let mut registry = Registry::default();
     let (source, outbox) = open_source(config, sink.with_gates(more.gates), &mut registry).await?;
     let takeover = Takeover::check(config)?;
@@ -60,7 +62,23 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
     let frontend_changes = programmer.frontend_changes();
     let health = Health::new(config.sync_period);
     let reporter = Reporter::new(outbox, &mut registry);
-    let engine = Engine::new(config, programmer, reporter, health.clone(), &mut registry);
+    let failover = FailoverParts {
+        is_on: more.datapath.failover,
+        annotations,
+        maps: FailoverMaps::open(datapath.clone(), &programmer)?,
+    };
+    if more.datapath.service_metrics {
+        tracing::info!("--service-metrics leaves every socket to TC, which can count its packets");
+        crate::metrics::register_services(&mut registry, pin_path)?;
+    }
+    let engine = Engine::new(
+        config,
+        programmer,
+        failover,
+        reporter,
+        health.clone(),
+        &mut registry,
+    );
     let mut network = engine.network();
     let (querier, queries) = mpsc::channel(1);
     let (tell_ready, datapath_ready) = oneshot::channel();

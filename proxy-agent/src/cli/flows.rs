@@ -6,18 +6,14 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use clap::Args;
 use netlink_packet_netfilter::conntrack::Status;
-use nix::time::ClockId;
-use proxy_common::{
-    NatEntry, Path, Protocol, ServiceId, Settings, State, TICK_SHIFT, Timeouts, Tuple, V4, V6,
-    ticks,
-};
+use proxy_common::{NatEntry, Path, Protocol, ServiceId, Settings, State, Timeouts, Tuple, V4, V6};
 use serde::Serialize;
 
 use super::Pins;
 use super::fast_path::{FROM_THE_NODE, Obstacles};
 use super::filter::{Filter, Names};
 use super::output::{Output, or_empty, word};
-use crate::datapath::bpf::flows;
+use crate::datapath::bpf::{clock, flows};
 use crate::datapath::host::netfilter::conntrack;
 use crate::datapath::{StoredAddress, Table};
 use crate::model::ObjectName;
@@ -88,7 +84,7 @@ impl Flows {
         let timeouts = settings.map_or(Timeouts::DEFAULT, |settings| settings.timeouts);
 
         let mut obstacles = Obstacles::read(&self.pins.pin_path)?;
-        let now = now()?;
+        let now = clock::now()?;
         let mut rows = Vec::new();
         flows::scan::<A>(&self.pins.pin_path, |key, flow, original| {
             let service = names.get(&flow.service);
@@ -126,8 +122,8 @@ impl Flows {
                     seen_as: Some(seen_as).filter(|&seen_as| seen_as != client),
                     state: state(key.protocol, flow.state),
                     path: word(flow.path),
-                    age_seconds: seconds(now.saturating_sub(flow.opened)),
-                    idle_seconds: seconds(now.saturating_sub(flow.last_seen)),
+                    age_seconds: clock::from_ticks(now.saturating_sub(flow.opened)).as_secs(),
+                    idle_seconds: clock::from_ticks(now.saturating_sub(flow.last_seen)).as_secs(),
                     timeout_seconds: timeouts.idle_seconds(key.protocol, flow.state),
                 });
             }
@@ -171,12 +167,6 @@ fn masqueraded() -> std::io::Result<Masqueraded> {
     Ok(sources)
 }
 
-/// The datapath's clock.
-pub fn now() -> Result<u32> {
-    let now = std::time::Duration::from(ClockId::CLOCK_MONOTONIC.now()?);
-    Ok(ticks(now.as_nanos() as u64))
-}
-
 fn ends<A: StoredAddress>(tuple: &Tuple<A>) -> [SocketAddr; 2] {
     [
         SocketAddr::new(tuple.source.to_ip(), tuple.source_port),
@@ -190,10 +180,6 @@ fn state(protocol: Protocol, state: State) -> String {
         Protocol::Udp => "answered".to_owned(),
         _ => word(state.phase()),
     }
-}
-
-fn seconds(ticks: u32) -> u64 {
-    (u64::from(ticks) << TICK_SHIFT) / 1_000_000_000
 }
 
 fn duration(seconds: u64) -> String {

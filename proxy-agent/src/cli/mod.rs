@@ -2,6 +2,7 @@
 
 mod check;
 mod cleanup;
+mod ejections;
 mod explain;
 mod fast_path;
 mod filter;

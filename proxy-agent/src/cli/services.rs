@@ -6,12 +6,15 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::Args;
+use proxy_common::failover::ServiceOptions;
 use proxy_common::{BackendKey, ServiceId, SetKind, V4, V6};
 use serde::Serialize;
 
 use super::Pins;
+use super::ejections::{self, Ejection, Ejections};
 use super::filter::{Filter, in_datapath};
 use super::output::{Output, frontend_type, or_empty, word};
+use crate::datapath::bpf::clock;
 use crate::datapath::{PinnedMaps, StoredAddress, Table};
 use crate::plan::{Planner, PortView};
 
@@ -47,6 +50,10 @@ struct Port {
     prefer_local: bool,
     local_max_connections: Option<u32>,
     affinity_seconds: Option<u32>,
+    /// False if an annotation turns it off.
+    failover: bool,
+    slow_start_seconds: Option<u64>,
+    drain_timeout_seconds: Option<u64>,
     source_ranges: Vec<String>,
     frontends: Vec<Frontend>,
     backends: Vec<Backend>,
@@ -69,6 +76,7 @@ struct Backend {
     sets: Vec<String>,
     weight: u16,
     connections: Option<u64>,
+    ejected: Option<Ejection>,
 }
 
 impl Services {
@@ -79,11 +87,25 @@ impl Services {
         let mut counts = read_counts::<V4>(pin_path)?;
         counts.extend(read_counts::<V6>(pin_path)?);
 
+        let ejections = ejections::read(pin_path)?;
+        // The first release has no such map.
+        let options: HashMap<ServiceId, ServiceOptions> =
+            match pin_path.join("service_options").exists() {
+                true => Table::open(pin_path, "service_options")?
+                    .entries()?
+                    .into_iter()
+                    .collect(),
+                false => HashMap::new(),
+            };
+
         let mut views: Vec<_> = planner.ports().filter(|view| self.admits(view)).collect();
         views.sort_unstable_by(|a, b| (&a.service, &a.port.name).cmp(&(&b.service, &b.port.name)));
         let ports: Vec<_> = views
             .into_iter()
-            .map(|view| Port::new(view, &counts))
+            .map(|view| {
+                let options = options.get(&view.id).copied().unwrap_or_default();
+                Port::new(view, options, &counts, &ejections)
+            })
             .collect();
         let header = [
             "SERVICE",
@@ -124,12 +146,18 @@ fn read_counts<A: StoredAddress>(pin_path: &Path) -> Result<Counts> {
 }
 
 impl Port {
-    fn new(view: PortView, counts: &Counts) -> Self {
+    fn new(
+        view: PortView,
+        options: ServiceOptions,
+        counts: &Counts,
+        ejections: &Ejections,
+    ) -> Self {
         let port = view.port;
         let idle = |address| Backend {
             address,
             sets: Vec::new(),
             weight: 0,
+            ejected: ejections.get(&(view.id, address)).cloned(),
             connections: (view.counts_connections)
                 .then(|| counts.get(&(view.id, address)).copied().unwrap_or(0)),
         };
@@ -165,6 +193,12 @@ impl Port {
             prefer_local: port.prefer_local,
             local_max_connections: Some(port.local_max_connections).filter(|&limit| limit != 0),
             affinity_seconds: Some(port.affinity_seconds).filter(|&seconds| seconds != 0),
+            failover: !options.no_failover,
+            slow_start_seconds: (options.slow_start != 0)
+                .then(|| clock::from_ticks(options.slow_start).as_secs()),
+            drain_timeout_seconds: options
+                .drains
+                .then(|| clock::from_ticks(options.drain_timeout).as_secs()),
             source_ranges: port.source_ranges.iter().map(ToString::to_string).collect(),
             frontends: frontends.iter().map(frontend).collect(),
             backends: backends.into_values().collect(),
@@ -203,6 +237,11 @@ impl Port {
                 .map(|limit| format!("local-max={limit}")),
             self.affinity_seconds
                 .map(|seconds| format!("affinity={seconds}s")),
+            (!self.failover).then(|| "failover=false".to_owned()),
+            self.slow_start_seconds
+                .map(|seconds| format!("slow-start={seconds}s")),
+            self.drain_timeout_seconds
+                .map(|seconds| format!("drain={seconds}s")),
         ])
     }
 }
@@ -214,9 +253,11 @@ impl Backend {
                 .iter()
                 .find(|set| **set == word(SetKind::Local))
                 .cloned(),
+            (self.sets == [word(SetKind::Overflow)]).then(|| "spare".to_owned()),
             self.sets.is_empty().then(|| "unused".to_owned()),
             (self.weight > 1).then(|| format!("weight={}", self.weight)),
             self.connections.map(|count| format!("open={count}")),
+            self.ejected.as_ref().map(Ejection::to_string),
         ]);
         if notes.is_empty() {
             self.address.to_string()

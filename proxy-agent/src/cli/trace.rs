@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Map, MapData, RingBuf};
 use clap::Args;
+use proxy_common::failover::{Cause, Failure, Scope, TraceRecord};
 use proxy_common::{
     Address, Counter, Family, ServiceId, TRACED_SERVICES, TraceEvent, TraceFilter, Tracing, V4, V6,
     seconds_to_ticks,
@@ -17,16 +18,17 @@ use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use zerocopy::TryFromBytes;
 
+use super::ejections::Ejection;
 use super::filter::{Filter, Names};
-use super::flows::now;
 use super::output::{Format, Output, or_empty, word, write_row};
 use super::{Pins, block_on};
 use crate::config::parse;
 use crate::datapath::Table;
+use crate::datapath::bpf::clock::now;
 
 const EXAMPLES: &str = "\
-There is one line for each new flow, and for each packet that is dropped or refused. --address and
---port match the client or the frontend. With --output=json, each line is one object.
+There is one line for each new flow, each packet that is dropped or refused, and each failure of a
+backend. --address and --port match the client or the frontend. With --output=json, each line is one object.
 
 Examples:
   proxy-agent trace shop/web
@@ -50,7 +52,7 @@ const WIDTHS: [usize; 8] = [12, 24, 8, 21, 21, 7, 21, 0];
 pub struct Trace {
     #[command(flatten)]
     filter: Filter,
-    /// Only packets that are dropped or refused
+    /// Only packets that are dropped or refused, and backends' failures
     #[arg(long)]
     drops: bool,
     /// Stop after this many events
@@ -81,6 +83,8 @@ struct Event {
     backend: Option<SocketAddr>,
     seen_as: Option<IpAddr>,
     path: Option<String>,
+    /// After a failure.
+    ejected: Option<Ejection>,
 }
 
 impl Trace {
@@ -147,7 +151,11 @@ impl Trace {
                 continue;
             };
             let service = names.get(raw.service)?;
-            let event = Event::new(&raw, service.as_ref().map(ToString::to_string));
+            let mut event = Event::new(&raw, service.as_ref().map(ToString::to_string));
+            // Format 1's records end with the event.
+            if let Ok(TraceRecord { failure, .. }) = TraceRecord::try_read_from_bytes(&record) {
+                event.add_failure(&raw, failure);
+            }
             // The kernel's filter is coarser: it knows few ids, and no address's family.
             if self.filter.admits_service(service.as_ref())
                 && self
@@ -222,12 +230,16 @@ impl Drop for Lease {
     }
 }
 
+fn ip(family: Family, words: [u32; 4]) -> IpAddr {
+    match family {
+        Family::V4 => V4::from_words(words).to_ip(),
+        Family::V6 => V6::from_words(words).to_ip(),
+    }
+}
+
 impl Event {
     fn new(raw: &TraceEvent, service: Option<String>) -> Self {
-        let ip = |words| match raw.family {
-            Family::V4 => V4::from_words(words).to_ip(),
-            Family::V6 => V6::from_words(words).to_ip(),
-        };
+        let ip = |words| ip(raw.family, words);
         let opened = raw.outcome == Counter::FlowsOpened;
         Self {
             time: format!("{:.3}", jiff::Timestamp::now()),
@@ -248,7 +260,27 @@ impl Event {
             backend: opened.then(|| SocketAddr::new(ip(raw.backend), raw.backend_port)),
             seen_as: (opened && raw.seen_as != raw.client).then(|| ip(raw.seen_as)),
             path: opened.then(|| word(raw.path)),
+            ejected: None,
         }
+    }
+
+    fn add_failure(&mut self, raw: &TraceEvent, failure: Failure) {
+        if failure.cause == Cause::None {
+            return;
+        }
+        self.verdict = if failure.is_retried {
+            "retried"
+        } else {
+            "failed"
+        };
+        self.reason = word(failure.cause);
+        self.backend = Some(SocketAddr::new(
+            ip(raw.family, raw.backend),
+            raw.backend_port,
+        ));
+        let clients = (failure.ejected_for == Scope::Client).then(|| vec![self.client.ip()]);
+        self.ejected = (failure.ejected_for != Scope::Nobody)
+            .then(|| Ejection::new(failure.cause, clients, failure.until));
     }
 
     fn print(&self, format: Format) -> io::Result<()> {
@@ -258,6 +290,10 @@ impl Event {
         }
         let clock = self.time.split(['T', 'Z']).nth(1);
         let seen_as = self.seen_as.map(|address| format!(" from {address}"));
+        let ejected = self
+            .ejected
+            .as_ref()
+            .map(|ejection| format!("({ejection})"));
         let row = [
             or_empty(clock),
             or_empty(self.service.as_ref()),
@@ -266,7 +302,7 @@ impl Event {
             self.frontend.to_string(),
             self.verdict.to_owned(),
             self.reason.clone(),
-            or_empty(self.backend) + &or_empty(seen_as),
+            or_empty(self.backend) + &or_empty(seen_as) + &or_empty(ejected),
         ];
         write_row(&mut out, &row, WIDTHS)
     }

@@ -195,6 +195,8 @@ fn more_options(values: &Values) -> Result<MoreOptions> {
         fast_path: values.parse(&FAST_PATH, |text| {
             parse::one_of(&[("auto", true), ("off", false)], text)
         })?,
+        failover: values.switch(&FAILOVER),
+        service_metrics: values.switch(&SERVICE_METRICS),
         replies_follow_routes: values.switch(&REPLY_BY_ROUTES),
         node_ports_on_primary: parse::list(values.text(&NODE_PORT_ADDRESSES)).any(is_primary),
     })

@@ -48,6 +48,10 @@ settings! {
         .help("For Services with no annotation: random, rr, wrr, lc, wlc, sed, nq, sh or mh");
     PREFER_LOCAL = flag("prefer-local", Switch)
         .help("For Services with no annotation: use this node's backends when it has any");
+    FAILOVER = flag("failover", Switch).default("true")
+        .help("Send a SYN that a backend refuses or ignores to another, and avoid backends that keep failing");
+    SERVICE_METRICS = flag("service-metrics", Switch)
+        .help("Count connections, failures, retries, packets and bytes for each Service port; sockets are then left to TC");
     LOOPBACK_FALLBACK = flag("loopback-fallback", Switch)
         .help("Send a TCP connection for ::1 that has no listener there to the listener on 127.0.0.1");
     REPLY_BY_ROUTES = flag("reply-by-routes", Switch)

@@ -36,6 +36,8 @@ pub(crate) struct MoreOptions {
     pub replies_follow_routes: bool,
     /// In TC. In XDP it goes by [`Options::xdp`].
     pub fast_path: bool,
+    pub failover: bool,
+    pub service_metrics: bool,
     /// Beside the ranges of [`NodePortAddresses::Within`].
     pub node_ports_on_primary: bool,
 }
@@ -58,6 +60,8 @@ impl Default for MoreOptions {
             masquerade_mark: 1 << 14,
             replies_follow_routes: false,
             fast_path: true,
+            failover: true,
+            service_metrics: false,
             node_ports_on_primary: false,
         }
     }

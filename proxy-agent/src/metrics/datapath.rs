@@ -7,6 +7,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
+use proxy_common::failover::{EJECTIONS, RETRIES};
 use proxy_common::{Counter, Family};
 use tracing::warn;
 
@@ -83,6 +84,20 @@ impl Collector for Datapath {
             "Packets that skipped the node's stack, in TC or XDP",
             fast,
         )?;
+        for (index, name, help) in [
+            (
+                RETRIES,
+                "ebpf_proxy_retries",
+                "Connections whose SYN went on to another backend",
+            ),
+            (
+                EJECTIONS,
+                "ebpf_proxy_ejections",
+                "Times that a backend was ejected, for one client or for all",
+            ),
+        ] {
+            single(encoder, name, help, ConstCounter::new(counters.at(index)))?;
+        }
         PLAIN
             .into_iter()
             .try_for_each(|(counter, name, help)| single(encoder, name, help, count(counter)))

@@ -2,6 +2,7 @@
 
 mod datapath;
 mod process;
+mod services;
 
 use std::fmt;
 
@@ -9,6 +10,7 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_te
 use prometheus_client::metrics::TypedMetric;
 use prometheus_client::registry::Registry;
 
+pub(crate) use self::services::register as register_services;
 use crate::datapath::Options;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";

@@ -144,6 +144,14 @@ impl<'a> Candidates<'a> {
         members.map(|(backend, _)| backend).collect()
     }
 
+    pub fn hinted_elsewhere(&self) -> Vec<Backend> {
+        use Exclusion::{HintedForAnotherNode, HintedForAnotherZone};
+        let judged = self.judge(SetKind::Cluster);
+        let elsewhere = judged
+            .filter(|(_, why)| matches!(why, Some(HintedForAnotherNode | HintedForAnotherZone)));
+        elsewhere.map(|(backend, _)| backend).collect()
+    }
+
     /// Every endpoint, with what keeps it out of `set`.
     pub fn judge(&self, set: SetKind) -> impl Iterator<Item = (Backend, Option<Exclusion>)> {
         let has_ready = match set {

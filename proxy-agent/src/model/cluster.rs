@@ -7,7 +7,7 @@ use std::sync::Arc;
 use proxy_common::Scheduler;
 
 use super::claims::Claims;
-use super::{Change, EntryNodes, Node, ObjectName, Pods, Service, Slice, View};
+use super::{Change, EntryNodes, Failover, Node, ObjectName, Pods, Service, Slice, View};
 
 /// For Services with no annotation.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,9 @@ pub struct Model {
     /// Each slice's Service.
     owners: HashMap<ObjectName, ObjectName>,
     pods: HashMap<ObjectName, Pods>,
+    /// Only what is not the default.
+    failover: HashMap<ObjectName, Failover>,
+    node_has_failover: bool,
     claims: Claims,
     touched: BTreeSet<ObjectName>,
 }
@@ -47,9 +50,34 @@ impl Model {
             groups: HashMap::new(),
             owners: HashMap::new(),
             pods: HashMap::new(),
+            failover: HashMap::new(),
+            node_has_failover: false,
             claims: Claims::default(),
             touched: BTreeSet::new(),
         }
+    }
+
+    pub(crate) fn with_failover(self, node_has_failover: bool) -> Self {
+        Self {
+            node_has_failover,
+            ..self
+        }
+    }
+
+    pub(crate) fn failover(&self, service: &ObjectName) -> Failover {
+        self.failover.get(service).copied().unwrap_or_default()
+    }
+
+    /// Returns whether it differs from before.
+    pub(crate) fn set_failover(&mut self, service: &ObjectName, new: Failover) -> bool {
+        if self.failover(service) == new {
+            return false;
+        }
+        self.failover.remove(service);
+        self.failover
+            .extend((new != Failover::default()).then(|| (service.clone(), new)));
+        self.touched.insert(service.clone());
+        true
     }
 
     /// Returns whether anything differs from before.
@@ -83,6 +111,7 @@ impl Model {
             node: &self.node,
             claims: &self.claims,
             defaults: self.defaults,
+            spills_over: self.node_has_failover && !self.failover(name).is_off,
         })
     }
 

@@ -27,6 +27,8 @@ pub struct View<'a> {
     pub(super) node: &'a Node,
     pub(super) claims: &'a Claims,
     pub(super) defaults: Defaults,
+    /// Failover may turn to the endpoints that hints leave out.
+    pub(super) spills_over: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -160,7 +162,10 @@ impl View<'_> {
             source_ranges: self.source_ranges(name.family, &frontends),
             cluster: candidates.members(SetKind::Cluster),
             local: members_if(prefer_local || has_local_policy, SetKind::Local),
-            overflow: members_if(prefer_local && limit.is_some(), SetKind::Overflow),
+            overflow: match prefer_local && limit.is_some() {
+                false if self.spills_over => candidates.hinted_elsewhere(),
+                is_limited => members_if(is_limited, SetKind::Overflow),
+            },
             serving: candidates.serving(),
             scheduler: self.scheduler(),
             prefer_local,

@@ -57,7 +57,8 @@ pub struct ServicePort {
     pub cluster: Vec<Backend>,
     /// Empty unless a frontend has a local policy, or `prefer_local` holds.
     pub local: Vec<Backend>,
-    /// Empty unless `prefer_local` holds and `local_max_connections` is set.
+    /// If `prefer_local` holds and `local_max_connections` is set, `cluster` less this node's. Otherwise,
+    /// in the agent, the endpoints that hints leave out, for failover.
     pub overflow: Vec<Backend>,
     /// Every endpoint that still serves, in a set or not. UDP flows stay on these.
     pub serving: Vec<SocketAddr>,

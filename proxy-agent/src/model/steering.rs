@@ -87,6 +87,8 @@ impl Steering {
                 self.entry_nodes = EntryNodes::Selector(value.parse()?);
             }
             "entry-node-selector" => Err("it needs ebpf-proxy/entry-nodes: selector")?,
+            // They are read into a `Failover`.
+            "failover" | "slow-start" | "drain-timeout" => {}
             "weight" => Err("it belongs on an EndpointSlice or a Pod")?,
             _ => Err("there is no such annotation")?,
         }
@@ -110,7 +112,7 @@ pub fn read_weight(annotations: &Labels, holder: impl Display) -> Result<Option<
     }
 }
 
-pub(super) fn ignored(annotation: impl Display, value: &str, cause: impl Display) -> Problem {
+pub(crate) fn ignored(annotation: impl Display, value: &str, cause: impl Display) -> Problem {
     let value: String = value.chars().take(QUOTED_CHARACTERS).collect();
     Reason::InvalidAnnotation.because(format!("ignoring {annotation} {value:?}: {cause}"))
 }

@@ -28,7 +28,7 @@ use self::mirror::Mirror;
 pub use self::name::decode_name;
 pub use self::view::PortView;
 use self::writer::{Ledger, Writer};
-use crate::model::{ObjectName, ServicePort};
+use crate::model::{ObjectName, PortName, ServicePort};
 
 #[derive(Default)]
 pub struct Planner {
@@ -105,6 +105,20 @@ impl Planner {
     /// The Services that must be applied again, after a failed write or someone else's.
     pub fn owed(&self) -> impl Iterator<Item = &ObjectName> {
         self.owed.iter()
+    }
+
+    pub(crate) fn owe(&mut self, service: ObjectName) {
+        self.owed.insert(service);
+    }
+
+    pub(crate) fn port_ids(
+        &self,
+        service: &ObjectName,
+    ) -> impl Iterator<Item = (&PortName, ServiceId)> + use<'_> {
+        let v4 = self.v4.services.get(service).into_iter().flatten();
+        let v6 = self.v6.services.get(service).into_iter().flatten();
+        v4.map(|port| (&port.name, port.id()))
+            .chain(v6.map(|port| (&port.name, port.id())))
     }
 
     /// Every Service in the maps, once.

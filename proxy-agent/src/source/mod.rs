@@ -4,13 +4,14 @@ pub mod api;
 pub mod files;
 mod wire;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use tokio::sync::mpsc;
 
 use crate::events::Report;
-use crate::model::{Change, FeatureGates, ObjectName};
+use crate::model::{Change, Failover, FeatureGates, ObjectName};
 
 #[derive(Debug)]
 pub enum Update {
@@ -36,12 +37,38 @@ pub enum Doubt {
 pub struct Sink {
     sender: mpsc::Sender<Update>,
     gates: FeatureGates,
+    pub(crate) failover: FailoverByService,
+}
+
+/// What goes with each [`Change::Service`], which is released and has no room for it. It is set before
+/// that is sent.
+#[derive(Clone, Default)]
+pub(crate) struct FailoverByService(Arc<Mutex<HashMap<ObjectName, Failover>>>);
+
+impl FailoverByService {
+    pub fn get(&self, service: &ObjectName) -> Failover {
+        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.get(service).copied().unwrap_or_default()
+    }
+
+    fn set(&self, service: &ObjectName, failover: Failover) {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.remove(service);
+        all.extend((failover != Failover::default()).then(|| (service.clone(), failover)));
+    }
 }
 
 pub fn channel() -> (Sink, mpsc::Receiver<Update>) {
     let (sender, receiver) = mpsc::channel(256);
-    let gates = FeatureGates::default();
-    (Sink { sender, gates }, receiver)
+    let (gates, failover) = Default::default();
+    (
+        Sink {
+            sender,
+            gates,
+            failover,
+        },
+        receiver,
+    )
 }
 
 impl Sink {

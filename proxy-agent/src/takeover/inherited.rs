@@ -1,14 +1,18 @@
 //! The flows that kube-proxy's rules opened, which live on in conntrack.
 
 use std::io;
+use std::path::Path;
 
+use anyhow::Result;
 use netlink_packet_netfilter::conntrack::Status;
-use proxy_common::Protocol;
+use proxy_common::{Protocol, Side, Tuple, V4, V6, seconds_to_ticks};
 
 use super::frontends::Frontends;
-use crate::datapath::host::netfilter::conntrack::{self, Direction};
+use crate::datapath::bpf::clock;
+use crate::datapath::host::netfilter::conntrack;
 use crate::datapath::host::netfilter::ipvs;
 use crate::datapath::host::netlink::{Netlink, unless_gone};
+use crate::datapath::{StoredAddress, Table};
 
 /// A UDP flow never ends by itself, and its entry would rewrite the replies of the flow that we
 /// open for the same socket. Returns how many there were.
@@ -41,24 +45,45 @@ pub fn open_connections() -> io::Result<usize> {
     Ok(count)
 }
 
-/// An entry of IPVS's rewrites the replies on its tuple, even after its connection has ended, and conntrack
-/// may know them under another. So no new connection must get that tuple.
-pub fn hold_ipvs_tuples() -> io::Result<()> {
-    /// More than the time between two passes.
-    const SECONDS: u32 = 180;
+/// An entry of IPVS's rewrites the replies on its tuple, even after its connection has ended, and even
+/// if netfilter has given a new connection another port. So the programs must do that.
+pub fn hold_ipvs_tuples(pin_path: &Path) -> Result<()> {
     // The table is slow to list, and without kube-proxy's device it is someone else's.
-    if !ipvs::has_device() {
-        return Ok(());
-    }
-    let netlink = &mut Netlink::netfilter()?;
-    let mut connections = ipvs::connections()?;
+    let mut connections = if ipvs::has_device() {
+        ipvs::connections()?
+    } else {
+        Vec::new()
+    };
     connections.retain(|connection| connection.service.protocol != Protocol::Udp);
-    connections.iter().try_for_each(|connection| {
-        let reply = Direction {
-            source: connection.backend,
-            destination: connection.client,
-            protocol: connection.service.protocol,
-        };
-        conntrack::hold(netlink, &reply, SECONDS)
-    })
+    hold::<V4>(pin_path, &connections).and(hold::<V6>(pin_path, &connections))
+}
+
+fn hold<A: StoredAddress>(pin_path: &Path, connections: &[ipvs::Connection]) -> Result<()> {
+    /// More than the time between two passes, and than IPVS keeps a closed connection.
+    const SECONDS: u32 = 180;
+    let table = Table::<Tuple<A>, u32>::open_family(pin_path, "ipvs_tuples", A::FAMILY)?;
+    let now = clock::now()?;
+    for (reply, _) in table.entries()?.iter().filter(|(_, until)| *until < now) {
+        table.delete(reply)?;
+    }
+    for ipvs::Connection {
+        client,
+        service,
+        backend,
+        ..
+    } in connections
+    {
+        if let Some((from, to)) = A::from_ip(client.ip()).zip(A::from_ip(backend.ip())) {
+            let request = Tuple {
+                source: from,
+                source_port: client.port(),
+                ..Tuple::towards(to, backend.port(), service.protocol)
+            };
+            table.put(
+                &request.reply(Side::Egress),
+                &(now + seconds_to_ticks(SECONDS)),
+            )?;
+        }
+    }
+    Ok(())
 }

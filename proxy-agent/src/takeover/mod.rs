@@ -63,13 +63,14 @@ impl Takeover {
     /// Waits for the first sync, removes kube-proxy's rules, and sees its connections out.
     pub async fn finish(self, health: Health) -> Result<Infallible> {
         if self.owed {
-            spawn_blocking(hold_ipvs_tuples).await?;
+            let [first, second] = [(); 2].map(|()| self.pin_path.clone());
+            spawn_blocking(move || hold_ipvs_tuples(&first)).await?;
             health.synced().await;
-            let frontends = spawn_blocking(move || take_over(&self.pin_path)).await??;
+            let frontends = spawn_blocking(move || take_over(&second)).await??;
             sleep(RULES_FREED).await;
             let reconciler = Reconciler::new(Inherited::LONGEST_PAUSE, Default::default());
             return reconciler
-                .start(Inherited(frontends))?
+                .start(Inherited(frontends, self.pin_path))?
                 .wake_on(stream::pending())
                 .await;
         }
@@ -115,15 +116,15 @@ fn leftovers() -> io::Result<Vec<String>> {
     Ok(found)
 }
 
-fn hold_ipvs_tuples() {
-    if let Err(error) = inherited::hold_ipvs_tuples() {
+fn hold_ipvs_tuples(pin_path: &Path) {
+    if let Err(error) = inherited::hold_ipvs_tuples(pin_path) {
         warn!(%error, "a new connection may fail if it has the port of one in IPVS");
     }
 }
 
 fn take_over(pin_path: &Path) -> Result<Frontends> {
     // kube-proxy's rules went on opening connections until the first sync.
-    hold_ipvs_tuples();
+    hold_ipvs_tuples(pin_path);
     let frontends = Frontends::read(pin_path)?;
     table::add().with_context(|| format!("cannot add nftables table inet {}", table::TABLE))?;
     // IPVS goes first, since what it serves needs the rules' masquerade.
@@ -154,7 +155,7 @@ fn remove_rules() -> Result<()> {
 }
 
 /// What stays on the node for the connections from kube-proxy's time.
-struct Inherited(Frontends);
+struct Inherited(Frontends, PathBuf);
 
 impl Resource for Inherited {
     const NAME: &str = "kube-proxy's connections";
@@ -163,7 +164,7 @@ impl Resource for Inherited {
     type Desired = ();
 
     fn reconcile(&mut self, _: Cause) -> Result<Outcome<()>> {
-        hold_ipvs_tuples();
+        hold_ipvs_tuples(&self.1);
         ipset::destroy_unused()?;
         let connections = ipvs::retire(&self.0)? + inherited::open_connections()? as u64;
         if connections != 0 {

@@ -14,6 +14,7 @@ mod fast_path;
 mod fragments;
 mod malformed;
 mod programmer;
+mod retry;
 mod schedulers;
 mod state;
 mod tools;

@@ -72,6 +72,8 @@ impl<A: Address> Flow<A> {
             path: self.path,
             same_bridge: self.same_bridge,
             _pad: self._pad,
+            // SAFETY: it holds only numbers and booleans.
+            attempts: unsafe { core::mem::zeroed() },
         }
     }
 

@@ -3,6 +3,7 @@
 mod admit;
 mod clash;
 mod expiry;
+pub mod failover;
 mod filter;
 mod find;
 mod inherit;
@@ -20,4 +21,4 @@ pub use inherit::{adopt, inherit_by_entry, is_inheriting};
 pub use open::{Opening, may_matter, may_open, open};
 pub use stray::{is_served_here, is_stray};
 pub use table::learn_outside;
-pub use track::{track, track_in_entry};
+pub use track::{Tracking, drain, is_tracked, track, track_in_entry};

@@ -5,11 +5,11 @@ use proxy_common::flow_table::{Flow, FlowEntry};
 use proxy_common::{BackendKey, NatEntry, Path, Protocol, Role, State, Tuple};
 
 use super::tcp::{self, Transition};
-use super::{slots, table};
+use super::{failover, slots, table};
 use crate::kernel;
 use crate::maps::Lookup;
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
-use crate::service::find_frontend;
+use crate::service::{find_frontend, health};
 
 /// Notes a packet in its entry if that is enough. If not, it changes nothing, and needs [`track`].
 #[inline(always)]
@@ -34,7 +34,7 @@ pub fn track_in_entry<A: Ip>(packet: &Headers<A>, entry: &mut NatEntry<A>) -> bo
 
 /// Each direction may have two entries, of which one is enough.
 #[inline(always)]
-fn is_tracked(role: Role, path: Path) -> bool {
+pub fn is_tracked(role: Role, path: Path) -> bool {
     match role {
         Role::FromClient | Role::ToClient => true,
         Role::FromBackend => path != Path::Stack,
@@ -53,20 +53,87 @@ fn has_lost_backend<A: Ip>(entry: &NatEntry<A>) -> bool {
     entry.role == Role::FromClient && entry.service != 0 && !A::members().holds(&backend)
 }
 
-/// Tells an entry's flow of a packet. Fails if the flow is over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Tracking {
+    Followed,
+    /// The packet needs a new flow.
+    Over,
+    /// It is to be answered with a reset.
+    Drained,
+}
+
+/// Tells an entry's flow of a packet.
 #[inline(always)]
-pub fn track<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> bool {
+pub fn track<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> Tracking {
     let is_original = entry.role == Role::FromClient;
     let Some(stored) = A::flows().find(&{ entry.flow }) else {
         // Replies have their entries before the flow is there, so it may be opening on another CPU.
-        return !is_original;
+        return if is_original {
+            Tracking::Over
+        } else {
+            Tracking::Followed
+        };
     };
+    let before = stored.flow.state;
     if is_original && is_superseded(packet, entry, &stored.flow) {
         table::end(&{ packet.tuple }, &mut stored.flow);
-        return false;
+        return Tracking::Over;
+    }
+    if before.has(State::DRAINED) {
+        return if packet.signal == Signal::Reset {
+            Tracking::Followed
+        } else {
+            Tracking::Drained
+        };
+    }
+    let is_unanswered = health::has_failover() && !before.has(State::REPLIED);
+    if is_unanswered
+        && is_original
+        && packet.signal == Signal::Open
+        && failover::is_retried(packet, stored)
+    {
+        return Tracking::Over;
     }
     report(packet, entry, stored);
-    true
+    if health::has_failover() && stored.flow.attempts.limit != 0 && !before.has(State::CONFIRMED) {
+        note_progress(packet, &entry.flow, &stored.flow, before);
+    }
+    Tracking::Followed
+}
+
+/// Tells failover how a handshake goes on. Returns whether that has ejected a backend.
+#[inline(never)]
+fn note_progress<A: Ip>(
+    packet: &Headers<A>,
+    key: &Tuple<A>,
+    flow: &Flow<A>,
+    before: State,
+) -> bool {
+    let is_answer = packet.signal == Signal::Accept || packet.tuple.protocol == Protocol::Udp;
+    if is_answer && !before.has(State::REPLIED) && flow.state.has(State::REPLIED) {
+        health::note_success(&flow.backend());
+    } else if flow.attempts.count() != 0
+        && flow.state.phase().is_live()
+        // Only a client that has got the answer knows its number.
+        && reply_entry(key, flow).is_some_and(|reply| reply.sequence as u16 == packet.acknowledged)
+    {
+        return failover::confirm(&key.source, flow);
+    }
+    false
+}
+
+/// Has a flow reset whatever its ends still send. Returns the next sequence number of its backend.
+#[inline(always)]
+pub fn drain<A: Ip>(
+    key: &Tuple<A>,
+    FlowEntry { original, flow }: &mut FlowEntry<A>,
+) -> Option<u32> {
+    flow.last_seen = kernel::now();
+    change_state(flow, State::DRAINED | State::RESET, 0);
+    let reply = reply_entry(key, flow)?;
+    (original.reported, original.fits, reply.reported, reply.fits) = (0, 0, 0, 0);
+    Some(reply.sequence)
 }
 
 /// Whether a request belongs to a new flow on this one's tuple.
@@ -75,7 +142,9 @@ fn is_superseded<A: Ip>(packet: &Headers<A>, entry: &NatEntry<A>, flow: &Flow<A>
     if packet.tuple.protocol == Protocol::Udp {
         let owner = || find_frontend(&packet.tuple).map(|frontend| frontend.service);
         let has_frontend = flow.service != 0 && !flow.state.has(State::MOVED);
-        return has_lost_backend(entry) || (has_frontend && owner() != Some(flow.service));
+        return flow.state.has(State::RETRY)
+            || has_lost_backend(entry)
+            || (has_frontend && owner() != Some(flow.service));
     }
     packet.signal == Signal::Open && tcp::supersedes(packet, flow)
 }
@@ -136,7 +205,7 @@ fn report<A: Ip>(
 }
 
 #[inline(never)]
-pub fn reply_entry<A: Ip>(key: &Tuple<A>, flow: &Flow<A>) -> Option<&'static mut NatEntry<A>> {
+fn reply_entry<A: Ip>(key: &Tuple<A>, flow: &Flow<A>) -> Option<&'static mut NatEntry<A>> {
     let role = match flow.has_entry(Role::ToClient) {
         true => Role::ToClient,
         false => Role::FromBackend,
@@ -160,7 +229,7 @@ fn follow_sctp<A>(packet: &Headers<A>, entry: &mut NatEntry<A>) -> Option<Transi
     Some(Transition { set, clear: 0 })
 }
 
-#[inline(never)]
+#[inline(always)]
 fn change_state<A: Ip>(flow: &mut Flow<A>, set: u32, clear: u32) -> bool {
     let before = flow.state;
     if (before.bits & !clear | set) == before.bits {

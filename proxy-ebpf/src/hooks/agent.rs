@@ -7,8 +7,8 @@ use aya_ebpf::programs::TcContext;
 use proxy_common::{Adoption, Family, Tuple, V4, V6};
 
 use crate::flow;
-use crate::maps::Maps;
-use crate::packet::{Bytes, Skb};
+use crate::nat::drain;
+use crate::packet::{Bytes, Ip, Skb};
 
 #[classifier]
 fn start_sweepers(_: TcContext) -> i32 {
@@ -19,22 +19,42 @@ fn start_sweepers(_: TcContext) -> i32 {
 #[classifier]
 fn adopt_flow(context: TcContext) -> i32 {
     let input = Skb::new(&context);
-    let adopted = match input.read::<u8>(offset_of!(Adoption<V4>, family) as u32) {
-        Some(family) if family == Family::V4 as u8 => adopt::<V4>(input),
-        Some(_) => adopt::<V6>(input),
-        None => None,
+    let adopted = match is_v4(input) {
+        true => key_in::<V4>(input).and_then(|key| flow::adopt(&key)),
+        false => key_in::<V6>(input).and_then(|key| flow::adopt(&key)),
     };
     adopted.is_some().into()
 }
 
+/// Its input is an [`Adoption`] with its family's EtherType, and then the index of our own device.
+#[classifier]
+fn reset_flow(context: TcContext) -> i32 {
+    #[inline(always)]
+    fn reset<A: Ip>(input: Skb) -> Option<()> {
+        let own_device = input.read(size_of::<Adoption<A>>() as u32)?;
+        drain::reset_both_ends::<A>(input, &key_in(input)?, own_device)
+    }
+    let input = Skb::new(&context);
+    let done = if is_v4(input) {
+        reset::<V4>(input)
+    } else {
+        reset::<V6>(input)
+    };
+    done.is_some().into()
+}
+
 #[inline(always)]
-fn adopt<A: Maps>(input: Skb) -> Option<()> {
+fn is_v4(input: Skb) -> bool {
+    input.read(offset_of!(Adoption<V4>, family) as u32) == Some(Family::V4 as u8)
+}
+
+#[inline(always)]
+fn key_in<A: Ip>(input: Skb) -> Option<Tuple<A>> {
     let mut key = MaybeUninit::<Tuple<A>>::uninit();
     let (offset, len) = (offset_of!(Adoption<A>, key), size_of::<Tuple<A>>());
     // SAFETY: the copy fills the key, which the agent wrote from a valid one.
-    let key = unsafe {
+    unsafe {
         input.copy_out(offset as u32, key.as_mut_ptr().cast(), len as u32)?;
-        key.assume_init_ref()
-    };
-    flow::adopt(key)
+        Some(key.assume_init())
+    }
 }

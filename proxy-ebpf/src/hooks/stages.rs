@@ -1,17 +1,10 @@
-//! The stages that only some packets need, each as a global BPF function.
-//!
-//! The verifier follows every path through an ordinary function again for each way of reaching it,
-//! and would run out of steps. A global one it checks once, for any arguments. Such a function
-//! cannot be generic, so this file names one for each stage and family.
-//!
-//! Linux 6.1 takes no map key from behind the arguments of a global function, so a stage copies such
-//! a key first, as `&{ entry.flow }` does.
+//! The stages that only some packets need, each as a [global function](crate::global) of the packet.
 
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{NatEntry, Tuple, V4, V6};
 
-use crate::flow::{self, Opening};
-use crate::nat::{NEXT, fast_path, fragment, probe, translate};
+use crate::flow::{self, Opening, Tracking};
+use crate::nat::{NEXT, fast_path, fragment, probe, retry, translate};
 use crate::packet::{Headers, Ip, Packet, Skb};
 
 pub trait Stages: Ip {
@@ -25,7 +18,10 @@ pub trait Stages: Ip {
 
     fn learn(probe: &Packet<Skb, Self>) -> bool;
 
-    fn track(packet: &Packet<Skb, Self>, entry: &mut NatEntry<Self>) -> bool;
+    fn track(packet: &Packet<Skb, Self>, entry: &mut NatEntry<Self>) -> Tracking;
+
+    /// Returns [`NEXT`] unless the packet has become a SYN.
+    fn handle_failure(packet: &Packet<Skb, Self>) -> i32;
 
     fn open(packet: &Packet<Skb, Self>) -> Opening;
 
@@ -90,14 +86,24 @@ macro_rules! stages {
             }
 
             #[inline(always)]
-            fn track(packet: &Packet<Skb, Self>, entry: &mut NatEntry<Self>) -> bool {
+            fn track(packet: &Packet<Skb, Self>, entry: &mut NatEntry<Self>) -> Tracking {
                 #[unsafe(export_name = concat!($name, "_track"))]
                 #[inline(never)]
-                extern "C" fn track(raw: *mut __sk_buff, headers: *const Headers<$family>, entry: *mut NatEntry<$family>) -> bool {
-                    let packet = Packet { context: Skb(raw), headers: borrow!(headers.as_ref() else false) };
-                    flow::track(&packet, borrow!(entry.as_mut() else false))
+                extern "C" fn track(raw: *mut __sk_buff, headers: *const Headers<$family>, entry: *mut NatEntry<$family>) -> Tracking {
+                    let packet = Packet { context: Skb(raw), headers: borrow!(headers.as_ref() else Tracking::Over) };
+                    flow::track(&packet, borrow!(entry.as_mut() else Tracking::Over))
                 }
                 track(packet.context.0, packet.headers, entry)
+            }
+
+            #[inline(always)]
+            fn handle_failure(packet: &Packet<Skb, Self>) -> i32 {
+                #[unsafe(export_name = concat!($name, "_handle_failure"))]
+                #[inline(never)]
+                extern "C" fn handle(raw: *mut __sk_buff, headers: *const Headers<$family>) -> i32 {
+                    retry::handle(&Packet { context: Skb(raw), headers: borrow!(headers.as_ref() else NEXT) })
+                }
+                handle(packet.context.0, packet.headers)
             }
 
             #[inline(always)]

@@ -5,11 +5,11 @@ use aya_ebpf::programs::TcContext;
 use proxy_common::{NatEntry, Side, V4, V6, entry_flags};
 
 use super::stages::Stages;
-use crate::flow::{self, Opening};
+use crate::flow::{self, Opening, Tracking};
 use crate::kernel::LOOPBACK;
 use crate::maps::{Lookup, PIPELINE};
 use crate::nat::{
-    DROP, NEXT, fast_path, fragment, masquerade, redirect, reject, second_pass, translate,
+    DROP, NEXT, fast_path, fragment, masquerade, redirect, reject, retry, second_pass, translate,
 };
 use crate::packet::{
     Attachment, Context, ETHERNET_LEN, Headers, InPlace, Ip, Kind, Packet, Skb, TcIndex,
@@ -126,7 +126,10 @@ fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
         context: skb,
         headers: &headers,
     };
-    flow::may_have_entry(&packet.tuple) || flow::may_matter(&packet) || flow::is_stray(&packet)
+    flow::may_have_entry(&packet.tuple)
+        || flow::may_matter(&packet)
+        || flow::is_stray(&packet)
+        || retry::may_be_failure(&packet)
 }
 
 #[inline(always)]
@@ -164,6 +167,12 @@ fn serve<A: Stages>(skb: Skb, side: Side, link_len: u32) -> i32 {
     if flow::is_inheriting::<A>() {
         A::inherit(&headers.tuple);
     }
+    if retry::may_be_failure(&packet) {
+        let verdict = A::handle_failure(&packet);
+        if verdict != NEXT {
+            return verdict;
+        }
+    }
     let mut entry = flow::find_entry(&packet.tuple);
     if fast_path::is_on()
         && side == Side::Ingress
@@ -195,8 +204,10 @@ fn track_or_open<A: Stages>(
         if entry.flags & entry_flags::ALIAS != 0 {
             return Err(NEXT);
         }
-        if track(packet, entry) {
-            return Ok(entry);
+        match track(packet, entry) {
+            Tracking::Followed => return Ok(entry),
+            Tracking::Drained => return Err(reject::refuse(packet)),
+            Tracking::Over => {}
         }
     }
     if !flow::may_open(packet) {
@@ -211,7 +222,9 @@ fn track_or_open<A: Stages>(
     match A::open(packet) {
         Opening::Opened => {
             let entry = &mut A::flows().find(&packet.tuple).ok_or(DROP)?.original;
-            track(packet, entry).then_some(&*entry).ok_or(DROP)
+            (track(packet, entry) == Tracking::Followed)
+                .then_some(&*entry)
+                .ok_or(DROP)
         }
         Opening::NoFrontend => Err(NEXT),
         Opening::NotOurs => {
@@ -225,8 +238,10 @@ fn track_or_open<A: Stages>(
     }
 }
 
-/// Fails if the packet shows its flow to be over, which is then ended.
 #[inline(always)]
-fn track<A: Stages>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> bool {
-    flow::track_in_entry(packet, entry) || A::track(packet, entry)
+fn track<A: Stages>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> Tracking {
+    if flow::track_in_entry(packet, entry) {
+        return Tracking::Followed;
+    }
+    A::track(packet, entry)
 }

@@ -39,6 +39,7 @@ pub fn in_xdp<A: Ip>(packet: &Packet<Frame, A>, entry: &'static mut NatEntry<A>)
         return Some(XDP_DROP);
     }
     report::count(Counter::Xdp);
+    report::count_packet(entry.service, packet.ip.len());
     if entry.next_hop.device == frame.device() {
         return Some(XDP_TX);
     }
@@ -72,6 +73,7 @@ pub fn in_tc<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
     }
     report::count(Counter::TcIngress);
     report::count_at(PACKETS);
+    report::count_packet(entry.service, packet.ip.len());
     if entry.fast_hooks & PEER != 0 {
         // SAFETY: the helper only records where the packet is to go.
         return unsafe { helpers::bpf_redirect_peer(entry.next_hop.device, 0) as i32 };

@@ -13,7 +13,7 @@ use proxy_common::{
 
 use crate::kernel;
 use crate::maps::{self, FRAGMENTS_HELD, HELD_FRAGMENTS, Lookup};
-use crate::packet::{Fragment, Headers, Ip, Packet, Skb, TcIndex};
+use crate::packet::{Context, Fragment, Headers, Ip, Packet, Skb, TcIndex};
 
 /// Short, because a busy sender soon uses an id again.
 const LIFETIME: u32 = seconds_to_ticks(5);
@@ -97,7 +97,7 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool
         };
         datagram.held = held.previous;
         skb.set_tc_index(TcIndex::REPLAY | index);
-        let sent = skb.clone_to(flags.into());
+        let sent = skb.clone_to(skb.device(), flags);
         skb.set_tc_index(TcIndex::NONE);
         if sent.is_some() {
             Continue(())

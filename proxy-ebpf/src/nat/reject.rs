@@ -9,10 +9,10 @@ use proxy_common::{Protocol, Side, Stored};
 use super::redirect::{DROP, Exit, leave};
 use super::rewrite::ports;
 use crate::kernel::LOOPBACK;
-use crate::maps;
 use crate::packet::{
     Bytes, Change, Headers, ICMP_HEADER_LEN, Ip, Kind, Packet, Signal, Skb, write_ip_header,
 };
+use crate::{maps, spill};
 
 /// How much of a packet an error quotes: enough for any header that names a connection.
 const QUOTE_LEN: usize = 256;
@@ -82,10 +82,7 @@ pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail:
             || core::hint::black_box((ip.len() as usize).wrapping_sub(1)).min(QUOTE_LEN - 1) + 1;
         // SAFETY: it is cleared at once, and a flow is never being opened while a packet is answered.
         let quote = unsafe { maps::scratch::<[u64; QUOTE_LEN / 8]>() }?;
-        for word in &mut *quote {
-            // SAFETY: a reference is valid. A plain fill would become a slow loop over bytes.
-            unsafe { ptr::write_volatile(word, 0) };
-        }
+        spill::clear(quote);
         // SAFETY: `quote` holds `QUOTE_LEN` bytes, and no more are copied.
         let quoted = unsafe {
             context.copy_out(ip.start, quote.as_mut_ptr().cast(), quote_len() as u32)?;

@@ -27,6 +27,11 @@ pub fn leave_alone(skb: Skb) {
     }
 }
 
+#[inline(always)]
+pub fn mark_as_reply(skb: Skb) {
+    skb.set_mark(skb.mark() | REPLY_MARK.load());
+}
+
 /// For a packet on our device, whose Ethernet addresses say nothing of its sender.
 #[inline(always)]
 pub fn begin(skb: Skb) -> Attachment {
@@ -34,7 +39,13 @@ pub fn begin(skb: Skb) -> Attachment {
         skb.mark() & REPLY_MARK.load() != 0 || is_for_node::<V4>(skb) || is_for_node::<V6>(skb);
     skb.set_mark(skb.mark() & !REPLY_MARK.load());
     skb.set_macs(&Macs::default());
-    let (side, device) = match !is_reply && (skb.has_arrived() || is_forwarded_v6(skb)) {
+    // A SYN that we have resent by a device whose address we do not know.
+    if skb.is_broadcast() {
+        skb.set_for_host();
+    }
+    let is_forwarded =
+        || skb.tc_index() != TcIndex::RESENT && (skb.has_arrived() || is_forwarded_v6(skb));
+    let (side, device) = match !is_reply && is_forwarded() {
         true => (Side::Ingress, entry_device(skb)),
         false => (Side::Egress, LOOPBACK),
     };

@@ -8,7 +8,7 @@ use crate::fib::{FibLookup, Reach, device_mtu, replies_follow_routes};
 use crate::kernel::{self, LOOPBACK, OWN_NETNS, Socket};
 use crate::maps::Lookup;
 use crate::packet::{Context, Fragment, InPlace, Ip, Kind, Packet, Signal, Skb};
-use crate::report;
+use crate::{flow, report};
 
 struct Way {
     exit: Exit,
@@ -51,6 +51,9 @@ fn is_bridged_reply<A>(entry: &NatEntry<A>) -> bool {
 fn mark_and_count<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) {
     if entry.flags & entry_flags::MASQUERADE != 0 {
         masquerade::mark(packet.context);
+    }
+    if flow::is_tracked(entry.role, entry.path) {
+        report::count_packet(entry.service, packet.ip.len());
     }
     report::count(if packet.tuple.side == Side::Ingress {
         Counter::TcIngress

@@ -6,7 +6,7 @@ use proxy_common::{Family, V4, V6};
 use super::context::Bytes;
 use super::family::Ip;
 
-const HOP_LIMIT: u8 = 64;
+pub const HOP_LIMIT: u8 = 64;
 
 const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
@@ -139,16 +139,36 @@ pub fn write_ip_header<A: Ip>(
     protocol: u8,
     payload_len: u32,
 ) -> Option<()> {
+    write_ip_header_like(
+        context,
+        start,
+        addresses,
+        protocol,
+        payload_len,
+        (0, HOP_LIMIT),
+    )
+}
+
+/// The same, with the traffic class and flow label of an earlier header's first word, and a hop limit.
+#[inline(always)]
+pub fn write_ip_header_like<A: Ip>(
+    context: impl Bytes,
+    start: u32,
+    addresses: &[A; 2],
+    protocol: u8,
+    payload_len: u32,
+    (first, hop_limit): (u32, u8),
+) -> Option<()> {
     const DONT_FRAGMENT: u32 = 0x4000;
     if A::FAMILY == Family::V6 {
-        let second = payload_len << 16 | u32::from(protocol) << 8 | u32::from(HOP_LIMIT);
-        context.write(start, &[0x6000_0000_u32.to_be(), second.to_be()])?;
+        let second = payload_len << 16 | u32::from(protocol) << 8 | u32::from(hop_limit);
+        context.write(start, &[0x6000_0000_u32.to_be() | first, second.to_be()])?;
         return context.write(start + A::ADDRESSES, addresses);
     }
     let mut words = [
-        (0x4500_0000 | (A::HEADER_LEN + payload_len)).to_be(),
+        (0x4500_0000 | (A::HEADER_LEN + payload_len)).to_be() | first & 0x00ff_0000_u32.to_be(),
         DONT_FRAGMENT.to_be(),
-        u32::from_ne_bytes([HOP_LIMIT, protocol, 0, 0]),
+        u32::from_ne_bytes([hop_limit, protocol, 0, 0]),
         addresses[0].word(0),
         addresses[1].word(0),
     ];

@@ -3,7 +3,9 @@
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM};
+use aya_ebpf::bindings::{
+    __sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, bpf_sock,
+};
 use aya_ebpf::programs::TcContext;
 use aya_ebpf::{EbpfContext, helpers};
 use proxy_common::checksum::Sum;
@@ -18,6 +20,7 @@ fn succeeded(result: i64) -> Option<()> {
 }
 
 const PACKET_HOST: u32 = 0;
+const PACKET_BROADCAST: u32 = 1;
 
 #[derive(Clone, Copy)]
 pub struct Skb(pub *mut __sk_buff);
@@ -34,6 +37,8 @@ impl TcIndex {
     pub const INJECTED: u32 = 0xeaf2;
     /// Translated, and on its first of two turns through loopback.
     pub const LOOPING: u32 = 0xeaf3;
+    /// Made by us in the node's name, whatever device the packet that it was made of came in by.
+    pub const RESENT: u32 = 0xeaf4;
     /// Translated, and on its way through the stack.
     pub const TRANSLATED: u32 = 0xeaf5;
     /// The same, and the fast path learns from it. Its number is in the low bits.
@@ -163,6 +168,11 @@ impl Skb {
         field!(self, pkt_type) == PACKET_HOST
     }
 
+    #[inline(always)]
+    pub fn is_broadcast(self) -> bool {
+        field!(self, pkt_type) == PACKET_BROADCAST
+    }
+
     /// A bridge's port takes a frame to the bridge for another host's, and loopback leaves it so.
     #[inline(always)]
     pub fn set_for_host(self) {
@@ -196,11 +206,29 @@ impl Skb {
         self.store(size_of::<Macs>() as u32, ether_type.as_bytes(), 0)
     }
 
-    /// Sends a copy through a hook of the same device.
+    /// Whether it comes from a socket on this machine that has had to resend something.
     #[inline(always)]
-    pub fn clone_to(self, flags: u64) -> Option<()> {
+    pub fn is_from_resender(self) -> bool {
+        // SAFETY: the helper takes any socket, and returns null or a valid one.
+        self.socket().is_some_and(|socket| unsafe {
+            helpers::bpf_tcp_sock(socket)
+                .as_ref()
+                .is_some_and(|tcp| tcp.total_retrans != 0)
+        })
+    }
+
+    #[inline(always)]
+    pub fn socket(self) -> Option<*mut bpf_sock> {
+        // SAFETY: the context is valid while the program runs, and the union has one pointer.
+        let socket = unsafe { (&raw const (*self.0).__bindgen_anon_2.sk).read_volatile() };
+        (!socket.is_null()).then_some(socket)
+    }
+
+    /// Sends a copy through a device's hook.
+    #[inline(always)]
+    pub fn clone_to(self, device: u32, flags: u32) -> Option<()> {
         // SAFETY: no pointer into the packet is held.
-        let result = unsafe { helpers::bpf_clone_redirect(self.0, self.device(), flags) };
+        let result = unsafe { helpers::bpf_clone_redirect(self.0, device, flags.into()) };
         (result >= 0).then_some(())
     }
 

@@ -4,13 +4,16 @@ use proxy_common::*;
 
 use super::frontend::frontend_at;
 use super::pick::Pick;
-use super::placed;
-use crate::maps::{Lookup, SERVICES, SETTINGS};
+use super::{health, placed};
+use crate::global::once;
+use crate::maps::{Lookup, SERVICE_OPTIONS, SERVICES, SETTINGS};
 use crate::packet::{Call, Ip, Target};
 use crate::report::{self, Decision};
 
+#[derive(Default)]
 #[repr(u32)]
 pub enum Connection {
+    #[default]
     Unchanged,
     Redirected,
     Refused,
@@ -24,7 +27,8 @@ pub fn connect<S: Address, A: Ip>(
     hooks: &SocketHooks,
     target: &mut Target,
 ) -> Connection {
-    if !hooks.serve_node {
+    // Only TC can count a connection's packets.
+    if !hooks.serve_node || report::counts_services() {
         return Connection::Unchanged;
     }
     let port = target.port;
@@ -49,7 +53,7 @@ pub fn connect<S: Address, A: Ip>(
         rule: Rule::ClusterPolicy,
         path: Path::Socket,
     };
-    match choose_once::<A>(frontend, client, target, &mut decision) {
+    match choose_once::<A>(frontend, &client, target, &mut decision.rule) {
         // UDP is refused by an ICMP error, and may be served later.
         Connection::Refused if call.is(Protocol::Tcp) => {
             report_refusal(&address, port, decision.service);
@@ -101,44 +105,17 @@ fn report_redirect<S: Address, A: Ip>(
     );
 }
 
-/// [`choose`] as a global function, which the verifier checks once: see `hooks::stages`.
 #[inline(always)]
 fn choose_once<A: Ip>(
     frontend: &Frontend,
-    client: Client,
+    client: &Client,
     target: &mut Target,
-    decision: &mut Decision,
+    rule: &mut Rule,
 ) -> Connection {
-    macro_rules! global {
-        ($name:literal, $family:ty) => {{
-            #[unsafe(export_name = $name)]
-            #[inline(never)]
-            extern "C" fn once(
-                frontend: *const Frontend,
-                is_node: bool,
-                target: *mut Target,
-                decision: *mut Decision,
-            ) -> Connection {
-                // SAFETY: the only caller is below, and passes references.
-                let arguments = unsafe { (frontend.as_ref(), target.as_mut(), decision.as_mut()) };
-                let (Some(&frontend), Some(target), Some(decision)) = arguments else {
-                    return Connection::Unchanged;
-                };
-                choose::<$family>(
-                    &frontend,
-                    if is_node { Client::Node } else { Client::Pod },
-                    target,
-                    &mut decision.rule,
-                )
-            }
-            once
-        }};
-    }
-    let once = match A::FAMILY {
-        Family::V4 => global!("socket_v4_choose", V4),
-        Family::V6 => global!("socket_v6_choose", V6),
-    };
-    once(frontend, client == Client::Node, target, decision)
+    once!("choose", A, fn(frontend: &Frontend, client: &Client, target: &mut Target, rule: &mut Rule) -> Connection {
+        let client = if *client == Client::Node { Client::Node } else { Client::Pod };
+        choose::<A>(&{ *frontend }, client, target, rule)
+    })
 }
 
 /// Turns `target` from the frontend to a backend, and says by which `rule`.
@@ -161,6 +138,10 @@ fn choose<A: Ip>(
     {
         return Connection::Unchanged;
     }
+    let options = SERVICE_OPTIONS.find(&frontend.service);
+    if options.is_some_and(|options| options.drains || options.slow_start != 0) {
+        return Connection::Unchanged;
+    }
     let outcome;
     (outcome, *rule) = decide(
         frontend,
@@ -174,7 +155,8 @@ fn choose<A: Ip>(
         Outcome::Serve { .. } | Outcome::Drop => return Connection::Unchanged,
         Outcome::Refuse => return Connection::Refused,
     };
-    if !pick.choose_blindly() {
+    // In TC a connection can be retried.
+    if !pick.choose_blindly() || health::is_in_doubt(pick.id, &pick.backend) {
         return Connection::Unchanged;
     }
     *target = Target::new(pick.backend.address, pick.backend.port);

@@ -17,6 +17,8 @@ pub struct Pick<A> {
     /// May change, when local backends overflow.
     pub set: SetKind,
     pub backend: Slot<A>,
+    /// It is the client's by session affinity.
+    pub is_recalled: bool,
     /// The open connections of `backend`, after a search by load.
     load: u32,
     lowest_cost: u64,
@@ -49,7 +51,8 @@ impl<A: Maps> Pick<A> {
     /// Sets `backend`. Fails only if the set was emptied meanwhile.
     #[inline(always)]
     pub fn choose(&mut self, may_overflow: bool) -> bool {
-        if self.service.affinity_seconds != 0 && self.recall(may_overflow) {
+        self.is_recalled = self.service.affinity_seconds != 0 && self.recall(may_overflow);
+        if self.is_recalled {
             return true;
         }
         let limit = if may_overflow {
@@ -75,14 +78,11 @@ impl<A: Maps> Pick<A> {
         {
             self.least_loaded(Scheduler::LeastConnections);
         }
-        if self.service.affinity_seconds != 0 {
-            self.remember();
-        }
         true
     }
 
     #[inline(never)]
-    fn remember(&self) {
+    pub fn remember(&self) {
         let Slot { address, port, .. } = self.backend;
         let affinity = Affinity {
             address,
@@ -120,7 +120,7 @@ impl<A: Maps> Pick<A> {
         else {
             return false;
         };
-        if may_overflow && member.in_overflow {
+        if may_overflow && member.in_overflow && self.service.local_max_connections != 0 {
             self.set = SetKind::Overflow;
         } else if !member.is_in(self.set) {
             return false;
@@ -240,7 +240,13 @@ impl<A: Maps> Pick<A> {
 
     #[inline(always)]
     fn slot(&self, index: u32) -> Option<&'static Slot<A>> {
-        A::slots().find(&self.key(index)).map(|slot| &*slot)
+        self.slot_in(self.set, index)
+    }
+
+    #[inline(always)]
+    pub fn slot_in(&self, set: SetKind, index: u32) -> Option<&'static Slot<A>> {
+        let key = SlotKey::new(self.id, set, self.service.set(set).generation, index);
+        A::slots().find(&key).map(|slot| &*slot)
     }
 
     #[inline(always)]

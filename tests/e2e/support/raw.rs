@@ -36,6 +36,27 @@ pub fn syn(from: SocketAddr, to: SocketAddr) -> Result<Vec<u8>> {
     Ok(packet)
 }
 
+pub fn syn_ack(from: SocketAddr, to: SocketAddr) -> Result<Vec<u8>> {
+    let mut packet = Vec::new();
+    let segment = ip(from, to).tcp(from.port(), to.port(), 5000, 64240);
+    segment.syn().ack(1001).write(&mut packet, &[])?;
+    Ok(packet)
+}
+
+/// What `server` would say of a datagram from `client`.
+pub fn port_unreachable(client: SocketAddr, server: SocketAddr) -> Result<Vec<u8>> {
+    let (mut packet, quote) = (Vec::new(), udp(client, server, &[])?);
+    match client {
+        SocketAddr::V4(_) => ip(server, client)
+            .icmpv4_raw(3, 3, [0; 4])
+            .write(&mut packet, &quote)?,
+        SocketAddr::V6(_) => ip(server, client)
+            .icmpv6_raw(1, 4, [0; 4])
+            .write(&mut packet, &quote)?,
+    }
+    Ok(packet)
+}
+
 pub fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Result<Vec<u8>> {
     let mut packet = Vec::new();
     ip(from, to)

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use proxy_common::Rule;
 use serde::Serialize;
 
+use crate::cli::ejections::Ejection;
 use crate::cli::output::{or_empty, word, write_row, write_table};
 use crate::model::Exclusion;
 
@@ -50,6 +51,8 @@ pub struct Candidate {
     pub weight: u16,
     /// If the Service counts them.
     pub connections: Option<u64>,
+    /// For this client.
+    pub ejected: Option<Ejection>,
 }
 
 #[derive(Serialize)]
@@ -113,12 +116,15 @@ impl Explanation {
                 address,
                 weight,
                 connections,
+                ejected,
             } = candidate;
             [
                 address.to_string(),
                 weight.to_string(),
                 or_empty(*connections),
-                status.to_owned(),
+                ejected.as_ref().map_or(status.to_owned(), |it| {
+                    format!("ejected after {} until {}", it.reason, it.until)
+                }),
             ]
         });
         let left_out = self.left_out.iter().map(|LeftOut { address, reason }| {

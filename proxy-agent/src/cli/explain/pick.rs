@@ -2,17 +2,17 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::Result;
-use nix::time::{ClockId, clock_gettime};
 use proxy_common::{
     Affinity, AffinityKey, BackendKey, MAGLEV_CHUNK, MAGLEV_SIZE, MaglevChunk, Scheduler, Service,
-    ServiceId, SetKind, Slot, SlotKey, hash_address, seconds_to_ticks, ticks,
+    ServiceId, SetKind, Slot, SlotKey, hash_address, seconds_to_ticks,
 };
 
 use super::explanation::{Candidate, Explanation};
+use crate::cli::ejections::{self, Ejections};
 use crate::cli::output::word;
+use crate::datapath::bpf::clock;
 use crate::datapath::{StoredAddress, Table};
 
 pub struct Picker<A> {
@@ -23,6 +23,7 @@ pub struct Picker<A> {
     maglev: Table<SlotKey, MaglevChunk>,
     connections: Table<BackendKey<A>, u64>,
     affinity: Table<AffinityKey<A>, Affinity<A>>,
+    ejections: Ejections,
 }
 
 impl<A: StoredAddress> Picker<A> {
@@ -35,6 +36,7 @@ impl<A: StoredAddress> Picker<A> {
             maglev: Table::open(pin_path, "maglev")?,
             connections: Table::open_family(pin_path, "connections", A::FAMILY)?,
             affinity: Table::open_family(pin_path, "affinity", A::FAMILY)?,
+            ejections: ejections::read(pin_path)?,
         })
     }
 
@@ -49,7 +51,8 @@ impl<A: StoredAddress> Picker<A> {
         let recall =
             |set: &[Candidate]| remembered.filter(|&at| set.iter().any(|it| it.address == at));
         let mut backends = self.members(set)?;
-        if may_overflow && self.service.overflow.count != 0 && recall(&backends).is_none() {
+        let is_limited = may_overflow && self.service.local_max_connections != 0;
+        if is_limited && self.service.overflow.count != 0 && recall(&backends).is_none() {
             let limit = u64::from(self.service.local_max_connections);
             let all_full = backends.iter().all(|it| it.connections >= Some(limit));
             let others = self.members(SetKind::Overflow)?;
@@ -73,6 +76,17 @@ impl<A: StoredAddress> Picker<A> {
                 .fixed_index(set)?
                 .and_then(|index| Some(backends.get(index)?.address)),
         };
+        let is_ejected = |it: &Candidate| it.ejected.is_some();
+        if backends
+            .iter()
+            .any(|it| is_ejected(it) && story.backend == Some(it.address))
+        {
+            story.backend = None;
+        }
+        if !backends.is_empty() && backends.iter().all(is_ejected) {
+            let note = "all of these are ejected: others serve if the traffic policy allows any, and else these do";
+            story.notes.push(note.to_owned());
+        }
         backends.sort_by_key(|backend| backend.address);
         story.backends = backends;
         story.set = Some(word(set));
@@ -91,8 +105,13 @@ impl<A: StoredAddress> Picker<A> {
                 .connections
                 .get(&BackendKey::new(self.id, slot.address, slot.port))?;
             let open = open.map_or(0, |count| count.cast_signed().max(0).cast_unsigned());
+            let address = SocketAddr::new(slot.address.to_ip(), slot.port);
+            let ejection = self.ejections.get(&(self.id, address));
             members.push(Candidate {
-                address: SocketAddr::new(slot.address.to_ip(), slot.port),
+                address,
+                ejected: ejection
+                    .filter(|it| it.is_for(self.client.to_ip()))
+                    .cloned(),
                 weight: slot.weight,
                 connections: self.service.counts_connections().then_some(open),
             });
@@ -120,7 +139,7 @@ impl<A: StoredAddress> Picker<A> {
     /// The client's backend by session affinity, unless that has expired.
     fn remembered(&self) -> Result<Option<SocketAddr>> {
         let seconds = self.service.affinity_seconds;
-        let now = ticks(Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64);
+        let now = clock::now()?;
         let key = AffinityKey {
             service: self.id,
             client: self.client,

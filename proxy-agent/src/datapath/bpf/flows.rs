@@ -1,7 +1,7 @@
 //! What the agent does to the flow table, which is otherwise the programs' own.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -99,6 +99,28 @@ pub fn inherit_all(pin_path: &Path, retired: &Path) -> Result<()> {
     }
     inherit_family::<V4>(pin_path, retired)?;
     inherit_family::<V6>(pin_path, retired)
+}
+
+/// Has the program `reset_flow` send a reset to each end of a connection.
+pub fn reset<A: StoredAddress>(
+    program: BorrowedFd,
+    key: Tuple<A>,
+    own_device: u32,
+) -> io::Result<()> {
+    let ether_type: u16 = if A::FAMILY == Family::V4 {
+        0x0800
+    } else {
+        0x86dd
+    };
+    let mut adoption = Adoption {
+        _header: [0; 15],
+        family: A::FAMILY,
+        key,
+    };
+    adoption._header[12..14].copy_from_slice(&ether_type.to_be_bytes());
+    // The kernel wants room for an IP header.
+    let input = [adoption.as_bytes(), own_device.as_bytes(), &[0; 40]].concat();
+    sys::run_program(program, &input).map(drop)
 }
 
 /// The program `adopt_flow`, run on one flow after another, with the first failure.

@@ -6,6 +6,7 @@
 //! Most maps are copied. The flow tables change too fast for that: they are retired, and the new
 //! programs inherit from them.
 
+use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -21,6 +22,8 @@ use super::pins::Pins;
 use super::sys::RawMap;
 
 const FLOW_TABLES: [&str; 2] = ["flows", "legs"];
+/// These start empty when their feature comes or goes.
+const DISPOSABLE: [&str; 2] = ["service_totals", "ipvs_tuples"];
 /// These describe one table of flows, and start empty with the next.
 const WITH_FLOWS: [&str; 3] = ["flow_slots", "flow_cursors", "sweeper"];
 
@@ -147,7 +150,7 @@ impl Migration {
 
     /// Fills the new maps, and only if all fit, pins them in place of the old. The attached programs
     /// go on with the old ones until they are swapped.
-    pub fn begin(&self, pins: &Pins, ebpf: &Ebpf) -> Result<()> {
+    pub fn begin(&self, pins: &Pins, ebpf: &Ebpf) -> Result<Vec<Cache>> {
         let pinned = |name: &str| MapData::from_pin(pins.root().join(name));
         let fresh = |name: &str| match ebpf.map(name) {
             Some(
@@ -155,12 +158,20 @@ impl Migration {
                 | Map::LruHashMap(map)
                 | Map::Array(map)
                 | Map::PerCpuArray(map)
+                | Map::PerCpuHashMap(map)
                 | Map::LpmTrie(map),
             ) => Ok(map),
             _ => bail!("the pinned map {name} has a layout that this release cannot take over"),
         };
+        let mut caches = Vec::new();
         for name in &self.copied {
-            copy(&pinned(name)?, fresh(name)?).with_context(|| {
+            let (from, to) = (pinned(name)?, fresh(name)?);
+            let carried = match ebpf.map(name) {
+                _ if DISPOSABLE.contains(&stem(name)) => Ok(()),
+                Some(Map::LruHashMap(_)) => Cache::copy(from, to).map(|cache| caches.push(cache)),
+                _ => copy(&from, to, |_, _| true),
+            };
+            carried.with_context(|| {
                 format!("cannot carry over the map {name}; the datapath is left running")
             })?;
         }
@@ -175,7 +186,34 @@ impl Migration {
             pins.pin(fresh(name)?.fd().as_fd(), &pins.root().join(name))?;
             info!(map = name, "replaced a map, for its new size or layout");
         }
-        Ok(())
+        Ok(caches)
+    }
+}
+
+/// A map that the old programs go on writing after it has been copied, as they do `affinity_v*`.
+pub struct Cache {
+    from: MapData,
+    to: MapData,
+    copied: HashMap<Box<[u8]>, Box<[u8]>>,
+}
+
+impl Cache {
+    fn copy(from: MapData, to: &MapData) -> Result<Self> {
+        let mut cache = Self {
+            from,
+            to: MapData::from_fd(to.fd().as_fd().try_clone_to_owned()?)?,
+            copied: HashMap::new(),
+        };
+        cache.catch_up().map(|()| cache)
+    }
+
+    /// Copies what has changed since the last time.
+    pub fn catch_up(&mut self) -> Result<()> {
+        copy(&self.from, &self.to, |key, value| {
+            self.copied
+                .insert(key.into(), value.into())
+                .is_none_or(|before| *before != *value)
+        })
     }
 }
 
@@ -217,7 +255,11 @@ fn info_at(path: &Path) -> Result<Option<MapInfo>> {
         .with_context(|| format!("cannot open the map {}", path.display()))
 }
 
-fn copy(from: &MapData, to: &MapData) -> Result<()> {
+fn copy(
+    from: &MapData,
+    to: &MapData,
+    mut is_wanted: impl FnMut(&[u8], &[u8]) -> bool,
+) -> Result<()> {
     let (source, target) = (RawMap::of(from)?, RawMap::of(to)?);
     let (mut grown, mut outcome) = (
         vec![0; to.info()?.value_size() as usize],
@@ -225,7 +267,7 @@ fn copy(from: &MapData, to: &MapData) -> Result<()> {
     );
     source.visit(from.info()?.map_type()?, |key, value| {
         grown[..value.len()].copy_from_slice(value);
-        if outcome.is_ok() {
+        if outcome.is_ok() && is_wanted(key, value) {
             outcome = target.update(key, &grown, 0);
         }
     })?;

@@ -1,5 +1,6 @@
 //! Our side of the kernel: the object, its maps, pins and links, and the `bpf` system call.
 
+pub mod clock;
 pub mod clsact;
 pub mod flows;
 pub mod link;

@@ -15,11 +15,12 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::{debug, warn};
 
-use super::migrate::{self, Migration, Shape};
+use super::migrate::{self, Cache, Migration, Shape};
 use super::pins::{ADOPT_PROGRAM, Pins};
 use super::sizes::Sizes;
 use super::sys::{self, RawMap};
 use crate::datapath::host::kernel::{has_xfrm, kernel_is_at_least};
+use crate::datapath::host::netfilter::ipvs;
 use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
@@ -87,6 +88,8 @@ pub struct Object {
     ebpf: Ebpf,
     pinned: Vec<(String, MapData)>,
     programs: HashMap<&'static str, (OwnedFd, u32)>,
+    /// Until this object's programs have taken over.
+    caches: Vec<Cache>,
     log: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
@@ -99,6 +102,14 @@ impl Object {
         pins: &Pins,
     ) -> Result<Self> {
         let mut shapes = shapes(sizes)?;
+        let has_ipvs = ipvs::has_device();
+        for (name, shape) in &mut shapes {
+            match migrate::stem(name) {
+                "service_totals" if !more.service_metrics => shape.entries = 1,
+                "ipvs_tuples" if !has_ipvs => shape.entries = 1,
+                _ => {}
+            }
+        }
         let migration = Migration::plan(pins, &mut shapes)?;
         let log_level = if options.debug_log {
             aya_log::Level::Debug as u8
@@ -111,6 +122,8 @@ impl Object {
             more.reply_mark(),
             u8::from(more.fast_path || options.xdp != XdpMode::Off),
         );
+        let [failover, service_metrics, has_ipvs] =
+            [more.failover, more.service_metrics, has_ipvs].map(u8::from);
         let has_xfrm = u8::from(has_xfrm());
         let pace = pace(&options.timeouts)?;
         let mut loader = loader();
@@ -120,6 +133,9 @@ impl Object {
         loader.override_global("REPLIES_FOLLOW_ROUTES", &replies_follow_routes, true);
         loader.override_global("REPLY_MARK", &reply_mark, true);
         loader.override_global("FAST_PATH", &fast_path, true);
+        loader.override_global("FAILOVER", &failover, true);
+        loader.override_global("SERVICE_METRICS", &service_metrics, true);
+        loader.override_global("HAS_IPVS", &has_ipvs, true);
         loader.override_global("HAS_XFRM", &has_xfrm, true);
         loader.override_global("FLOW_ROOM", migration.flow_room.as_bytes(), true);
         loader.override_global("PACE", pace.as_bytes(), true);
@@ -144,6 +160,7 @@ impl Object {
             ebpf,
             pinned: Vec::new(),
             programs: HashMap::new(),
+            caches: Vec::new(),
             log,
         };
 
@@ -161,7 +178,7 @@ impl Object {
             "cannot start the timers that end idle flows: {started:?}"
         );
         pins.stamp_format()?;
-        migration.begin(pins, &object.ebpf)?;
+        object.caches = migration.begin(pins, &object.ebpf)?;
         pins.unpin(DROPPED)?;
         for (name, _) in shapes {
             object
@@ -209,9 +226,13 @@ impl Object {
         // It is written as a descriptor, and read as an id.
         let outdated = !pipeline.lookup(&slot, &mut current)? || current != id.to_ne_bytes();
         if outdated {
+            self.caches.iter_mut().try_for_each(Cache::catch_up)?;
             pipeline
                 .update(&slot, &program.as_raw_fd().to_ne_bytes(), 0)
                 .context("cannot install tc_serve")?;
+            self.caches
+                .drain(..)
+                .try_for_each(|mut cache| cache.catch_up())?;
         }
         Ok(outdated)
     }

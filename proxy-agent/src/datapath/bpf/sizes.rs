@@ -14,6 +14,7 @@ use crate::datapath::options::Limits;
 pub type Group = &'static [(&'static str, u32)];
 
 pub const PORTS: Group = &[("services", 32_768), ("names", 32_768), ("maglev", 8192)];
+pub const OPTIONS: Group = &[("service_options", 32_768)];
 /// The rest are for each family.
 pub const BACKENDS: Group = &[
     ("frontends", 32_768),
@@ -26,7 +27,9 @@ pub const FLOWS: Group = &[
     ("legs", 131_072),
     ("expected", 16_384),
     ("datagrams", 16_384),
+    ("health", 4096),
 ];
+pub const TIMES: Group = &[("joined", 32_768), ("draining", 32_768)];
 pub const AFFINITY: Group = &[("affinity", 65_536)];
 
 /// What is not in use yet has this part of its size.
@@ -56,13 +59,14 @@ impl Sizes {
                 (BACKENDS, is_used(family)),
                 (FLOWS, is_used(family)),
                 (AFFINITY, false),
+                (TIMES, false),
             ]
             .map(|(group, is_used)| (group, Some(family), is_used))
         };
         for (group, family, is_used) in Family::ALL
             .into_iter()
             .flat_map(of_family)
-            .chain([(PORTS, None, true)])
+            .chain([(PORTS, None, true), (OPTIONS, None, false)])
         {
             for (name, usual) in names(group, family) {
                 let pinned =
@@ -89,14 +93,15 @@ impl Sizes {
     pub fn ceiling(&self, map: &str) -> Option<u32> {
         let limits = &self.limits;
         Some(match stem(map) {
-            "frontends" | "services" | "names" | "source_ranges" => {
-                limits.services.saturating_mul(2)
-            }
+            "frontends" | "services" | "names" | "source_ranges" | "service_options"
+            | "service_totals" => limits.services.saturating_mul(2),
             "slots" => limits.endpoints,
             // Only ports that are UDP or have affinity have members, and one serves all their sets.
             "members" => (limits.endpoints / 2).max(limits.endpoints.min(65_536)),
+            "joined" | "draining" => (limits.endpoints / 4).max(limits.endpoints.min(65_536)),
+            "health" => 4096,
             "maglev" => (limits.endpoints / 8).max(1024),
-            "flows" | "flow_slots" => limits.flows,
+            "flows" | "flow_slots" | "ipvs_tuples" => limits.flows,
             "legs" => limits.flows.saturating_mul(4),
             "affinity" => 65_536,
             "expected" | "datagrams" => 16_384,

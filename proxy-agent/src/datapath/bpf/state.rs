@@ -24,7 +24,12 @@ impl Counters {
     }
 
     pub(crate) fn fast_path_packets(&self) -> u64 {
-        self.totals[fast_path::PACKETS as usize] + self.get(Counter::Xdp)
+        self.at(fast_path::PACKETS) + self.get(Counter::Xdp)
+    }
+
+    /// For those that came after [`Counter`] was released.
+    pub(crate) fn at(&self, index: u32) -> u64 {
+        self.totals[index as usize]
     }
 
     pub fn flows(&self, family: Family) -> u64 {

@@ -1,7 +1,7 @@
 //! The programs on the node's devices, and the maps that describe those.
 
 use std::collections::BTreeMap;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use proxy_common::Family;
@@ -167,6 +167,10 @@ impl Datapath {
     /// A program, loaded if it was not yet, for running it on a packet.
     pub fn program(&mut self, program: Program) -> Result<BorrowedFd<'_>> {
         self.object.program(program.name()).map(|loaded| loaded.fd)
+    }
+
+    pub(super) fn program_named(&mut self, name: &'static str) -> Result<OwnedFd> {
+        Ok(self.object.program(name)?.fd.try_clone_to_owned()?)
     }
 
     pub(super) fn second_pass(&self) -> SecondPass {

@@ -3,6 +3,8 @@
 mod adoption;
 pub mod attachments;
 pub mod cleanup;
+mod drains;
+pub mod failover;
 mod fast_path;
 pub mod follow;
 pub mod growth;

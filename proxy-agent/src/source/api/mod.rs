@@ -111,7 +111,9 @@ impl Context {
         let mut pending = Some((listing, listing_pods));
         loop {
             let mut changes = Vec::new();
-            for (name, service) in next_states(&mut watch).await {
+            for (name, state) in next_states(&mut watch).await {
+                let (service, failover) = state.as_deref().cloned().unzip();
+                self.sink.failover.set(&name, failover.unwrap_or_default());
                 let pending = pending.as_ref().map(|(_, pods)| pods);
                 changes.extend(pods.follow(&name, service.as_deref(), pending).await);
                 changes.push(Change::Service(name, service));

@@ -7,14 +7,16 @@ use std::sync::Arc;
 
 use super::content::{Content, Key, Object};
 use crate::events::{Report, Subject};
-use crate::model::{Change, Labels, ObjectName, Pod, Reason, selects};
+use crate::model::{Change, Failover, Labels, ObjectName, Pod, Reason, selects};
 use crate::source::wire::{self, Convert};
+
+type Version = (Object, Failover);
 
 #[derive(Default)]
 pub struct Catalog {
     files: HashMap<Arc<Path>, Vec<Key>>,
     /// Sorted by file. The last one counts.
-    versions: HashMap<Key, Vec<(Arc<Path>, Object)>>,
+    versions: HashMap<Key, Vec<(Arc<Path>, Version)>>,
     changed: BTreeSet<Key>,
     /// The objects whose versions differ.
     conflicts: BTreeSet<Key>,
@@ -26,6 +28,23 @@ pub struct Catalog {
 impl Catalog {
     /// Replaces what `path` holds.
     pub fn set(&mut self, path: &Arc<Path>, content: Content) {
+        self.set_with_failover(path, content, &HashMap::new());
+    }
+
+    pub(super) fn failover(&self, service: &ObjectName) -> Failover {
+        let versions = self.versions.get(&(wire::Service::KIND, service.clone()));
+        versions
+            .and_then(|all| all.last())
+            .map(|&(_, (_, failover))| failover)
+            .unwrap_or_default()
+    }
+
+    pub(super) fn set_with_failover(
+        &mut self,
+        path: &Arc<Path>,
+        content: Content,
+        failover: &HashMap<ObjectName, Failover>,
+    ) {
         self.reports.push(Report::new(
             Subject::File(path.clone()),
             "",
@@ -41,7 +60,10 @@ impl Catalog {
         }
         for (key, object) in content.objects {
             let Some(object) = object else { continue };
-            self.insert(path, &key, object);
+            let failover = failover
+                .get(&key.1)
+                .filter(|_| key.0 == wire::Service::KIND);
+            self.insert(path, &key, (object, failover.copied().unwrap_or_default()));
             keys.push(key);
         }
         if !keys.is_empty() {
@@ -62,7 +84,7 @@ impl Catalog {
             self.compare_versions(&key);
             let current = self.versions.get(&key).and_then(|all| all.last());
             let (kind, name) = key;
-            match (kind, current.map(|(_, object)| object.clone())) {
+            match (kind, current.map(|(_, (object, _))| object.clone())) {
                 (_, Some(Object::Service(service))) => {
                     if let Some(selector) = &service.steering.pod_selector {
                         self.pod_selectors.insert(name.clone(), selector.clone());
@@ -114,7 +136,7 @@ impl Catalog {
         )
     }
 
-    fn insert(&mut self, path: &Arc<Path>, key: &Key, object: Object) {
+    fn insert(&mut self, path: &Arc<Path>, key: &Key, object: Version) {
         let versions = self.versions.entry(key.clone()).or_default();
         let position = versions.binary_search_by(|(file, _)| file.cmp(path));
         if !position.is_ok_and(|index| versions[index].1 == object) {

@@ -1,13 +1,13 @@
 //! What one file holds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 use std::{panic, thread};
 
 use super::salvage::salvage;
 use crate::document::{self, Fault, Text};
-use crate::model::{self, ObjectName, Problem, Reason};
+use crate::model::{self, Failover, ObjectName, Problem, Reason};
 use crate::source::Doubt;
 use crate::source::wire::{Convert, Item, Manifest, Service, unknown_fields};
 
@@ -37,7 +37,14 @@ pub struct Content {
 
 impl Content {
     pub fn read(path: &Path, node_name: &str) -> Self {
-        let mut content = Self::default();
+        Self::read_with_failover(path, node_name).0
+    }
+
+    pub(super) fn read_with_failover(
+        path: &Path,
+        node_name: &str,
+    ) -> (Self, HashMap<ObjectName, Failover>) {
+        let (mut content, mut failover) = (Self::default(), HashMap::new());
         let manifests = document::load(path, MAX_FILE_MIB)
             .and_then(|bytes| Ok(content.parse(&Text::new(&bytes)?)))
             .unwrap_or_else(|fault| {
@@ -47,10 +54,17 @@ impl Content {
         let mut skipped = BTreeSet::new();
         for item in manifests.into_iter().flat_map(|Manifest(items)| items) {
             match item {
-                Item::Service(service) => content.add(*service, node_name, Object::Service),
-                Item::Slice(slice) => content.add(*slice, node_name, Object::Slice),
-                Item::Node(node) => content.add(*node, node_name, Object::Node),
-                Item::Pod(pod) => content.add(*pod, node_name, Object::Pod),
+                Item::Service(service) => {
+                    content.add(*service, node_name, |name, (service, its)| {
+                        failover.insert(name.clone(), its);
+                        Object::Service(service)
+                    })
+                }
+                Item::Slice(slice) => {
+                    content.add(*slice, node_name, |_, it| Object::Slice(it.into()))
+                }
+                Item::Node(node) => content.add(*node, node_name, |_, it| Object::Node(it.into())),
+                Item::Pod(pod) => content.add(*pod, node_name, |_, it| Object::Pod(it.into())),
                 Item::Other(kind) if kind == "Endpoints" => {
                     let message = "ignoring an Endpoints object: write it as an EndpointSlice";
                     content.report(message);
@@ -61,7 +75,7 @@ impl Content {
         if !skipped.is_empty() {
             tracing::info!("{}: skipping the kinds {skipped:?}", path.display());
         }
-        content
+        (content, failover)
     }
 
     fn parse(&mut self, text: &Text) -> Vec<Manifest> {
@@ -108,10 +122,15 @@ impl Content {
         Doubt::Only(unusable.map(|((_, name), _)| name.clone()).collect())
     }
 
-    fn add<K: Convert>(&mut self, written: K, node_name: &str, wrap: fn(Arc<K::Model>) -> Object) {
+    fn add<K: Convert>(
+        &mut self,
+        written: K,
+        node_name: &str,
+        wrap: impl FnOnce(&ObjectName, K::Model) -> Object,
+    ) {
         let (kind, name) = (K::KIND, written.metadata().object_name());
         let object = match written.convert(node_name) {
-            Ok(Some(object)) => Some(wrap(Arc::new(object))),
+            Ok(Some(object)) => Some(wrap(&name, object)),
             Ok(None) => return,
             Err(cause) => {
                 self.report(format!("ignoring this version of {kind} {name}: {cause}"));

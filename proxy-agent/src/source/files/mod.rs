@@ -17,6 +17,7 @@ pub use self::catalog::Catalog;
 pub use self::content::Content;
 use self::directory::Directory;
 use super::{Doubt, Sink, Update};
+use crate::model::Change;
 
 pub struct Files {
     directory: Directory,
@@ -55,7 +56,13 @@ impl Files {
             for (path, exists) in changed {
                 self.load(path, exists).await?;
             }
-            sink.changes(self.catalog.take_changes(), arrived).await;
+            let changes = self.catalog.take_changes();
+            for change in &changes {
+                if let Change::Service(name, _) = change {
+                    sink.failover.set(name, self.catalog.failover(name));
+                }
+            }
+            sink.changes(changes, arrived).await;
             for report in self.catalog.take_reports() {
                 sink.send(Update::Report(report)).await;
             }
@@ -81,10 +88,11 @@ impl Files {
     }
 
     async fn load(&mut self, path: Arc<Path>, exists: bool) -> Result<()> {
-        let mut content = Content::default();
+        let (mut content, mut failover) = Default::default();
         if exists {
             let (file, node_name) = (path.clone(), self.node_name.clone());
-            content = tokio::task::spawn_blocking(move || Content::read(&file, &node_name)).await?;
+            let read = move || Content::read_with_failover(&file, &node_name);
+            (content, failover) = tokio::task::spawn_blocking(read).await?;
             if self.directory.was_disturbed(&path) {
                 return Ok(());
             }
@@ -94,7 +102,7 @@ impl Files {
             (Doubt::Only(names), _) if names.is_empty() => drop(self.unread.remove(&path)),
             (less, Some(doubt)) => *doubt = less,
         }
-        self.catalog.set(&path, content);
+        self.catalog.set_with_failover(&path, content, &failover);
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Any field may be absent or `null`, and then gets the default that the API server would give it.
 
+mod failover;
 mod manifest;
 mod node;
 mod pod;

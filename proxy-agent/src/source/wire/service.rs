@@ -1,16 +1,17 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use proxy_common::Family;
 use serde::Deserialize;
 
 use super::{
-    Cidr, Convert, Metadata, Object, PROXY_NAME_LABEL, PortNumber, Protocol, labels, port_number,
-    unicast,
+    Cidr, Convert, Metadata, Object, PROXY_NAME_LABEL, PortNumber, Protocol, failover, labels,
+    port_number, unicast,
 };
 use crate::document::{Scalar, optional_choice, or_default};
-use crate::model::{self, Labels, Problem, Reason, Steering};
+use crate::model::{self, Failover, Labels, Problem, Reason, Steering};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
@@ -129,7 +130,7 @@ impl FromStr for ClusterIp {
 }
 
 impl Convert for Service {
-    type Model = model::Service;
+    type Model = (Arc<model::Service>, Failover);
 
     const KIND: &str = "Service";
 
@@ -137,7 +138,7 @@ impl Convert for Service {
         &self.metadata
     }
 
-    fn convert(self, _: &str) -> Result<Option<model::Service>, String> {
+    fn convert(self, _: &str) -> Result<Option<Self::Model>, String> {
         let (metadata, spec) = (self.metadata, self.spec);
         if spec.r#type == Some(Type::ExternalName) || metadata.labels.contains_key(PROXY_NAME_LABEL)
         {
@@ -151,7 +152,8 @@ impl Convert for Service {
         let mut problems = Vec::new();
         let external_policy_local = spec.external_traffic_policy == Some(Policy::Local);
         let is_checked = external_policy_local && spec.r#type == Some(Type::LoadBalancer);
-        Ok(Some(model::Service {
+        let failover = failover::read(&metadata.annotations, &mut problems);
+        let service = model::Service {
             uid: metadata.uid.unwrap_or_default().into(),
             created: metadata
                 .creation_timestamp
@@ -171,7 +173,8 @@ impl Convert for Service {
             health_check_node_port: port_number(spec.health_check_node_port).filter(|_| is_checked),
             steering: Steering::read(&metadata.annotations, spec.selector, &mut problems),
             problems: problems.into(),
-        }))
+        };
+        Ok(Some((service.into(), failover)))
     }
 }
 

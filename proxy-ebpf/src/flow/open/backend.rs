@@ -2,12 +2,14 @@
 
 use proxy_common::*;
 
-use super::draft::{Draft, Opening};
+use super::draft::{self, Draft, Opening};
 use crate::flow::clash;
+use crate::global::once;
 use crate::kernel::{self, LOOPBACK, OWN_NETNS, Socket};
 use crate::maps::{self, Lookup, SERVICES};
 use crate::packet::{Context, Ip, Packet, Skb};
 use crate::service::is_in_source_ranges;
+use crate::spill::copy;
 
 impl<A: Ip> Draft<A> {
     #[inline(never)]
@@ -41,15 +43,38 @@ impl<A: Ip> Draft<A> {
             self.failure = Counter::NoEndpoints;
             return Opening::Drop;
         }
+        Opening::Opened
+    }
+
+    #[inline(always)]
+    fn settle_backend(&mut self, protocol: Protocol) {
+        let flow = &mut self.new.flow;
+        if !self
+            .detour
+            .begin(&self.pick, &mut flow.attempts, self.rule, protocol)
+        {
+            self.detour.take(&mut self.pick, &flow.attempts);
+        }
+        if self.pick.service.affinity_seconds != 0 {
+            self.pick.remember();
+        }
         if self.rule == Rule::PreferLocal && self.pick.set == SetKind::Local {
             self.snat = false;
         }
         self.counted = self.pick.service.counts_connections();
-        (
-            self.new.flow.inside.destination,
-            self.new.flow.inside.destination_port,
-        ) = (self.pick.backend.address, self.pick.backend.port);
-        Opening::Opened
+        copy(&mut flow.inside.destination, &self.pick.backend.address);
+        flow.inside.destination_port = self.pick.backend.port;
+    }
+
+    #[inline(always)]
+    pub fn keep_syn(&mut self, packet: &Packet<Skb, A>) {
+        let attempts = &mut self.new.flow.attempts;
+        if attempts.limit > 1
+            && packet.tuple.protocol == Protocol::Tcp
+            && !packet.save_syn(&mut attempts.syn)
+        {
+            attempts.limit = 1;
+        }
     }
 
     #[inline(never)]
@@ -96,6 +121,17 @@ impl<A: Ip> Draft<A> {
             Outcome::Drop => Opening::Drop,
         }
     }
+}
+
+/// Settles on the draft's pick, or on a better one. It looks the draft up anew, since the verifier
+/// takes keys from it only as a map's value.
+#[inline(always)]
+pub fn settle<A: Ip>() -> bool {
+    once!("settle", A, fn() -> bool {
+        // SAFETY: the caller has filled it, and does not touch it until this returns.
+        let room = unsafe { draft::room::<A>() };
+        room.map(|(headers, draft)| draft.settle_backend(headers.tuple.protocol)).is_some()
+    })
 }
 
 /// A ClusterIP that is bound on this node, as by NodeLocal DNSCache, is left to its listener.

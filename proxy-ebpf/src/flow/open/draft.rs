@@ -5,9 +5,9 @@ use proxy_common::*;
 
 use crate::flow::table::Admission;
 use crate::kernel::{self, LOOPBACK};
-use crate::maps::{DEVICES, Lookup};
-use crate::packet::{Context, Ip, Packet, Skb};
-use crate::service::Pick;
+use crate::maps::{self, DEVICES, Lookup};
+use crate::packet::{Context, Headers, Ip, Packet, Skb};
+use crate::service::{Detour, Pick};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -26,6 +26,7 @@ pub struct Draft<A> {
     pub new: FlowEntry<A>,
     pub entry: NatEntry<A>,
     pub pick: Pick<A>,
+    pub detour: Detour<A>,
     pub search: PortSearch<A>,
     /// The key of a flow that may have to give up its port.
     pub evicted: Tuple<A>,
@@ -48,6 +49,17 @@ pub struct PortSearch<A> {
     pub reply: Tuple<A>,
     pub role: Role,
     pub result: Admission,
+}
+
+/// The packet that opens a flow, and that flow.
+///
+/// # Safety
+///
+/// As for [`maps::scratch`].
+#[inline(always)]
+pub unsafe fn room<A>() -> Option<&'static mut (Headers<A>, Draft<A>)> {
+    // SAFETY: the caller answers for it.
+    unsafe { maps::scratch() }
 }
 
 impl<A: Ip> Draft<A> {

@@ -8,11 +8,10 @@ mod ports;
 
 use proxy_common::{Counter, Protocol, Side, State};
 
-use self::draft::Draft;
 pub use self::draft::Opening;
-use super::clash;
-use crate::maps::{self, Lookup, SETTINGS};
-use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
+use super::{clash, failover};
+use crate::maps::{Lookup, SETTINGS};
+use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb, TcIndex};
 use crate::report;
 use crate::service::{frontend_at, is_frontend_port, placed};
 use crate::spill::copy;
@@ -39,7 +38,7 @@ pub fn may_open<A>(headers: &Headers<A>) -> bool {
 fn is_from_a_client<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     let skb = packet.context;
     packet.tuple.side == Side::Ingress
-        || (!skb.has_arrived()
+        || ((!skb.has_arrived() || skb.tc_index() == TcIndex::RESENT)
             && !skb.is_translated()
             && A::addresses().holds(&{ packet.tuple.source }))
 }
@@ -63,7 +62,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
         return Opening::NoFrontend;
     }
     // SAFETY: each step below writes the fields that the later ones read.
-    let room = unsafe { maps::scratch::<(Headers<A>, Draft<A>)>() };
+    let room = unsafe { draft::room::<A>() };
     let (Some((headers, draft)), Some(settings)) = (room, SETTINGS.find(&0)) else {
         return Opening::NotOurs;
     };
@@ -77,6 +76,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
         return Opening::NotOurs;
     }
     draft.new.flow.state.bits = if is_moved { State::MOVED } else { 0 };
+    failover::resume(tuple, &mut draft.new.flow.attempts);
     let mut opening = match frontend {
         Some(frontend) if !settings.draining && !draft.is_bridged => {
             draft.choose_backend(packet, frontend, settings)
@@ -85,6 +85,10 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
         None => Opening::Opened,
     };
     if opening == Opening::Opened {
+        if frontend.is_some() {
+            backend::settle::<A>();
+            draft.keep_syn(packet);
+        }
         draft.choose_path(packet);
         if !(draft.make_room(tuple, settings) && draft.commit(packet)) {
             opening = Opening::Drop;

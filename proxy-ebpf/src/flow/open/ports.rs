@@ -4,6 +4,7 @@
 use core::ffi::c_void;
 use core::ops::ControlFlow::{self, Break, Continue};
 
+use aya_ebpf::Global;
 use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Role, Side, Tuple, seconds_to_ticks};
 
 use super::draft::Draft;
@@ -21,6 +22,9 @@ const TRIES: u32 = 2048;
 const POLITE_TRIES: u32 = 32;
 /// From this try on, any flow that is not a live connection gives up its port.
 const DESPERATE_TRIES: u32 = 128;
+
+#[unsafe(no_mangle)]
+static HAS_IPVS: Global<u8> = Global::new(0);
 
 impl<A: Ip> Draft<A> {
     /// Adds every entry but the client's, or none.
@@ -101,7 +105,7 @@ impl<A: Ip> Draft<A> {
         let (reply, context) = (&self.search.reply, packet.context.raw());
         let is_own_reply =
             reply.source_port == reply.destination_port && reply.source.is(&reply.destination);
-        if is_own_reply || inherit::is_reserved(reply) {
+        if is_own_reply || inherit::is_reserved(reply) || is_in_ipvs(reply) {
             return true;
         }
         if self.search.role == Role::FromBackend {
@@ -134,6 +138,14 @@ impl<A: Ip> Draft<A> {
 #[inline(never)]
 fn is_a_backends_reply<A: Ip>(reply: &Tuple<A>) -> bool {
     filter::find_rare_entry(&reply.reply(Side::Egress)).is_some()
+}
+
+#[inline(always)]
+fn is_in_ipvs<A: Ip>(reply: &Tuple<A>) -> bool {
+    HAS_IPVS.load() != 0
+        && A::ipvs_tuples()
+            .find(reply)
+            .is_some_and(|until| *until > kernel::now())
 }
 
 /// A privileged port stays one, as with netfilter: NFS servers insist on it.

@@ -3,16 +3,16 @@
 use std::io;
 use std::net::SocketAddr;
 
-use netlink_packet_netfilter::NetfilterProtoFamily::{self, IPv4, IPv6, Unspec};
+use netlink_packet_netfilter::NetfilterProtoFamily::{self, Unspec};
 use netlink_packet_netfilter::conntrack::ConntrackAttribute::{
-    self, CtaProtoInfo, CtaStatus, CtaTimeout, CtaTupleOrig, CtaTupleReply,
+    self, CtaProtoInfo, CtaStatus, CtaTupleOrig, CtaTupleReply,
 };
 use netlink_packet_netfilter::conntrack::{
     ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status, Tuple,
 };
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
 use proxy_common::Protocol;
-use rtnetlink::packet_core::{NLM_F_CREATE, Nla};
+use rtnetlink::packet_core::Nla;
 
 use crate::datapath::host::netlink::{Netlink, attribute, netfilter_message};
 
@@ -41,30 +41,6 @@ pub fn each_with(status: Status, mut visit: impl FnMut(Entry)) -> io::Result<()>
             visit(Entry { family, attributes });
         }
     })
-}
-
-/// Has an entry hold a tuple of replies for a time, so that netfilter gives no new connection that one.
-pub fn hold(netlink: &mut Netlink, reply: &Direction, seconds: u32) -> io::Result<()> {
-    // No packet is for port 0.
-    let original = Direction {
-        source: reply.destination,
-        destination: SocketAddr::new(reply.source.ip(), 0),
-        protocol: reply.protocol,
-    };
-    let attributes = vec![
-        CtaTupleOrig(original.tuple()),
-        CtaTupleReply(reply.tuple()),
-        CtaTimeout(seconds),
-    ];
-    let family = if reply.source.is_ipv4() { IPv4 } else { IPv6 };
-    match netlink.change(
-        netfilter_message(family, ConntrackMessage::New(attributes)),
-        NLM_F_CREATE,
-    ) {
-        // A connection's own entry holds it.
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        result => result,
-    }
 }
 
 impl Entry {
@@ -97,21 +73,6 @@ impl Entry {
 }
 
 impl Direction {
-    fn tuple(&self) -> Vec<Tuple> {
-        let (source, destination) = (self.source, self.destination);
-        vec![
-            Tuple::Ip(vec![
-                IPTuple::SourceAddress(source.ip()),
-                IPTuple::DestinationAddress(destination.ip()),
-            ]),
-            Tuple::Proto(vec![
-                ProtoTuple::Protocol((self.protocol as u8).into()),
-                ProtoTuple::SourcePort(source.port()),
-                ProtoTuple::DestinationPort(destination.port()),
-            ]),
-        ]
-    }
-
     fn of(tuple: &[Tuple]) -> Option<Self> {
         let ip = attribute!(tuple, Tuple::Ip)?;
         let transport = attribute!(tuple, Tuple::Proto)?;

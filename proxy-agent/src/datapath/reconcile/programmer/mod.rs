@@ -23,7 +23,7 @@ use super::growth::SharedDatapath;
 use super::reconciler::{Handle, Reconciler};
 use super::second_pass;
 use crate::datapath::bpf::service_maps::Placed;
-use crate::model::{ObjectName, ServicePort};
+use crate::model::{ObjectName, PortName, ServicePort};
 use crate::plan::{Applied, Planner};
 
 /// After this many changes in a row with a failed write, the mirror itself is in doubt.
@@ -143,6 +143,18 @@ impl Programmer {
     /// Every Service in the maps.
     pub fn services(&self) -> Vec<ObjectName> {
         self.planner.services().cloned().collect()
+    }
+
+    pub(crate) fn port_ids(
+        &self,
+        service: &ObjectName,
+    ) -> impl Iterator<Item = (&PortName, ServiceId)> {
+        self.planner.port_ids(service)
+    }
+
+    /// For a Service whose write to another map has failed.
+    pub(crate) fn owe(&mut self, service: ObjectName) {
+        self.planner.owe(service);
     }
 
     pub fn drift_repairs(&self) -> Counter {

@@ -1,0 +1,40 @@
+//! Resetting both ends of a connection whose backend's drain timeout is up.
+
+use aya_ebpf::bindings::BPF_F_INGRESS;
+use proxy_common::failover::Syn;
+use proxy_common::{Role, Side, Tuple};
+
+use super::{retry, second_pass};
+use crate::flow;
+use crate::maps::Lookup;
+use crate::packet::{ETHERNET_LEN, Ip, Skb, model_reset};
+
+/// Each reset takes the way of the other end's own packets, so conntrack sees the connection end.
+/// `skb` is only room to write them in.
+#[inline(always)]
+pub fn reset_both_ends<A: Ip>(skb: Skb, key: &Tuple<A>, own_device: u32) -> Option<()> {
+    let stored = A::flows().find(key)?;
+    let backends_next = flow::drain(key, stored)?;
+    // The handshake is over, so its room is free.
+    model_reset(&mut stored.flow.attempts.syn);
+    let (flow, model) = (&stored.flow, &stored.flow.attempts.syn);
+    if flow.has_entry(Role::ToClient)
+        && write(skb, &flow.inside.reply(Side::Egress), backends_next, model)
+    {
+        second_pass::mark_as_reply(skb);
+        skb.clone_to(own_device, 0);
+    }
+    write(skb, key, stored.original.sequence, model).then_some(())?;
+    skb.set_mark(0);
+    match retry::address_to_first_hook(skb, key, flow) {
+        Some(device) => skb.clone_to(device, BPF_F_INGRESS),
+        None => skb.clone_to(own_device, 0),
+    }
+}
+
+#[inline(never)]
+fn write<A: Ip>(skb: Skb, tuple: &Tuple<A>, sequence: u32, model: &Syn) -> bool {
+    let offsets = [ETHERNET_LEN, ETHERNET_LEN + A::HEADER_LEN];
+    skb.become_segment(offsets, tuple, sequence, model)
+        .is_some()
+}

@@ -1,0 +1,87 @@
+//! Keeping a SYN's header, and writing a TCP segment with no data in a packet's place.
+
+use proxy_common::checksum::Sum;
+use proxy_common::failover::Syn;
+use proxy_common::{Protocol, Tuple};
+
+use super::context::Bytes;
+use super::family::Ip;
+use super::headers::Packet;
+use super::ip::{HOP_LIMIT, write_ip_header_like};
+use super::skb::Skb;
+use crate::spill::{self, add_up};
+
+/// The ports and both numbers, which come before [`Syn::tcp`].
+const FIRST_WORDS_LEN: u32 = 12;
+const LONGEST_HEADER: u32 = 60;
+
+impl<A: Ip> Packet<'_, Skb, A> {
+    #[inline(never)]
+    pub fn save_syn(&self, syn: &mut Syn) -> bool {
+        spill::clear(&mut syn.tcp);
+        (syn.mark, syn.hop_limit) = (self.context.mark(), self.ip.hop_limit.into());
+        syn.ip = self.context.read(self.ip.start).unwrap_or(0);
+        // One unsigned comparison, on the register that is used, is all that Linux 6.1's verifier follows.
+        let last = core::hint::black_box(
+            (self.transport_len as usize).wrapping_sub(FIRST_WORDS_LEN as usize + 1),
+        );
+        let (offset, to) = (
+            self.ip.transport + FIRST_WORDS_LEN,
+            syn.tcp.as_mut_ptr().cast(),
+        );
+        // SAFETY: no more is copied than `tcp` holds.
+        last < size_of_val(&syn.tcp)
+            && unsafe { self.context.copy_out(offset, to, last as u32 + 1) }.is_some()
+    }
+}
+
+impl Skb {
+    /// Makes the packet, whose IP header is at `start`, a segment like `model`. Any checksum that
+    /// was left for a device to finish starts before `transport` + 8.
+    #[inline(always)]
+    pub fn become_segment<A: Ip>(
+        self,
+        [start, transport]: [u32; 2],
+        tuple: &Tuple<A>,
+        sequence: u32,
+        model: &Syn,
+    ) -> Option<()> {
+        let (cut, tcp) = (transport + 8, start + A::HEADER_LEN);
+        // The kernel forgets such a checksum only when the place of its start is cut off.
+        self.resize(cut + tcp + LONGEST_HEADER)?;
+        self.cut_after_link_header(cut)?;
+        let len = (u32::from_be(model.tcp[0]) >> 28) * 4;
+        let like = (model.ip, model.hop_limit as u8);
+        write_ip_header_like(
+            self,
+            start,
+            tuple.addresses(),
+            Protocol::Tcp as u8,
+            len,
+            like,
+        )?;
+        let ports = u32::from(tuple.source_port) << 16 | u32::from(tuple.destination_port);
+        let first = [ports.to_be(), sequence.to_be(), 0];
+        self.write(tcp, &first)?;
+        self.write(tcp + FIRST_WORDS_LEN, &model.tcp)?;
+        let mut sum = Sum::of(&first).replacing(model.tcp[1], 0);
+        for &word in &model.tcp {
+            sum = add_up(sum.plus(word));
+        }
+        let sum = sum.and(Sum::pseudo_header(
+            &tuple.source,
+            &tuple.destination,
+            Protocol::Tcp as u8,
+            len,
+        ));
+        self.write(tcp + 16, &[!sum.to_u16(), 0])?;
+        self.resize(tcp + len)
+    }
+}
+
+/// Makes `model` that of a reset.
+#[inline(always)]
+pub fn model_reset(model: &mut Syn) {
+    spill::clear(model);
+    (model.tcp[0], model.hop_limit) = (0x5004_0000_u32.to_be(), HOP_LIMIT.into());
+}

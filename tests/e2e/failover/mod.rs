@@ -1,0 +1,55 @@
+//! Backends that fail before Kubernetes knows, that warm up, and that leave.
+
+mod drain;
+mod ejection;
+mod metrics;
+mod retry;
+mod slow_start;
+
+use crate::support::*;
+
+/// Nobody listens there.
+pub const CLOSED_PORT: u16 = 8099;
+
+/// Lists backends as ready, though they listen on nothing.
+pub fn with_closed(service: Service, endpoints: impl IntoIterator<Item = Endpoint>) -> Service {
+    let port =
+        |name: &str| json!({"name": name, "protocol": name.to_uppercase(), "port": CLOSED_PORT});
+    service.slice(
+        "closed",
+        endpoints,
+        json!({"ports": [port("tcp"), port("udp")]}),
+    )
+}
+
+/// Its backends take turns, so that every other pick is the bad one.
+fn half_closed(good: &Host, bad: &Host) -> Service {
+    let service = Service::node_port()
+        .backends(&[good])
+        .annotate("scheduler", "rr");
+    with_closed(service, [Endpoint::of(bad)])
+}
+
+/// Has a host do this with all that comes to its server, until [`heal`].
+fn afflict(host: &Host, action: &str) -> Result<()> {
+    host.nft(format!(
+        "table inet fault {{ chain in {{ type filter hook input priority 0; th dport {SERVER_PORT} {action}; }}; }}"
+    ))
+}
+
+fn heal(host: &Host) -> Result<()> {
+    host.sh("nft delete table inet fault").map(drop)
+}
+
+/// What `services` says of each backend that is ejected.
+fn ejections(node: &Node, service: &Service) -> Result<Vec<Value>> {
+    let ports: Vec<Value> =
+        serde_json::from_str(&node.cli(&["services", &service.name, "--output=json"])?)?;
+    let backends = ports
+        .iter()
+        .flat_map(|port| port["backends"].as_array().into_iter().flatten());
+    Ok(backends
+        .filter(|backend| !backend["ejected"].is_null())
+        .cloned()
+        .collect())
+}
