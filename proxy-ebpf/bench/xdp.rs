@@ -11,20 +11,18 @@ use aya_ebpf::programs::XdpContext;
 /// Where the benchmark's backends would listen.
 const SINK_PORT: u16 = 9000;
 const IPV4: u16 = 0x0800;
+const IPV6: u16 = 0x86dd;
 const UDP: u8 = 17;
 
 #[btf_map(name = "received")]
 static RECEIVED: PerCpuArray<u64, 1> = PerCpuArray::new();
 
-/// Ethernet, IPv4 with no options, and UDP's ports.
+/// Ethernet and the longer of the two IP headers, and UDP's ports.
 #[repr(C)]
 struct Headers {
     macs: [[u16; 3]; 2],
     ether_type: u16,
-    _version_to_ttl: [u8; 9],
-    protocol: u8,
-    _checksum_to_source_port: [u8; 12],
-    destination_port: u16,
+    rest: [[u8; 2]; 22],
 }
 
 /// Counts and drops what has reached a backend's port.
@@ -59,10 +57,12 @@ fn for_backend(context: &XdpContext) -> Option<*mut Headers> {
     let pointer = context.data() as *mut Headers;
     // SAFETY: the frame is long enough, and starts on an even address.
     let headers = unsafe { &*pointer };
-    (headers.ether_type == IPV4.to_be()
-        && headers.protocol == UDP
-        && headers.destination_port == SINK_PORT.to_be())
-    .then_some(pointer)
+    let (protocol, port) = match u16::from_be(headers.ether_type) {
+        IPV4 => (headers.rest[4][1], headers.rest[11]),
+        IPV6 => (headers.rest[3][0], headers.rest[21]),
+        _ => return None,
+    };
+    (protocol == UDP && u16::from_be_bytes(port) == SINK_PORT).then_some(pointer)
 }
 
 #[unsafe(link_section = "license")]

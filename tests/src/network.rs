@@ -116,29 +116,33 @@ pub(crate) fn install_cni(host: &Host, node: u8) -> Result<()> {
         ))?;
         host.sh_per_family(|family| format!("ip address add {} dev overlay", own.host(0)[family]))?;
     }
-    for other in NODES.into_iter().filter(|&other| other != node) {
-        let (range, address) = (Subnet::pods_of(other), node_ip(other));
-        if cni == Cni::Vxlan {
-            let mac = format!("02:1a:b0:00:02:0{other}");
-            host.sh(format!(
-                "bridge fdb add {mac} dev overlay dst {}",
-                address[underlay]
-            ))?;
-            host.sh_per_family(|family| {
-                let (cidr, hop) = (range.cidr(family), range.host(0)[family]);
-                format!("ip neighbour add {hop} lladdr {mac} dev overlay; ip route add {cidr} via {hop} dev overlay onlink")
-            })?;
-        } else {
-            host.sh_per_family(|family| {
-                format!(
-                    "ip route add {} via {}",
-                    range.cidr(family),
-                    address[family]
-                )
-            })?;
-        }
+    let mut others = NODES.into_iter().filter(|&other| other != node);
+    others.try_for_each(|other| route_to_pods(host, other))
+}
+
+pub(crate) fn route_to_pods(host: &Host, node: u8) -> Result<()> {
+    let (range, address) = (Subnet::pods_of(node), node_ip(node));
+    if host.sandbox.cni != Cni::Vxlan {
+        return host.sh_per_family(|family| {
+            format!(
+                "ip route add {} via {}",
+                range.cidr(family),
+                address[family]
+            )
+        });
     }
-    Ok(())
+    let (mac, underlay) = (
+        format!("02:1a:b0:00:02:0{node}"),
+        host.sandbox.stack.primary(),
+    );
+    host.sh(format!(
+        "bridge fdb add {mac} dev overlay dst {}",
+        address[underlay]
+    ))?;
+    host.sh_per_family(|family| {
+        let (cidr, hop) = (range.cidr(family), range.host(0)[family]);
+        format!("ip neighbour add {hop} lladdr {mac} dev overlay; ip route add {cidr} via {hop} dev overlay onlink")
+    })
 }
 
 /// Makes a node's pod `number`, behind the node's device `podNUMBER`.

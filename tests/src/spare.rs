@@ -2,25 +2,20 @@
 
 use anyhow::{Result, ensure};
 
-use crate::address::Subnet;
-use crate::{Cni, Lab, Node, Proxy, eventually};
+use crate::{Lab, Node, Proxy, eventually, network};
 
 impl Lab {
     /// Adds the node `number`, from 4 to 9, with no proxy. Its pods and those of the first three
     /// nodes reach each other.
     pub fn add_node(&self, number: u8, proxy: Proxy) -> Result<Node> {
         ensure!((4..=9).contains(&number), "there is no node {number}");
-        ensure!(self.cni() != Cni::Vxlan, "the overlay has three nodes");
         let source = match self.api() {
             Ok(api) => format!("--kubeconfig={}", api.kubeconfig().display()),
             Err(_) => format!("--from-files={}", self.manifests()?.display()),
         };
         let node = Node::new(&self.router, number, source.into(), (proxy, Vec::new()))?;
         for other in &self.nodes {
-            other.sh_per_family(|family| {
-                let pods = Subnet::pods_of(number).cidr(family);
-                format!("ip route add {pods} via {}", node.ip[family])
-            })?;
+            network::route_to_pods(other, number)?;
         }
         for family in self.families() {
             let request = self.nodes[0].pods[0].direct(family.udp()).impatient();

@@ -8,7 +8,7 @@ use std::thread;
 
 use anyhow::Result;
 use proxy_lab::address::PODS;
-use proxy_lab::{ApiServer, Endpoint, Lab, SERVER_PORT, Service, Source, Stack};
+use proxy_lab::{ApiServer, Builder, Endpoint, Lab, SERVER_PORT, Service, Source, Stack};
 use serde_json::{Value, json};
 
 use crate::contender::Contender;
@@ -28,8 +28,15 @@ pub struct Cluster {
 impl Cluster {
     /// With a station for each of `contenders` that the options allow.
     pub fn new(options: &Options, source: Source, contenders: &[Contender]) -> Result<Self> {
+        Self::on(
+            Lab::builder().stack(Stack::V4Only).source(source),
+            options,
+            contenders,
+        )
+    }
+
+    pub fn on(builder: Builder, options: &Options, contenders: &[Contender]) -> Result<Self> {
         progress("Building a lab");
-        let builder = Lab::builder().stack(Stack::V4Only).source(source);
         let lab = builder
             .proxy(proxy_lab::Proxy::Agent(options.agent()))
             .proxies(0)

@@ -19,6 +19,8 @@ pub enum Contender {
     Xdp,
     /// ebpf-proxy --socket-lb=all
     SocketLb,
+    /// ebpf-proxy --failover=false
+    NoFailover,
 }
 
 impl Contender {
@@ -34,11 +36,15 @@ impl Contender {
             Self::Tc => "ebpf-proxy",
             Self::Xdp => "ebpf-proxy, XDP",
             Self::SocketLb => "ebpf-proxy, socket hooks",
+            Self::NoFailover => "ebpf-proxy, no failover",
         }
     }
 
     pub fn is_ours(self) -> bool {
-        matches!(self, Self::Tc | Self::Xdp | Self::SocketLb)
+        matches!(
+            self,
+            Self::Tc | Self::Xdp | Self::SocketLb | Self::NoFailover
+        )
     }
 
     pub fn proxy(self, agent: &Path) -> Option<Proxy> {
@@ -46,7 +52,9 @@ impl Contender {
             Self::Limit => None,
             Self::Iptables => Some(Proxy::kube_proxy("iptables")),
             Self::Nftables => Some(Proxy::kube_proxy("nftables")),
-            Self::Tc | Self::Xdp | Self::SocketLb => Some(Proxy::Agent(agent.to_owned())),
+            Self::Tc | Self::Xdp | Self::SocketLb | Self::NoFailover => {
+                Some(Proxy::Agent(agent.to_owned()))
+            }
         }
     }
 
@@ -54,6 +62,7 @@ impl Contender {
         match self {
             Self::Xdp => Some("--xdp=native"),
             Self::SocketLb => Some("--socket-lb=all"),
+            Self::NoFailover => Some("--failover=false"),
             _ => None,
         }
     }

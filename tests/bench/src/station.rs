@@ -1,13 +1,13 @@
 //! A contender's own node. All are wired alike and stay up together, so turns can be short.
 
 use std::cell::RefCell;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use proxy_lab::address::Subnet;
-use proxy_lab::{Addresses, Endpoint, Family, Host, Lab, Node, Port, Proxy, Request};
+use proxy_lab::{Addresses, Cni, Endpoint, Family, Host, Lab, Node, Port, Proxy, Request};
 use proxy_lab::{SERVER_PORT, SERVICE_PORT, Service};
 
 use crate::contender::Contender;
@@ -23,8 +23,12 @@ const HEALTH_PORT: u16 = 10256;
 pub struct Station {
     pub contender: Contender,
     pub node: Node,
+    /// The lab's only one.
+    pub family: Family,
     /// Leads to the second pod, which has two addresses.
     pub load_service: Service,
+    /// Leads to the first pod of the lab's first node, which has no proxy.
+    pub remote_service: Service,
     /// Leads to one of the pods that [`Self::probe_backend`] gives, at first to number 0.
     pub probe_service: Service,
     pub flags: Vec<String>,
@@ -50,13 +54,18 @@ impl Station {
             pod.sysctl("ipv4/tcp_max_tw_buckets", 0)?;
         }
         let (server, alias) = (&node.pods[1], Subnet::pods_of(number).host(100));
-        server.sh(format!("ip address add {} dev eth0", v4(alias)))?;
-        node.sh(format!("ip route add {} dev pod1", v4(alias)))?;
+        let family = lab.stack().primary();
+        let flags = family.pick("", "nodad preferred_lft 0");
+        server.sh(format!("ip address add {} dev eth0 {flags}", alias[family]))?;
+        if lab.cni() == Cni::Routed {
+            node.sh(format!("ip route add {} dev pod1", alias[family]))?;
+        }
 
         let station = Self {
             contender,
-            load_service: tcp_and_udp_service(LOAD_PORT)
-                .endpoints([server.ip, alias].map(Endpoint::at)),
+            family,
+            remote_service: load_service().backends(&[&lab.nodes[0].pods[0]]),
+            load_service: load_service().endpoints([server.ip, alias].map(Endpoint::at)),
             probe_service: tcp_service(SERVER_PORT).backends(&[server]),
             flags: contender.flag().into_iter().map(String::from).collect(),
             third_pod: node.add_pod()?,
@@ -67,8 +76,13 @@ impl Station {
             node,
         };
         lab.write(&station.load_service)?;
+        lab.write(&station.remote_service)?;
         lab.write(&station.probe_service)?;
         Ok(station)
+    }
+
+    pub fn ip(&self, addresses: Addresses) -> IpAddr {
+        addresses[self.family]
     }
 
     pub fn client(&self) -> &Host {
@@ -81,7 +95,7 @@ impl Station {
 
     pub fn probe(&self) -> Request {
         self.probe_service
-            .on_cluster_ip(Family::V4.tcp())
+            .on_cluster_ip(self.family.tcp())
             .impatient()
     }
 
@@ -110,8 +124,12 @@ impl Station {
 
     fn is_serving(&self) -> bool {
         let is_live = || {
-            let response = self.node.get((LOOPBACK, HEALTH_PORT), "/livez");
-            response.is_ok_and(|response| response.status == 200)
+            [LOOPBACK.into(), self.ip(self.node.ip)]
+                .into_iter()
+                .any(|address: IpAddr| {
+                    let response = self.node.get((address, HEALTH_PORT), "/livez");
+                    response.is_ok_and(|response| response.status == 200)
+                })
         };
         self.client().ask(self.probe()).is_ok() && is_live()
     }
@@ -188,17 +206,18 @@ impl Station {
     }
 }
 
-pub fn v4(addresses: Addresses) -> Ipv4Addr {
-    match addresses[Family::V4] {
-        std::net::IpAddr::V4(address) => address,
-        std::net::IpAddr::V6(_) => unreachable!("that is the IPv4 address"),
-    }
-}
-
 pub fn tcp_service(target: u16) -> Service {
     Service::cluster_ip().ports(vec![Port::new("tcp", "TCP", SERVICE_PORT, target)])
 }
 
-fn tcp_and_udp_service(target: u16) -> Service {
-    Service::cluster_ip().ports(Port::tcp_and_udp(SERVICE_PORT, target))
+/// With a TCP and a UDP port for each of two CPUs.
+fn load_service() -> Service {
+    let ports = (0..2).flat_map(|cpu| {
+        let port = |protocol: &'static str| {
+            let name = format!("{}-{cpu}", protocol.to_lowercase());
+            Port::new(&name, protocol, SERVICE_PORT + cpu, LOAD_PORT + cpu)
+        };
+        [port("TCP"), port("UDP")]
+    });
+    Service::cluster_ip().ports(ports.collect())
 }

@@ -1,14 +1,13 @@
-//! Ethernet frames of the least size, each with a UDP datagram.
+//! Ethernet frames of the least size that holds a UDP datagram in either family.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result, bail};
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
-use proxy_lab::Host;
+use proxy_lab::{Family, Host};
 use serde_json::Value;
 
-pub type Frame = [u8; 60];
-const PAYLOAD: [u8; 18] = [0; 18];
+pub type Frame = [u8; 62];
 
 pub struct Device {
     pub index: u32,
@@ -30,35 +29,44 @@ impl Device {
     }
 
     /// A frame that is sent to this device by `sender`.
-    pub fn frame_from(&self, sender: &Self, from: SocketAddrV4, to: SocketAddrV4) -> Frame {
+    pub fn frame_from(&self, sender: &Self, from: SocketAddr, to: SocketAddr) -> Frame {
+        let ethernet = PacketBuilder::ethernet2(sender.mac, self.mac);
+        let (ip, payload): (_, &[u8]) = match (from.ip(), to.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                (ethernet.ipv4(from.octets(), to.octets(), 64), &[0; 20])
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                (ethernet.ipv6(from.octets(), to.octets(), 64), &[])
+            }
+            _ => panic!("{from} and {to} are of two families"),
+        };
         let mut frame = [0; _];
-        PacketBuilder::ethernet2(sender.mac, self.mac)
-            .ipv4(from.ip().octets(), to.ip().octets(), 64)
-            .udp(from.port(), to.port())
-            .write(&mut frame.as_mut_slice(), &PAYLOAD)
-            .expect("the headers and the payload make 60 bytes");
+        ip.udp(from.port(), to.port())
+            .write(&mut frame.as_mut_slice(), payload)
+            .expect("the headers and the payload fill the frame");
         frame
     }
 }
 
 /// The client of flow `number`, outside the cluster and beyond the router.
-pub fn outside_client(number: u32) -> SocketAddrV4 {
-    let (port, host) = (number / 250, number % 250);
-    SocketAddrV4::new(
-        Ipv4Addr::new(192, 0, 2, 1 + host as u8),
-        40_000 + port as u16,
+pub fn outside_client(family: Family, number: u32) -> SocketAddr {
+    let (port, host) = (40_000 + (number / 250) as u16, 1 + (number % 250) as u8);
+    let v6 = Ipv6Addr::new(0x2001, 0xdb8, 2, 0, 0, 0, 0, host.into());
+    SocketAddr::new(
+        family.pick(Ipv4Addr::new(192, 0, 2, host).into(), v6.into()),
+        port,
     )
 }
 
 /// A frame's source and destination.
-pub fn ends(frame: &[u8]) -> Result<[SocketAddrV4; 2]> {
+pub fn ends(frame: &[u8]) -> Result<[SocketAddr; 2]> {
     let packet = SlicedPacket::from_ethernet(frame)?;
     let (Some(NetSlice::Ipv4(ip)), Some(TransportSlice::Udp(udp))) = (packet.net, packet.transport)
     else {
         bail!("the frame is not UDP over IPv4");
     };
     Ok([
-        SocketAddrV4::new(ip.header().source_addr(), udp.source_port()),
-        SocketAddrV4::new(ip.header().destination_addr(), udp.destination_port()),
+        (ip.header().source_addr(), udp.source_port()).into(),
+        (ip.header().destination_addr(), udp.destination_port()).into(),
     ])
 }

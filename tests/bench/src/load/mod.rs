@@ -36,11 +36,14 @@ impl Turn {
     }
 }
 
-/// A veth does its receiver's work on the sender's CPU, so this keeps a whole path on one.
-pub fn pin_to_last_cpu() -> Result<()> {
+/// A veth does its receiver's work on the sender's CPU, so this keeps a whole path on one. CPUs are
+/// counted from the last.
+pub fn pin_to_cpu(number: u16) -> Result<()> {
     let allowed = sched_getaffinity(None)?;
-    let last = (0..CpuSet::MAX_CPU).rfind(|&cpu| allowed.is_set(cpu));
+    let mut cpus = (0..CpuSet::MAX_CPU)
+        .rev()
+        .filter(|&cpu| allowed.is_set(cpu));
     let mut only = CpuSet::new();
-    only.set(last.context("no CPU is allowed")?);
+    only.set(cpus.nth(number.into()).context("there are too few CPUs")?);
     Ok(sched_setaffinity(None, &only)?)
 }

@@ -5,21 +5,21 @@
 use std::env;
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use proxy_lab::Host;
+use proxy_lab::{Family, Host};
 use rustix::net::{RecvFlags, recv};
 use rustix::thread::move_into_link_name_space;
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{Turn, pin_to_last_cpu};
+use super::{Turn, pin_to_cpu};
 
-pub const LOAD_PORT: u16 = 9001;
+pub const LOAD_PORT: u16 = 9010;
 /// A lost packet is a failure, not a slow turn.
 const PATIENCE: Option<Duration> = Some(Duration::from_millis(900));
 
@@ -40,18 +40,28 @@ pub struct Job {
     workload: Workload,
     to: SocketAddr,
     server_namespace: PathBuf,
+    /// It is added to the ports.
+    cpu: u16,
     #[command(flatten)]
     turn: Turn,
 }
 
 impl Workload {
     /// What arrives in a second: connections, packets or bits.
-    pub fn rate(self, client: &Host, server: &Host, to: SocketAddr, turn: Turn) -> Result<f64> {
+    pub fn rate(
+        self,
+        client: &Host,
+        server: &Host,
+        mut to: SocketAddr,
+        cpu: u16,
+        turn: Turn,
+    ) -> Result<f64> {
+        to.set_port(to.port() + cpu);
         let name = self.to_possible_value().context("a hidden workload")?;
         let mut command = client.command(env::current_exe()?);
         command
             .args(["sockets", name.get_name(), &to.to_string()])
-            .arg(server.namespace())
+            .args([server.namespace(), cpu.to_string()])
             .arg(format!("--length={}", turn.length.as_secs_f64()))
             .arg(format!("--cpu-clock={}", turn.cpu_clock));
         let done = command.output()?;
@@ -63,7 +73,7 @@ impl Workload {
 
 impl Job {
     pub fn work(&self) -> Result<f64> {
-        pin_to_last_cpu()?;
+        pin_to_cpu(self.cpu)?;
         let (listener, receiver) = self.listen()?;
         let outcome = match self.workload {
             Workload::Connections => self.connections(&listener),
@@ -74,10 +84,14 @@ impl Job {
         outcome.with_context(|| format!("traffic to {}", self.to))
     }
 
+    fn any_address(&self) -> IpAddr {
+        Family::of(self.to.ip()).pick(Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into())
+    }
+
     fn listen(&self) -> Result<(TcpListener, UdpSocket)> {
         let own = File::open("/proc/self/ns/net")?;
         move_into_link_name_space(File::open(&self.server_namespace)?.as_fd(), None)?;
-        let address = (Ipv4Addr::UNSPECIFIED, LOAD_PORT);
+        let address = (self.any_address(), LOAD_PORT + self.cpu);
         let (listener, receiver) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
         move_into_link_name_space(own.as_fd(), None)?;
         SockRef::from(&listener).set_read_timeout(PATIENCE)?;
@@ -87,7 +101,7 @@ impl Job {
 
     /// The client's end and the server's.
     fn connect(&self, listener: &TcpListener) -> Result<[TcpStream; 2]> {
-        let client = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        let client = Socket::new(Domain::for_address(self.to), Type::STREAM, None)?;
         client.set_write_timeout(PATIENCE)?;
         client.connect(&self.to.into()).context("connect")?;
         Ok([client.into(), listener.accept().context("accept")?.0])
@@ -113,7 +127,7 @@ impl Job {
     }
 
     fn datagrams(&self, receiver: &UdpSocket) -> Result<f64> {
-        let sender = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+        let sender = UdpSocket::bind((self.any_address(), 0))?;
         sender.connect(self.to)?;
         self.repeat(|| {
             sender.send(&[0])?;

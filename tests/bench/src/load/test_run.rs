@@ -11,7 +11,7 @@ use aya::programs::{ProgramFd, ProgramInfo};
 use proxy_lab::Host;
 
 use super::frames::{Device, Frame, ends};
-use super::pin_to_last_cpu;
+use super::pin_to_cpu;
 
 const BPF_PROG_TEST_RUN: libc::c_int = 10;
 
@@ -78,7 +78,7 @@ impl<'a> Hook<'a> {
     /// A time for a path other than the one that was meant is an error.
     pub fn mean_nanos(&self, frames: &[Frame], expected: Fate) -> Result<f64> {
         self.node.enter(|| {
-            pin_to_last_cpu()?;
+            pin_to_cpu(0)?;
             let mut total = 0.0;
             for frame in frames {
                 let (result, nanos) = self.run(frame)?;

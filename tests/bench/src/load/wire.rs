@@ -13,7 +13,7 @@ use proxy_lab::Host;
 use socket2::{Domain, Socket, Type};
 
 use super::frames::{Device, Frame};
-use super::{Turn, pin_to_last_cpu};
+use super::{Turn, pin_to_cpu};
 use crate::rounds::TimedOut;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("XDP_OBJECT"));
@@ -65,7 +65,7 @@ impl<'a> Wire<'a> {
     pub fn rate(&self, frames: &[Frame], turn: Turn, limit: Duration) -> Result<f64> {
         let batches: Vec<_> = frames.chunks(BATCH).collect();
         self.router.enter(|| {
-            pin_to_last_cpu()?;
+            pin_to_cpu(0)?;
             let socket = self.socket()?;
             self.open_flows(&socket, &batches, limit)?;
             let (before, mut next) = (self.received()?, 0);

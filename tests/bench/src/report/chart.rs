@@ -10,13 +10,14 @@ use crate::contender::Contender;
 use crate::sections::Section;
 
 /// In the order of [`Contender`]. They can be told apart with any common colour blindness.
-const COLOURS: [RGBColor; 6] = [
+const COLOURS: [RGBColor; 7] = [
     RGBColor(120, 120, 120),
     RGBColor(213, 94, 0),
     RGBColor(230, 159, 0),
     RGBColor(0, 114, 178),
     RGBColor(0, 158, 115),
     RGBColor(86, 180, 233),
+    RGBColor(204, 121, 167),
 ];
 const FONT: &str = "sans-serif";
 

@@ -4,23 +4,40 @@ use super::machine::Run;
 use super::series::figure;
 use super::target::Target;
 use super::{Report, Series, Sheet, distinct};
+use crate::sections::Section;
 
 impl Report {
     /// Charts are linked in `chart_directory`, if there is one.
     pub fn markdown(&self, chart_directory: Option<&str>) -> String {
+        [
+            self.runs(),
+            self.targets(|_| true),
+            self.figures(chart_directory),
+        ]
+        .join("\n")
+    }
+
+    pub(super) fn runs(&self) -> String {
         let runs = distinct(self.sheets.iter().map(|sheet| &sheet.run));
-        let mut blocks: Vec<_> = runs.into_iter().map(|run| self.describe(run)).collect();
-        let targets = self.sheets.iter().flat_map(|sheet| &sheet.targets);
-        let targets: Vec<_> = targets.map(target_row).collect();
-        if !targets.is_empty() {
-            blocks.push(
-                "### Targets\n\nThose against kube-proxy are set for 10,000 Services.\n".to_owned(),
-            );
-            let head = ["What", "Services", "Taken as", "Target", "Reached", "Holds"];
-            blocks.push(table(&head, targets));
-        }
+        runs.into_iter()
+            .map(|run| self.describe(run))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+
+    pub(super) fn targets(&self, is_wanted: impl Fn(Section) -> bool) -> String {
+        let sheets = self.sheets.iter().filter(|sheet| is_wanted(sheet.section));
+        let head = ["What", "Services", "Taken as", "Target", "Reached", "Holds"];
+        table(
+            &head,
+            sheets.flat_map(|sheet| &sheet.targets).map(target_row),
+        )
+    }
+
+    pub(super) fn figures(&self, chart_directory: Option<&str>) -> String {
+        let mut blocks = Vec::new();
         for sheet in &self.sheets {
-            blocks.push(format!("### {}\n", sheet.section.title()));
+            blocks.push(format!("## {}\n", sheet.section.title()));
             blocks.extend(sheet.tables());
             if let Some(directory) = chart_directory {
                 let charts = sheet.charts().into_iter();

@@ -93,7 +93,17 @@ impl Report {
             *published.sheet(section) = sheet;
         }
         published.save_data(&directory)?;
-        let results = published.markdown(Some(DIRECTORY));
+        // The page has what a user decides by, and the file beside the charts has the rest.
+        let is_main = |section| !matches!(section, Section::Growth | Section::Large);
+        let (runs, others) = (
+            published.runs(),
+            published.targets(|section| !is_main(section)),
+        );
+        let head_of_rest = "# Benchmark results\n\nA cell holds the median, then the quartiles and the number of samples. \
+            [Performance](../performance.md) has the method and the main targets.\n";
+        let rest = [head_of_rest, &runs, &others, &published.figures(Some("."))];
+        write(&directory.join("results.md"), rest.join("\n"))?;
+        let results = published.targets(is_main);
         Ok(fs::write(
             path,
             [head, begin, &results, end, tail].concat(),
@@ -208,16 +218,12 @@ mod tests {
             page.starts_with("head\n") && page.ends_with("tail\n"),
             "{page}"
         );
-        for kept in [
-            "Tuesday",
-            "222",
-            "Friday",
-            "333",
-            "(performance/start-time.svg)",
-        ] {
+        assert!(!page.contains("stale"), "{page}");
+        let page = fs::read_to_string(docs.path().join("performance/results.md"))?;
+        for kept in ["Tuesday", "222", "Friday", "333", "(./start-time.svg)"] {
             assert!(page.contains(kept), "no {kept} in {page}");
         }
-        for gone in ["stale", "Monday", "111"] {
+        for gone in ["Monday", "111"] {
             assert!(!page.contains(gone), "{gone} in {page}");
         }
         assert!(docs.path().join("performance/start-time.svg").exists());

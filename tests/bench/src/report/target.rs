@@ -138,6 +138,12 @@ impl Sheet {
         self.add(cell, format!("{unit}, at worst"), bound, worst);
     }
 
+    pub fn require_median(&mut self, cell: Cell, bound: Bound) {
+        if let Some(median) = self.find(cell).map(Series::median) {
+            self.add(cell, cell.measure.unit.to_owned(), bound, median);
+        }
+    }
+
     fn add(&mut self, cell: Cell, taken_as: String, bound: Bound, reached: Option<f64>) {
         self.targets.push(Target {
             what: cell.measure.name.to_owned(),

@@ -43,7 +43,8 @@ pub fn run(options: &Options, sheet: &mut Sheet) -> Result<()> {
         sheet.against_smaller(measure, most, middle, Bound::AtMost((most / middle).into()));
     }
     for row in [pods::CONNECTIONS, pods::SEGMENTS] {
-        let entries = by_size().map(|(station, size)| row.entry(station, size, options.turn(50)));
+        let entries =
+            by_size().map(|(station, size)| row.entry(&cluster, station, size, options.turn(50)));
         alternate(sheet, [row.measure], options.rounds(31, 9), entries);
         sheet.against_smaller(row.measure, most, least, Bound::AtLeast(0.95));
     }

@@ -1,8 +1,10 @@
 //! The sections, and the order in which they share labs.
 
 mod churn;
+mod failover;
 mod growth;
 mod large;
+mod networks;
 mod nodeport;
 mod pods;
 mod programs;
@@ -34,6 +36,10 @@ pub enum Section {
     Nodeport,
     /// Connections, packets and bulk between pods
     Pods,
+    /// The main rows in IPv6, and on an overlay
+    Networks,
+    /// A backend that dies and stays listed
+    Failover,
     /// Each program's size and time per packet
     Programs,
     /// What least connections and local preference buy
@@ -51,6 +57,8 @@ impl Section {
             Self::Start => "Start and memory",
             Self::Nodeport => "NodePort",
             Self::Pods => "Pod traffic",
+            Self::Networks => "IPv6 and an overlay",
+            Self::Failover => "Failover",
             Self::Programs => "Programs",
             Self::Steering => "Steering",
             Self::Growth => "Growth",
@@ -65,13 +73,19 @@ impl Section {
             Self::Nodeport => &[Limit, Iptables, Nftables, Tc, Xdp],
             Self::Pods => &[Limit, Iptables, Nftables, Tc, SocketLb],
             Self::Programs => &[Tc, Xdp, SocketLb],
-            Self::Growth | Self::Large => &[],
+            Self::Networks | Self::Failover | Self::Growth | Self::Large => &[],
         }
     }
 }
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     run_in_shared_lab(options, report)?;
+    if options.wants(Section::Networks) {
+        networks::run(options, report.sheet(Section::Networks))?;
+    }
+    if options.wants(Section::Failover) {
+        failover::run(options, report.sheet(Section::Failover))?;
+    }
     if options.wants(Section::Growth) && options.enters(Tc) {
         growth::run(options, report.sheet(Section::Growth))?;
     }

@@ -1,6 +1,6 @@
 //! Packets from outside, through a NodePort, to backends on another node.
 
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 
 use anyhow::Result;
 use proxy_lab::address::Subnet;
@@ -14,7 +14,7 @@ use crate::load::wire::{self, SINK_PORT, Wire};
 use crate::options::Options;
 use crate::report::{Bound, Measure, Sheet};
 use crate::rounds::{Entry, alternate};
-use crate::station::{Station, v4};
+use crate::station::Station;
 
 const ONE_FLOW: Measure = Measure::rate("NodePort, one flow", "kpps");
 const MANY_FLOWS: Measure = Measure::rate("NodePort, 100,000 flows", "kpps");
@@ -32,14 +32,31 @@ pub fn service() -> Service {
         .endpoints(pods.map(Endpoint::at))
 }
 
-pub fn backend() -> SocketAddrV4 {
-    SocketAddrV4::new(v4(Subnet::pods_of(ABSENT_NODE).host(1)), SINK_PORT)
+pub fn backend(station: &Station) -> SocketAddr {
+    SocketAddr::new(station.ip(Subnet::pods_of(ABSENT_NODE).host(1)), SINK_PORT)
 }
 
 pub fn run(
     options: &Options,
     cluster: &Cluster,
     service: &Service,
+    sheet: &mut Sheet,
+) -> Result<()> {
+    measure(
+        options,
+        cluster,
+        service,
+        &[(ONE_FLOW, 1), (MANY_FLOWS, FLOWS)],
+        sheet,
+    )
+}
+
+/// Each row has its number of flows.
+pub fn measure(
+    options: &Options,
+    cluster: &Cluster,
+    service: &Service,
+    rows: &[(Measure<'static>, u32)],
     sheet: &mut Sheet,
 ) -> Result<()> {
     let (router, services) = (&cluster.lab.router, cluster.size());
@@ -51,23 +68,12 @@ pub fn run(
             reflectors.push(wire::attach("reflector", &station.node, "eth0")?);
         }
     }
-    // Opening many flows takes longer than a turn, so they get fewer and longer turns.
-    for (measure, flows, turn, rounds, targets) in [
-        (
-            ONE_FLOW,
-            1,
-            options.turn(50),
-            options.rounds(41, 11),
-            [1.3, 2.0],
-        ),
-        (
-            MANY_FLOWS,
-            FLOWS,
-            options.turn(500),
-            options.rounds(5, 2),
-            [1.2, 1.9],
-        ),
-    ] {
+    for &(measure, flows) in rows {
+        // Opening many flows takes longer than a turn, so they get fewer and longer turns.
+        let (turn, rounds, targets) = match flows {
+            1 => (options.turn(50), options.rounds(41, 11), [1.3, 2.0]),
+            _ => (options.turn(500), options.rounds(5, 2), [1.2, 1.9]),
+        };
         if !options.wants_row(measure.name) {
             continue;
         }
@@ -104,10 +110,10 @@ fn frames(station: &Station, router: &Host, service: &Service, flows: u32) -> Re
         Device::of(router, "lan")?,
     );
     let to = match station.contender {
-        Contender::Limit => backend(),
-        _ => SocketAddrV4::new(v4(station.node.ip), service.node_port),
+        Contender::Limit => backend(station),
+        _ => SocketAddr::new(station.ip(station.node.ip), service.node_port),
     };
     Ok((0..flows)
-        .map(|flow| uplink.frame_from(&gateway, outside_client(flow), to))
+        .map(|flow| uplink.frame_from(&gateway, outside_client(station.family, flow), to))
         .collect())
 }

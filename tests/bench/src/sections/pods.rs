@@ -1,123 +1,191 @@
-//! Traffic between two pods of one node, through a ClusterIP and past it.
+//! Traffic between two pods, through a ClusterIP and past it.
 
+use anyhow::Result;
 use proxy_lab::SERVICE_PORT;
 
+use self::Path::*;
 use super::Section;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, in_parallel};
 use crate::contender::Contender;
 use crate::load::Turn;
-use crate::load::sockets::{LOAD_PORT, Workload};
+use crate::load::sockets::LOAD_PORT;
+use crate::load::sockets::Workload::{self, *};
 use crate::options::Options;
 use crate::report::{Bound, Measure, Sheet};
 use crate::rounds::{Entry, Rounds, alternate};
-use crate::station::{Station, v4};
+use crate::station::Station;
 
 #[derive(Clone, Copy)]
 pub struct Row {
     pub measure: Measure<'static>,
     workload: Workload,
-    /// Otherwise straight to the pod.
-    to_service: bool,
+    path: Path,
 }
 
-pub const CONNECTIONS: Row = Row::new(
-    "Pod to ClusterIP, new connections",
-    Workload::Connections,
-    true,
-);
-pub const SEGMENTS: Row = Row::new("Pod to ClusterIP, TCP packets", Workload::Segments, true);
-const ROWS: [Row; 8] = [
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Path {
+    SameNode,
+    OtherNode,
+    /// Straight to a pod of the same node.
+    NoService,
+}
+
+pub const CONNECTIONS: Row = Row::new("Pod to ClusterIP, new connections", Connections, SameNode);
+pub const SEGMENTS: Row = Row::new("Pod to ClusterIP, round trips", Segments, SameNode);
+const DATAGRAMS: Row = Row::new("Pod to ClusterIP, UDP packets", Datagrams, SameNode);
+const ROWS: [Row; 11] = [
     CONNECTIONS,
     SEGMENTS,
-    Row::new("Pod to ClusterIP, UDP packets", Workload::Datagrams, true),
-    Row::new("Pod to ClusterIP, bulk", Workload::Bulk, true),
-    Row::new(
-        "Not for a Service, new connections",
-        Workload::Connections,
-        false,
-    ),
-    Row::new("Not for a Service, TCP packets", Workload::Segments, false),
-    Row::new("Not for a Service, UDP packets", Workload::Datagrams, false),
-    Row::new("Not for a Service, bulk", Workload::Bulk, false),
+    DATAGRAMS,
+    Row::new("Pod to ClusterIP, bulk", Bulk, SameNode),
+    Row::new("To another node, new connections", Connections, OtherNode),
+    Row::new("To another node, round trips", Segments, OtherNode),
+    Row::new("To another node, bulk", Bulk, OtherNode),
+    Row::new("Not for a Service, new connections", Connections, NoService),
+    Row::new("Not for a Service, round trips", Segments, NoService),
+    Row::new("Not for a Service, UDP packets", Datagrams, NoService),
+    Row::new("Not for a Service, bulk", Bulk, NoService),
+];
+const ON_TWO_CPUS: [(&str, Row); 2] = [
+    ("Two CPUs, new connections", CONNECTIONS),
+    ("Two CPUs, UDP packets", DATAGRAMS),
 ];
 
 impl Row {
-    const fn new(name: &'static str, workload: Workload, to_service: bool) -> Self {
+    pub const fn new(name: &'static str, workload: Workload, path: Path) -> Self {
         let unit = match workload {
-            Workload::Connections => "thousands a second",
-            Workload::Segments | Workload::Datagrams => "kpps",
-            Workload::Bulk => "Gbit/s",
+            Connections => "thousands a second",
+            Segments | Datagrams => "kpps",
+            Bulk => "Gbit/s",
         };
         Self {
             measure: Measure::rate(name, unit),
             workload,
-            to_service,
+            path,
         }
     }
 
-    pub fn entry(self, station: &Station, services: u32, turn: Turn) -> Entry<'_, 1> {
-        let [client, server] = &station.node.pods;
-        let to = if self.to_service && station.contender != Contender::Limit {
-            (v4(station.load_service.cluster_ip), SERVICE_PORT)
-        } else {
-            (v4(server.ip), LOAD_PORT)
-        };
+    pub fn entry<'a>(
+        self,
+        cluster: &'a Cluster,
+        station: &'a Station,
+        services: u32,
+        turn: Turn,
+    ) -> Entry<'a, 1> {
         Entry::new(station.contender.label(), services, move || {
-            station.ensure_started()?;
-            let rate = self.workload.rate(client, server, to.into(), turn);
-            if self.workload == Workload::Connections {
-                station.flush_conntrack()?;
-            }
-            Ok([rate?
-                / if self.workload == Workload::Bulk {
-                    1e9
-                } else {
-                    1e3
-                }])
+            Ok([self.rate(cluster, station, 1, turn)?])
         })
     }
 
-    /// Socket hooks leave UDP and other destinations to TC.
-    fn suits_socket_hooks(self) -> bool {
-        self.to_service && self.workload != Workload::Datagrams
+    /// The sum over a client and a server on each of `cpus`.
+    fn rate(self, cluster: &Cluster, station: &Station, cpus: usize, turn: Turn) -> Result<f64> {
+        let (client, server, service) = match self.path {
+            OtherNode => (
+                station.client(),
+                &cluster.lab.nodes[0].pods[0],
+                &station.remote_service,
+            ),
+            _ => (
+                station.client(),
+                &station.node.pods[1],
+                &station.load_service,
+            ),
+        };
+        let to = match self.path == NoService || station.contender == Contender::Limit {
+            true => (station.ip(server.ip), LOAD_PORT),
+            false => (station.ip(service.cluster_ip), SERVICE_PORT),
+        };
+        station.ensure_started()?;
+        let rates = in_parallel(cpus, cpus, |cpu| {
+            self.workload
+                .rate(client, server, to.into(), cpu as u16, turn)
+        });
+        if self.workload == Connections {
+            station.flush_conntrack()?;
+            cluster.lab.nodes[0].sh("conntrack --flush")?;
+        }
+        Ok(rates?.iter().sum::<f64>() / if self.workload == Bulk { 1e9 } else { 1e3 })
     }
 
-    fn measure(self, options: &Options, cluster: &Cluster, rounds: Rounds, sheet: &mut Sheet) {
+    /// Socket hooks leave pods' UDP and other destinations to TC.
+    fn suits_socket_hooks(self) -> bool {
+        self.path == SameNode && self.workload != Datagrams
+    }
+
+    pub fn measure(
+        self,
+        options: &Options,
+        cluster: &Cluster,
+        who: &[Contender],
+        rounds: Rounds,
+        sheet: &mut Sheet,
+    ) {
         if !options.wants_row(self.measure.name) {
             return;
         }
         let entries = cluster
-            .stations_of(Section::Pods.contenders())
+            .stations_of(who)
             .filter(|station| station.contender != Contender::SocketLb || self.suits_socket_hooks())
-            .map(|station| self.entry(station, cluster.size(), options.turn(50)));
+            .map(|station| self.entry(cluster, station, cluster.size(), options.turn(50)));
         alternate(sheet, [self.measure], rounds, entries);
+    }
+
+    pub fn measure_and_judge(self, options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
+        self.measure(
+            options,
+            cluster,
+            Section::Pods.contenders(),
+            options.rounds(31, 9),
+            sheet,
+        );
+        let (measure, services) = (self.measure, cluster.size());
+        let least = match (self.path, self.workload) {
+            (NoService, _) => {
+                return sheet.against_limit(measure, Contender::Tc, services, Bound::AtLeast(0.97));
+            }
+            (_, Connections) => 1.0,
+            (OtherNode, _) => 1.05,
+            (SameNode, _) => 1.2,
+        };
+        sheet.against_kube_proxy(measure, Contender::Tc, services, Bound::AtLeast(least));
+        if self.workload == Connections {
+            sheet.against_limit(measure, Contender::SocketLb, services, Bound::AtLeast(0.98));
+        }
     }
 }
 
 /// For the chart against cluster size. Only a flow's first packet looks for its Service.
 pub fn measure_connections(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
-    CONNECTIONS.measure(options, cluster, options.rounds(9, 3), sheet);
+    CONNECTIONS.measure(
+        options,
+        cluster,
+        Section::Pods.contenders(),
+        options.rounds(9, 3),
+        sheet,
+    );
 }
 
 pub fn run(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
-    let services = cluster.size();
     for row in ROWS {
-        row.measure(options, cluster, options.rounds(31, 9), sheet);
-        if row.to_service {
-            let least = if row.workload == Workload::Connections {
-                1.0
-            } else {
-                1.2
-            };
-            sheet.against_kube_proxy(row.measure, Contender::Tc, services, Bound::AtLeast(least));
-            sheet.against_limit(
-                row.measure,
-                Contender::SocketLb,
-                services,
-                Bound::AtLeast(0.98),
-            );
-        } else {
-            sheet.against_limit(row.measure, Contender::Tc, services, Bound::AtLeast(0.97));
-        }
+        row.measure_and_judge(options, cluster, sheet);
+    }
+    for (name, row) in ON_TWO_CPUS
+        .into_iter()
+        .filter(|(name, _)| options.wants_row(name))
+    {
+        let (measure, turn) = (Measure::rate(name, "times one CPU's"), options.turn(150));
+        let entries = cluster
+            .stations_of(&[Contender::Limit, Contender::Nftables, Contender::Tc])
+            .map(|station| {
+                Entry::new(station.contender.label(), cluster.size(), move || {
+                    Ok([row.rate(cluster, station, 2, turn)?
+                        / row.rate(cluster, station, 1, turn)?])
+                })
+            });
+        alternate(sheet, [measure], options.rounds(15, 5), entries);
+        sheet.require_median(
+            measure.of(Contender::Tc.label(), cluster.size()),
+            Bound::AtLeast(1.8),
+        );
     }
 }

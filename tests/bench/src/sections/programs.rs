@@ -1,6 +1,6 @@
 //! The programs that a running agent has loaded: their sizes, and their time for a packet.
 
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use aya::programs::{ProgramInfo, loaded_programs};
@@ -18,7 +18,7 @@ use crate::load::wire;
 use crate::options::Options;
 use crate::report::{Failure, Measure, Sheet};
 use crate::rounds::{Entry, alternate};
-use crate::station::{Station, v4};
+use crate::station::Station;
 
 const RUNS_IN_A_TURN: usize = 2000;
 const INSTRUCTION_BYTES: u32 = 8;
@@ -92,18 +92,18 @@ impl Timer<'_> {
         let ingress = Hook::tc(node, ingress, &near, &near)?;
         let egress = Hook::tc(node, egress, &far, &near)?;
 
-        let from = |port| SocketAddrV4::new(v4(client.ip), port);
-        let service = SocketAddrV4::new(v4(station.load_service.cluster_ip), SERVICE_PORT);
+        let from = |port| SocketAddr::new(station.ip(client.ip), port);
+        let service = SocketAddr::new(station.ip(station.load_service.cluster_ip), SERVICE_PORT);
         let request = near.frame_from(&pod, from(1024), service);
         let [source, backend] = ends(&ingress.pass(&request)?)?;
         let reply = pod.frame_from(&near, backend, source);
-        let direct = SocketAddrV4::new(v4(server.ip), LOAD_PORT);
+        let direct = SocketAddr::new(station.ip(server.ip), LOAD_PORT);
         let outgoing = near.frame_from(&pod, from(1025), direct);
         let incoming = pod.frame_from(&near, direct, from(1025));
         // Each has a source of its own among the pods' addresses.
         let first = |run: u32| {
-            let neighbour = v4(PODS.host(0xff00 + run / 60_000));
-            let source = SocketAddrV4::new(neighbour, 1024 + (run % 60_000) as u16);
+            let neighbour = station.ip(PODS.host(0xff00 + run / 60_000));
+            let source = SocketAddr::new(neighbour, 1024 + (run % 60_000) as u16);
             near.frame_from(&pod, source, service)
         };
 
@@ -122,7 +122,11 @@ impl Timer<'_> {
         let (uplink, gateway) = (Device::of(node, "eth0")?, Device::of(router, "lan")?);
         let hook = Hook::xdp(node, program, &uplink)?;
 
-        let other = uplink.frame_from(&gateway, outside_client(0), nodeport::backend());
+        let other = uplink.frame_from(
+            &gateway,
+            outside_client(station.family, 0),
+            nodeport::backend(station),
+        );
         self.time("`xdp_uplink`, no Service", &hook, Untouched, |_| other);
 
         let mut object = wire::load("reflector")?;

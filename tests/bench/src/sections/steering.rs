@@ -14,7 +14,7 @@ use crate::contender::Contender;
 use crate::options::Options;
 use crate::report::{Measure, Sheet, percentile};
 use crate::rounds::{Entry, alternate};
-use crate::station::{Station, tcp_service, v4};
+use crate::station::{Station, tcp_service};
 
 const SLOW_ROWS: [Measure; 5] = [
     Measure::cost("One slow backend, 99th percentile", "ms"),
@@ -92,7 +92,7 @@ fn latencies(
         worker.enter(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, WORK_PORT))?))
     };
     let listeners: Vec<_> = workers.iter().map(listen).collect::<Result<_>>()?;
-    let to = (v4(service.cluster_ip), SERVICE_PORT).into();
+    let to = (service.cluster_ip[Family::V4], SERVICE_PORT).into();
     let start = Instant::now();
     let requests = thread::scope(|scope| {
         for (listener, delay) in listeners.iter().zip(DELAYS) {
