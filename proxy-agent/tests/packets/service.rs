@@ -67,7 +67,8 @@ impl Service {
         let mut cluster: Vec<_> = self.backends.iter().map(backend).collect();
         cluster.sort_unstable();
         let is_local = |backend: &Backend| Device::towards(backend.address.ip()) != Device::Uplink;
-        let (local, overflow) = cluster.iter().copied().partition(is_local);
+        let (local, mut overflow): (_, Vec<_>) = cluster.iter().copied().partition(is_local);
+        overflow.retain(|_| self.prefer_local && self.local_max_connections != 0);
         ServicePort {
             name: PortName {
                 name: protocol.name().to_lowercase().into(),

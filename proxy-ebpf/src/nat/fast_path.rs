@@ -1,6 +1,6 @@
 //! The fast path: a packet goes from its first device to its last, as the last [`probe`] did.
 //!
-//! What was learnt holds for two seconds. So the firewall, the routes and the neighbours have their
+//! What was learnt holds for three seconds. So the firewall, the routes and the neighbours have their
 //! say again and again, and conntrack's entry stays alive.
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_TX};

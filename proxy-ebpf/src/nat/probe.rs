@@ -52,6 +52,8 @@ pub fn send_if_due<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) {
     // Otherwise this one is only longer than the last, which still holds.
     if entry.fits == 0 || !is_recent(entry) {
         (entry.fits, entry.probed, entry.arrives_on) = (0, kernel::jiffies(), skb.device());
+        // It reports to the flow too, so that no second packet has to leave the fast path for that.
+        entry.reported = 0;
     }
     if let Some(probe) = A::probes()
         .find(&0)

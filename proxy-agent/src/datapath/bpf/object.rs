@@ -299,7 +299,7 @@ fn pace(timeouts: &Timeouts) -> Result<Pace> {
     let second = (1_000_000_000 / jiffy) as u32;
     Ok(Pace {
         report: timeouts.report_interval() * second,
-        route: 2 * second,
+        route: 3 * second,
     })
 }
 

@@ -144,8 +144,8 @@ impl Rules {
                 table: "filter",
                 name: "EBPF-PROXY-FORWARD",
                 rules: vec![
-                    marked("to be masqueraded"),
                     rule("already admitted", known, Target::Accept),
+                    marked("to be masqueraded"),
                 ],
                 from: Some(Forward),
             },

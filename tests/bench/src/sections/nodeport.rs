@@ -69,10 +69,10 @@ pub fn measure(
         }
     }
     for &(measure, flows) in rows {
-        // Opening many flows takes longer than a turn, so they get fewer and longer turns.
+        // Many flows all send their probes at once, so a turn lasts from one such time to the next.
         let (turn, rounds, targets) = match flows {
             1 => (options.turn(50), options.rounds(41, 11), [1.3, 2.0]),
-            _ => (options.turn(500), options.rounds(5, 2), [1.2, 1.9]),
+            _ => (options.turn(3000), options.rounds(3, 1), [1.2, 1.9]),
         };
         if !options.wants_row(measure.name) {
             continue;
