@@ -1,7 +1,7 @@
 //! What the datapath counts.
 
 stored_enum! {
-    /// Index of the per-CPU array `counters`. Add new ones at the end: the array is pinned.
+    /// Index of the per-CPU array `counters`. Later counters have indexes from its end.
     pub enum Counter {
         TcIngress,
         TcEgress,
