@@ -56,7 +56,7 @@ stored! {
         pub _pad: [u8; 3],
     }
 
-    /// Each CPU's value of `flow_cursors_v*`.
+    /// Each CPU's values of `flow_cursors_v*`: for packets, and for the agent. Only the first counts flows.
     pub struct FlowCursor {
         /// The flows that this CPU has opened, less those that it has ended.
         pub flows: u64,

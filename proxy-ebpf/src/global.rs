@@ -10,32 +10,33 @@
 /// Runs a body as a global function, of which each family gets its own. The arguments are references,
 /// and are in scope under their names. `$family` is the caller's type parameter.
 macro_rules! once {
-    ($name:literal, $family:ident, fn($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
+    ($name:ident, $family:ident, fn($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
         match $family::FAMILY {
-            proxy_common::Family::V4 => once!(@call concat!($name, "_v4"), $family = V4, ($($argument: $type),*) $result, $body),
-            proxy_common::Family::V6 => once!(@call concat!($name, "_v6"), $family = V6, ($($argument: $type),*) $result, $body),
+            proxy_common::Family::V4 => once!(@call $name "_v4", $family = V4, ($($argument: $type),*) $result, $body),
+            proxy_common::Family::V6 => once!(@call $name "_v6", $family = V6, ($($argument: $type),*) $result, $body),
         }
     };
-    (@call $name:expr, $family:ident = $concrete:ident, ($($argument:ident: $type:ty),*) $result:ty, $body:block) => {{
+    (@call $name:ident $suffix:literal, $family:ident = $concrete:ident, ($($argument:ident: $type:ty),*) $result:ty, $body:block) => {{
         $(let $argument = $crate::global::Reference::into_raw($argument).cast();)*
         {
             type $family = proxy_common::$concrete;
-            #[unsafe(export_name = $name)]
+            #[unsafe(export_name = concat!(stringify!($name), $suffix))]
             #[inline(never)]
-            extern "C" fn global($($argument: *mut <$type as $crate::global::Reference>::Target),*) -> $result {
+            extern "C" fn $name($($argument: *mut <$type as $crate::global::Reference>::Target),*) -> $result {
                 // SAFETY: the only caller is below, and made each pointer from a reference of this type.
                 $(let Some($argument) = (unsafe { <$type as $crate::global::Reference>::from_raw($argument) }) else {
                     return Default::default();
                 };)*
                 $body
             }
-            global($($argument),*)
+            $name($($argument),*)
         }
     }};
 }
 
 pub(crate) use once;
 
+/// What is passed as a pointer.
 pub trait Reference: Sized {
     type Target;
 

@@ -148,7 +148,7 @@ per_family! {
     old_flows("old_flows_v4", "old_flows_v6"): Table<Tuple<A>, FlowEntry<A>>;
     old_nat_entries("old_legs_v4", "old_legs_v6"): Table<Tuple<A>, NatEntry<A>>;
     flow_slots("flow_slots_v4", "flow_slots_v6"): Array<FlowSlot<A>, SIZED_BY_AGENT>;
-    flow_cursors("flow_cursors_v4", "flow_cursors_v6"): Either<A, PerCpuArray<FlowCursor, 1>>;
+    flow_cursors("flow_cursors_v4", "flow_cursors_v6"): Either<A, PerCpuArray<FlowCursor, 2>>;
     sweeper("sweeper_v4", "sweeper_v6"): Either<A, Array<Sweeper, 1>>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
     affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, SIZED_BY_AGENT>;
@@ -238,10 +238,18 @@ pub static TRACE_EVENTS: RingBuf<TraceRecord, { 1 << 18 }> = RingBuf::new();
 #[btf_map(name = "redirections")]
 pub static REDIRECTIONS: SkStorage<Redirection> = SkStorage::new();
 
+/// Who runs a program. On Linux 6.1 a packet may interrupt the agent, so each has its own `scratch` and
+/// its own cursor.
+#[derive(Clone, Copy)]
+pub enum Caller {
+    Packet,
+    Agent,
+}
+
 const SCRATCH_WORDS: usize = 160;
 
 #[btf_map(name = "scratch")]
-static SCRATCH: PerCpuArray<[u64; SCRATCH_WORDS], 1> = PerCpuArray::new();
+static SCRATCH: PerCpuArray<[u64; SCRATCH_WORDS], 2> = PerCpuArray::new();
 
 /// Room for what does not fit on the 512-byte stack. It holds what the last user left.
 ///
@@ -251,9 +259,18 @@ static SCRATCH: PerCpuArray<[u64; SCRATCH_WORDS], 1> = PerCpuArray::new();
 /// Only packet programs may call it: they are not preempted.
 #[inline(always)]
 pub unsafe fn scratch<T>() -> Option<&'static mut T> {
+    // SAFETY: the caller answers for it.
+    unsafe { scratch_of(Caller::Packet) }
+}
+
+/// # Safety
+///
+/// As for [`scratch`], but any program may call it.
+#[inline(always)]
+pub unsafe fn scratch_of<T>(caller: Caller) -> Option<&'static mut T> {
     const { assert!(size_of::<T>() <= 8 * SCRATCH_WORDS && align_of::<T>() <= 8) };
     // SAFETY: the value is this CPU's own, and large and aligned enough.
     SCRATCH
-        .pointer(&0)
+        .pointer(&(caller as u32))
         .map(|words| unsafe { &mut *words.cast() })
 }

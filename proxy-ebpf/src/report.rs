@@ -119,7 +119,7 @@ pub fn failed<A: Address>(key: &Tuple<A>, onward: &Tuple<A>, service: ServiceId,
         path: Path::Stack,
     };
     let (decision, failure) = (&decision, &failure);
-    once!("trace_failure", A, fn(key: &Tuple<A>, onward: &Tuple<A>, decision: &Decision, failure: &Failure) -> bool {
+    once!(trace_failure, A, fn(key: &Tuple<A>, onward: &Tuple<A>, decision: &Decision, failure: &Failure) -> bool {
         submit(key, onward, decision, failure)
     });
 }
@@ -136,7 +136,7 @@ pub fn announce<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Deci
 /// Returns whether anyone is tracing it.
 #[inline(always)]
 fn trace<A: Address>(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
-    once!("trace", A, fn(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
+    once!(trace, A, fn(tuple: &Tuple<A>, onward: &Tuple<A>, decision: &Decision) -> bool {
         submit(tuple, onward, decision, &Failure::NONE)
     })
 }

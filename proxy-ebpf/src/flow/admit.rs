@@ -5,13 +5,13 @@ use proxy_common::{Counter, Role, Tuple};
 
 use super::table::{self, Admission};
 use super::{filter, slots};
-use crate::maps::{Lookup, Maps};
+use crate::maps::{Caller, Lookup, Maps};
 use crate::report;
 
 /// Takes a slot. In a crowded table that may be the slot of a flow which is no live connection.
 #[inline(always)]
 pub fn make_room<A: Maps>(max_flows: u32) -> bool {
-    slots::search::<A>(max_flows.min(slots::room::<A>())) || evict::<A>()
+    slots::search::<A>(max_flows.min(slots::room::<A>()), Caller::Packet) || evict::<A>()
 }
 
 #[inline(never)]

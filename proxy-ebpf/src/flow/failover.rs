@@ -26,7 +26,7 @@ pub struct Symptom {
 /// Counts a failure. Returns whether the flow's next SYN or datagram goes to another backend.
 #[inline(always)]
 pub fn fail<A: Ip>(stored: &mut FlowEntry<A>, symptom: &Symptom) -> bool {
-    once!("fail", A, fn(stored: &mut FlowEntry<A>, symptom: &Symptom) -> bool {
+    once!(fail, A, fn(stored: &mut FlowEntry<A>, symptom: &Symptom) -> bool {
         let FlowEntry { original, flow } = stored;
         let is_udp = flow.inside.protocol == Protocol::Udp;
         if is_udp || kernel::set_bits(&mut flow.state.bits, State::FAILED) & State::FAILED == 0 {

@@ -13,7 +13,7 @@ use proxy_common::{Family, NatEntry, Role, State, Tuple};
 use super::table::Admission;
 use super::{admit, filter, slots, table};
 use crate::kernel;
-use crate::maps::{self, Lookup, Maps};
+use crate::maps::{self, Caller, Lookup, Maps};
 
 /// The size of a value in `old_flows_v*`. Zero when there is nothing to inherit, and then the
 /// verifier removes all of this.
@@ -39,7 +39,10 @@ pub fn is_inheriting<A: Maps>() -> bool {
 /// Moves the flow that has an entry with this key, if it is still in the old table.
 #[inline(always)]
 pub fn inherit_by_entry<A: Maps>(key: &Tuple<A>) -> bool {
-    move_over(A::old_nat_entries().find(key).map_or(key, |it| &it.flow))
+    move_over(
+        A::old_nat_entries().find(key).map_or(key, |it| &it.flow),
+        Caller::Packet,
+    )
 }
 
 /// Whether a flow that may not have moved yet has an entry with this key.
@@ -52,7 +55,7 @@ pub fn is_reserved<A: Maps>(key: &Tuple<A>) -> bool {
 #[inline(always)]
 pub fn adopt<A: Maps>(key: &Tuple<A>) -> Option<()> {
     if is_inheriting::<A>() {
-        move_over(key);
+        move_over(key, Caller::Agent);
     }
     let flow = table::find(key)?;
     if !flow.state.has(State::ENDING) {
@@ -63,12 +66,13 @@ pub fn adopt<A: Maps>(key: &Tuple<A>) -> Option<()> {
 
 /// Its entries are made afresh, and it stays counted as it was. Returns whether there was such a flow.
 #[inline(never)]
-fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
+fn move_over<A: Maps>(key: &Tuple<A>, caller: Caller) -> bool {
     let Some(old) = A::old_flows().find(key) else {
         return false;
     };
     // SAFETY: the flow is filled below and the entries from it, and no flow is being opened yet.
-    let Some((new, room)) = (unsafe { maps::scratch::<(FlowEntry<A>, NatEntry<A>)>() }) else {
+    let Some((new, room)) = (unsafe { maps::scratch_of::<(FlowEntry<A>, NatEntry<A>)>(caller) })
+    else {
         return false;
     };
     let start = match old_size::<A>() == size_of::<proxy_common::Flow<A>>() {
@@ -90,7 +94,7 @@ fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
             })
         };
     }
-    if !new.flow.state.has(State::ENDED) && enter(key, new, room) {
+    if !new.flow.state.has(State::ENDED) && enter(key, new, room, caller) {
         // SAFETY: every layout has this field there.
         let old_state = unsafe { &mut (*from).state.bits };
         // Now the old table's timers will leave it alone, and it will not move again once it has ended.
@@ -105,8 +109,15 @@ fn move_over<A: Maps>(key: &Tuple<A>) -> bool {
 
 /// Another CPU may be doing the same, so what is there already is no failure.
 #[inline(always)]
-fn enter<A: Maps>(key: &Tuple<A>, new: &mut FlowEntry<A>, room: &mut NatEntry<A>) -> bool {
-    if !slots::search::<A>(slots::room::<A>()) || slots::assign(key, &mut new.flow).is_none() {
+fn enter<A: Maps>(
+    key: &Tuple<A>,
+    new: &mut FlowEntry<A>,
+    room: &mut NatEntry<A>,
+    caller: Caller,
+) -> bool {
+    if !slots::search::<A>(slots::room::<A>(), caller)
+        || slots::assign(key, &mut new.flow, caller).is_none()
+    {
         return false;
     }
     for role in [Role::ToClient, Role::FromBackend, Role::ToBackend] {

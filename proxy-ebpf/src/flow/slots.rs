@@ -8,7 +8,7 @@ use proxy_common::flow_table::{Flow, FlowSlot, Stake};
 use proxy_common::{Tuple, seconds_to_ticks};
 
 use crate::kernel;
-use crate::maps::{Lookup, Maps, SETTINGS};
+use crate::maps::{Caller, Lookup, Maps, SETTINGS};
 use crate::spill::copy;
 
 /// The size of each family's table, which may have yet to grow to `--max-flows`.
@@ -34,8 +34,8 @@ pub fn room<A: Maps>() -> u32 {
 /// Takes a free slot among the first `limit`, and leaves the cursor on it. If there is none, the cursor
 /// is on the flow with the least at stake.
 #[inline(never)]
-pub fn search<A: Maps>(limit: u32) -> bool {
-    let Some(cursor) = A::flow_cursors().find(&0) else {
+pub fn search<A: Maps>(limit: u32, caller: Caller) -> bool {
+    let Some(cursor) = A::flow_cursors().find(&(caller as u32)) else {
         return false;
     };
     let first = u64::from(cursor.slot) + 1;
@@ -69,11 +69,10 @@ pub fn take<A>(slot: &mut FlowSlot<A>) -> bool {
 
 /// Gives a flow the slot that this CPU has just taken.
 #[inline(always)]
-pub fn assign<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>) -> Option<()> {
-    let cursor = A::flow_cursors().find(&0)?;
-    flow.slot = cursor.slot;
-    copy(&mut A::flow_slots().find(&cursor.slot)?.key, key);
-    kernel::add(&mut cursor.flows, 1);
+pub fn assign<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>, caller: Caller) -> Option<()> {
+    flow.slot = A::flow_cursors().find(&(caller as u32))?.slot;
+    copy(&mut A::flow_slots().find(&flow.slot)?.key, key);
+    kernel::add(&mut A::flow_cursors().find(&0)?.flows, 1);
     update(flow);
     Some(())
 }

@@ -53,11 +53,12 @@ fn has_lost_backend<A: Ip>(entry: &NatEntry<A>) -> bool {
     entry.role == Role::FromClient && entry.service != 0 && !A::members().holds(&backend)
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Tracking {
     Followed,
     /// The packet needs a new flow.
+    #[default]
     Over,
     /// It is to be answered with a reset.
     Drained,

@@ -4,7 +4,7 @@ use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
 use proxy_common::{NatEntry, Side, V4, V6, entry_flags};
 
-use super::stages::Stages;
+use super::stages;
 use crate::flow::{self, Opening, Tracking};
 use crate::kernel::LOOPBACK;
 use crate::maps::{Lookup, PIPELINE};
@@ -151,10 +151,10 @@ fn serve_any(skb: Skb) -> i32 {
 }
 
 #[inline(always)]
-fn serve<A: Stages>(skb: Skb, side: Side, link_len: u32) -> i32 {
+fn serve<A: Ip>(skb: Skb, side: Side, link_len: u32) -> i32 {
     let mut headers = Headers::<A>::unread(side, link_len);
     headers.in_place = headers.read(InPlace(skb)).is_some();
-    if !headers.in_place && !A::read(skb, &mut headers) {
+    if !headers.in_place && !stages::read(skb, &mut headers) {
         return NEXT;
     }
     let packet = Packet {
@@ -165,10 +165,10 @@ fn serve<A: Stages>(skb: Skb, side: Side, link_len: u32) -> i32 {
         return translate::filter_icmp_redirect(&packet.tuple);
     }
     if flow::is_inheriting::<A>() {
-        A::inherit(&headers.tuple);
+        stages::inherit(&headers.tuple);
     }
     if retry::may_be_failure(&packet) {
-        let verdict = A::handle_failure(&packet);
+        let verdict = stages::handle_failure(&packet);
         if verdict != NEXT {
             return verdict;
         }
@@ -178,25 +178,25 @@ fn serve<A: Stages>(skb: Skb, side: Side, link_len: u32) -> i32 {
         && side == Side::Ingress
         && let Some(entry) = &mut entry
     {
-        let verdict = A::take_fast_path(&packet, entry);
+        let verdict = stages::take_fast_path(&packet, entry);
         if verdict != NEXT {
             return verdict;
         }
     }
     let entry = track_or_open(&packet, entry);
     if fast_path::is_on() && side == Side::Egress && skb.is_probe() {
-        A::learn(&packet);
+        stages::learn(&packet);
     }
     match entry {
         Ok(entry) if translate::is_simple(&packet, entry) => translate::in_place(&packet, entry),
-        Ok(entry) => A::translate(&packet, entry),
+        Ok(entry) => stages::translate(&packet, entry),
         Err(verdict) => verdict,
     }
 }
 
 /// The entry to translate the packet by, or else its verdict.
 #[inline(always)]
-fn track_or_open<A: Stages>(
+fn track_or_open<A: Ip>(
     packet: &Packet<Skb, A>,
     found: Option<&'static mut NatEntry<A>>,
 ) -> Result<&'static NatEntry<A>, i32> {
@@ -219,7 +219,7 @@ fn track_or_open<A: Stages>(
         }
         return Err(NEXT);
     }
-    match A::open(packet) {
+    match stages::open(packet) {
         Opening::Opened => {
             let entry = &mut A::flows().find(&packet.tuple).ok_or(DROP)?.original;
             (track(packet, entry) == Tracking::Followed)
@@ -239,9 +239,9 @@ fn track_or_open<A: Stages>(
 }
 
 #[inline(always)]
-fn track<A: Stages>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> Tracking {
+fn track<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> Tracking {
     if flow::track_in_entry(packet, entry) {
         return Tracking::Followed;
     }
-    A::track(packet, entry)
+    stages::track(packet, entry)
 }

@@ -13,6 +13,7 @@ use proxy_common::{Macs, Protocol, Side, Stored};
 
 use super::context::{Bytes, Change, Context, ETHERNET_LEN, field};
 use super::window::{Plain, Window};
+use crate::global::Reference;
 
 #[inline(always)]
 fn succeeded(result: i64) -> Option<()> {
@@ -24,6 +25,21 @@ const PACKET_BROADCAST: u32 = 1;
 
 #[derive(Clone, Copy)]
 pub struct Skb(pub *mut __sk_buff);
+
+impl Reference for Skb {
+    type Target = __sk_buff;
+
+    #[inline(always)]
+    fn into_raw(self) -> *mut __sk_buff {
+        self.0
+    }
+
+    /// The verifier knows that a context is never null.
+    #[inline(always)]
+    unsafe fn from_raw(raw: *mut __sk_buff) -> Option<Self> {
+        Some(Self(raw))
+    }
+}
 
 /// What one of our programs tells the next that sees the same packet. Unlike the firewall mark,
 /// `tc_index` has no other user on a node.

@@ -112,7 +112,7 @@ fn choose_once<A: Ip>(
     target: &mut Target,
     rule: &mut Rule,
 ) -> Connection {
-    once!("choose", A, fn(frontend: &Frontend, client: &Client, target: &mut Target, rule: &mut Rule) -> Connection {
+    once!(choose_backend, A, fn(frontend: &Frontend, client: &Client, target: &mut Target, rule: &mut Rule) -> Connection {
         let client = if *client == Client::Node { Client::Node } else { Client::Pod };
         choose::<A>(&{ *frontend }, client, target, rule)
     })

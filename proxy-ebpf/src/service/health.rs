@@ -88,7 +88,7 @@ pub fn add_evidence<A: Maps>(
 ) -> bool {
     // A constant would lie in read-only memory, which a global function does not take.
     let evidence = &mut [failures, is_confirmed.into()];
-    once!("add_evidence", A, fn(health: &mut Health<A>, client: &A, evidence: &mut [u16; 2]) -> bool {
+    once!(add_evidence, A, fn(health: &mut Health<A>, client: &A, evidence: &mut [u16; 2]) -> bool {
         let is_ejected = health.note_failure(client, evidence[0], evidence[1] != 0, kernel::now());
         if is_ejected {
             report::count_at(EJECTIONS);

@@ -140,7 +140,7 @@ fn receiver<A: Ip>(packet: &Packet<Skb, A>) -> Option<&'static Redirection> {
 
 #[inline(always)]
 fn blame<A: Ip>(tuple: &Tuple<A>, redirection: &Redirection, cause: &Cause) -> bool {
-    once!("blame", A, fn(tuple: &Tuple<A>, redirection: &Redirection, cause: &Cause) -> bool {
+    once!(blame, A, fn(tuple: &Tuple<A>, redirection: &Redirection, cause: &Cause) -> bool {
         // SAFETY: both fields are written before they are read, and no flow is being opened.
         let Some(Room { request, backend, .. }) = (unsafe { maps::scratch::<Room<A>>() }) else {
             return false;

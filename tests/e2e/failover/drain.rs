@@ -1,7 +1,5 @@
 //! Connections to a backend that has left.
 
-use std::io::{ErrorKind, Read};
-
 use super::*;
 use crate::support::events::await_warnings;
 
@@ -10,17 +8,6 @@ matrix!(once:
     a_deadline_outlasts_the_agent_and_a_backend_that_returns_is_spared,
     a_bad_value_is_reported(cluster()),
 );
-
-fn await_reset(held: &mut Held) -> Result<()> {
-    held.connection.socket.set_read_timeout(Some(PATIENCE))?;
-    let outcome = held
-        .connection
-        .socket
-        .read(&mut [0])
-        .map_err(|error| error.kind());
-    ensure_eq!(outcome, Err(ErrorKind::ConnectionReset), "{:?}", held.first);
-    Ok(())
-}
 
 fn idle_connections_are_reset_at_both_ends(lab: &Lab) -> Result<()> {
     let (backends, stays) = (every_kind_of_backend(lab), &lab.nodes[2].pods[0]);

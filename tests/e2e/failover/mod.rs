@@ -6,6 +6,8 @@ mod metrics;
 mod retry;
 mod slow_start;
 
+use std::io::{ErrorKind, Read};
+
 use crate::support::*;
 
 /// Nobody listens there.
@@ -52,4 +54,15 @@ fn ejections(node: &Node, service: &Service) -> Result<Vec<Value>> {
         .filter(|backend| !backend["ejected"].is_null())
         .cloned()
         .collect())
+}
+
+pub fn await_reset(held: &mut Held) -> Result<()> {
+    held.connection.socket.set_read_timeout(Some(PATIENCE))?;
+    let outcome = held
+        .connection
+        .socket
+        .read(&mut [0])
+        .map_err(|error| error.kind());
+    ensure_eq!(outcome, Err(ErrorKind::ConnectionReset), "{:?}", held.first);
+    Ok(())
 }

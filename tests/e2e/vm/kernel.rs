@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 
+use crate::failover::{await_reset, with_closed};
 use crate::support::*;
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -42,7 +43,20 @@ fn every_program_loads_and_serves() -> Result<()> {
                 "XDP or TC took no packet"
             );
             Ok(())
-        })
+        })?;
+
+        restart(lab, Signal::TERM, &["--service-metrics"])?;
+        let failing = Service::node_port()
+            .backends(&[node2])
+            .annotate("drain-timeout", "0s");
+        let mut failing = lab.create(with_closed(
+            failing.annotate("scheduler", "rr"),
+            [Endpoint::of(&node2.pods[0])],
+        ))?;
+        let mut held = Held::open_all(&tcp_paths(lab, &failing))?;
+        ensure!(node.metric("ebpf_proxy_service_retries_total")? > 0.0);
+        lab.update(&mut failing, |service| service.backends(&[]))?;
+        held.iter_mut().try_for_each(await_reset)
     })
 }
 

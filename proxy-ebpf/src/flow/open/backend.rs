@@ -127,7 +127,7 @@ impl<A: Ip> Draft<A> {
 /// takes keys from it only as a map's value.
 #[inline(always)]
 pub fn settle<A: Ip>() -> bool {
-    once!("settle", A, fn() -> bool {
+    once!(settle, A, fn() -> bool {
         // SAFETY: the caller has filled it, and does not touch it until this returns.
         let room = unsafe { draft::room::<A>() };
         room.map(|(headers, draft)| draft.settle_backend(headers.tuple.protocol)).is_some()

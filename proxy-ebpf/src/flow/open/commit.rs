@@ -5,6 +5,7 @@ use proxy_common::{Counter, Role, Settings, State, Tuple};
 use super::draft::Draft;
 use crate::flow::table::{self, Admission};
 use crate::flow::{admit, slots};
+use crate::maps::Caller;
 use crate::packet::{Ip, Packet, Skb};
 use crate::report;
 
@@ -13,7 +14,7 @@ impl<A: Ip> Draft<A> {
     pub fn make_room(&mut self, key: &Tuple<A>, settings: &Settings) -> bool {
         self.failure = Counter::FlowTableFull;
         admit::make_room::<A>(settings.max_flows)
-            && slots::assign(key, &mut self.new.flow).is_some()
+            && slots::assign(key, &mut self.new.flow, Caller::Packet).is_some()
     }
 
     #[inline(always)]

@@ -9,13 +9,14 @@ use crate::maps::{self, DEVICES, Lookup};
 use crate::packet::{Context, Headers, Ip, Packet, Skb};
 use crate::service::{Detour, Pick};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Opening {
     /// The packet has an entry now.
     Opened,
     NoFrontend,
     /// It is for a frontend, but left alone.
+    #[default]
     NotOurs,
     Refuse,
     Drop,

@@ -66,7 +66,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     let (Some((headers, draft)), Some(settings)) = (room, SETTINGS.find(&0)) else {
         return Opening::NotOurs;
     };
-    // Its tuple becomes a map's key: see `stages`.
+    // Its tuple becomes a map's key: see `global`.
     copy(headers, packet.headers);
     let packet = &Packet {
         context: packet.context,
