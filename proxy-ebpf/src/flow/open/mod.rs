@@ -76,7 +76,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
         return Opening::NotOurs;
     }
     draft.new.flow.state.bits = if is_moved { State::MOVED } else { 0 };
-    failover::resume(tuple, &mut draft.new.flow.attempts);
+    failover::resume(&packet.tuple, &mut draft.new.flow.attempts);
     let mut opening = match frontend {
         Some(frontend) if !settings.draining && !draft.is_bridged => {
             draft.choose_backend(packet, frontend, settings)
