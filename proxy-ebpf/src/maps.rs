@@ -150,7 +150,7 @@ per_family! {
     flow_slots("flow_slots_v4", "flow_slots_v6"): Array<FlowSlot<A>, SIZED_BY_AGENT>;
     flow_cursors("flow_cursors_v4", "flow_cursors_v6"): Either<A, PerCpuArray<FlowCursor, 2>>;
     sweeper("sweeper_v4", "sweeper_v6"): Either<A, Array<Sweeper, 1>>;
-    connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64, 131072>;
+    connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64>;
     affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, SIZED_BY_AGENT>;
     health("health_v4", "health_v6"): LruHashMap<BackendKey<A>, Health<A>, SIZED_BY_AGENT>;
     /// When each backend of a port with slow start has joined it.
@@ -207,7 +207,7 @@ pub static FAST_DEVICES: Table<u32, u8, 16384> = Table::new();
 pub static MAGLEV: Table<SlotKey, MaglevChunk> = Table::new();
 
 #[btf_map(name = "cursors")]
-pub static CURSORS: Table<CursorKey, u64, 131072> = Table::new();
+pub static CURSORS: Table<CursorKey, u64> = Table::new();
 
 /// Declared here, though no program reads it, so that it has BTF like the rest.
 #[btf_map(name = "names")]

@@ -17,16 +17,18 @@ fn capacity(node: &Node, map: &str) -> Result<u64> {
 fn tables_grow_and_lose_nothing(lab: &Lab) -> Result<()> {
     let (node, backends) = (&lab.nodes[0], every_kind_of_backend(lab));
     let service = lab.create(Service::node_port().backends(&backends))?;
-    let maps = ["flows_v4", "slots_v6", "affinity_v4"];
+    let maps = ["flows_v4", "slots_v6", "affinity_v4", "cursors"];
     let capacities = || {
         maps.iter()
             .map(|map| capacity(node, map))
             .collect::<Result<Vec<_>>>()
     };
-    ensure_eq!(capacities()?, [65_536, 131_072, 1024]);
+    ensure_eq!(capacities()?, [65_536, 65_536, 1024, 2048]);
 
     traffic::without_loss(&paths(lab, &service), || {
-        let sticky = Service::cluster_ip().spec(json!({"sessionAffinity": "ClientIP"}));
+        let sticky = Service::cluster_ip()
+            .spec(json!({"sessionAffinity": "ClientIP"}))
+            .annotate("scheduler", "rr");
         let request = lab
             .create(sticky.backends(&backends[..2]))?
             .on_cluster_ip(Family::V4.udp());
@@ -54,7 +56,7 @@ fn tables_grow_and_lose_nothing(lab: &Lab) -> Result<()> {
         let listing = node.cli(&["services", &wide.name, "--output=json"])?;
         ensure_eq!(listing.matches("]:8000").count(), 140_000);
         eventually(|| {
-            ensure_eq!(capacities()?, [262_144, 524_288, 65_536]);
+            ensure_eq!(capacities()?, [262_144, 262_144, 65_536, 131_072]);
             Ok(())
         })
     })?;
@@ -66,7 +68,11 @@ fn tables_grow_and_lose_nothing(lab: &Lab) -> Result<()> {
         ensure_eq!(node.metric(silent)?, 0.0, "{silent}");
     }
     restart(lab, Signal::TERM, &[])?;
-    ensure_eq!(capacities()?, [262_144, 524_288, 65_536], "after a restart");
+    ensure_eq!(
+        capacities()?,
+        [262_144, 262_144, 65_536, 131_072],
+        "after a restart"
+    );
     Ok(())
 }
 
@@ -76,7 +82,7 @@ fn a_family_that_the_node_lacks_gets_next_to_nothing() -> Result<()> {
         let node = &lab.nodes[0];
         ensure_eq!(
             [capacity(node, "flows_v6")?, capacity(node, "slots_v6")?],
-            [1024, 2048]
+            [1024, 1024]
         );
         Ok(())
     })

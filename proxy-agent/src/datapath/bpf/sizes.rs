@@ -15,18 +15,25 @@ pub type Group = &'static [(&'static str, u32)];
 
 pub const PORTS: Group = &[("services", 32_768), ("names", 32_768), ("maglev", 8192)];
 pub const OPTIONS: Group = &[("service_options", 32_768)];
+/// The programs count in these, so they cannot be copied once they are in use.
+pub const SCHEDULERS: Group = &[
+    ("cursors", COUNTS),
+    ("connections_v4", COUNTS),
+    ("connections_v6", COUNTS),
+];
+const COUNTS: u32 = 131_072;
 /// The rest are for each family.
 pub const BACKENDS: Group = &[
     ("frontends", 32_768),
-    ("slots", 131_072),
+    ("slots", 65_536),
     ("members", 32_768),
 ];
 pub const FLOWS: Group = &[
     ("flows", 65_536),
     ("flow_slots", 65_536),
     ("legs", 131_072),
-    ("expected", 16_384),
-    ("datagrams", 16_384),
+    ("expected", 8192),
+    ("datagrams", 8192),
     ("health", 4096),
 ];
 pub const TIMES: Group = &[("joined", 32_768), ("draining", 32_768)];
@@ -63,11 +70,11 @@ impl Sizes {
             ]
             .map(|(group, is_used)| (group, Some(family), is_used))
         };
-        for (group, family, is_used) in Family::ALL
-            .into_iter()
-            .flat_map(of_family)
-            .chain([(PORTS, None, true), (OPTIONS, None, false)])
-        {
+        for (group, family, is_used) in Family::ALL.into_iter().flat_map(of_family).chain([
+            (PORTS, None, true),
+            (OPTIONS, None, false),
+            (SCHEDULERS, None, false),
+        ]) {
             for (name, usual) in names(group, family) {
                 let pinned =
                     MapInfo::from_pin(pin_path.join(&name)).map_or(0, |info| info.max_entries());
@@ -99,6 +106,7 @@ impl Sizes {
             // Only ports that are UDP or have affinity have members, and one serves all their sets.
             "members" => (limits.endpoints / 2).max(limits.endpoints.min(65_536)),
             "joined" | "draining" => (limits.endpoints / 4).max(limits.endpoints.min(65_536)),
+            "cursors" | "connections" => COUNTS,
             "health" => 4096,
             "maglev" => (limits.endpoints / 8).max(1024),
             "flows" | "flow_slots" | "ipvs_tuples" => limits.flows,
@@ -115,8 +123,8 @@ impl Sizes {
     }
 
     /// Whether the group is still smaller than one that is in use would be.
-    pub fn is_unused(&self, group: Group, family: Family) -> bool {
-        names(group, Some(family))
+    pub fn is_unused(&self, group: Group, family: Option<Family>) -> bool {
+        names(group, family)
             .any(|(name, usual)| self.of(&name) < self.ceiling(&name).min(Some(usual)))
     }
 

@@ -1,31 +1,40 @@
 //! When a map grows: a Service map at the write that finds it full, and the programs' own by their fill.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use proxy_common::{Affinity, AffinityKey, Family, V4, V6};
+use proxy_common::{Affinity, AffinityKey, Family, Scheduler, Service, V4, V6};
 
 use super::attachments::Datapath;
 use super::reconciler::{Cause, Outcome, Resource};
 use crate::datapath::bpf::flows;
-use crate::datapath::bpf::sizes::{AFFINITY, BACKENDS, FLOWS, Group, PORTS};
+use crate::datapath::bpf::sizes::{AFFINITY, BACKENDS, FLOWS, Group, PORTS, SCHEDULERS};
 use crate::datapath::bpf::table::{StoredAddress, Table};
 use crate::plan::Map;
 
 pub const PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub struct SharedDatapath(Arc<Mutex<Datapath>>);
+pub struct SharedDatapath {
+    datapath: Arc<Mutex<Datapath>>,
+    /// Spares an update the wait for the lock.
+    has_room_to_count: Arc<AtomicBool>,
+}
 
 impl SharedDatapath {
     pub fn new(datapath: Datapath) -> Self {
-        Self(Arc::new(Mutex::new(datapath)))
+        Self {
+            datapath: Arc::new(Mutex::new(datapath)),
+            has_room_to_count: Arc::default(),
+        }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Datapath> {
         // A thread that panics ends the agent.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.datapath.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Returns whether there was room to grow. Nobody may write the Service maps meanwhile.
@@ -37,6 +46,21 @@ impl SharedDatapath {
             Map::Services | Map::Names | Map::Maglev => self.grow(PORTS, None),
             Map::FrontendPorts | Map::SourceRanges(_) => Ok(false),
         }
+    }
+
+    /// To be called before a port's entry is written.
+    pub fn make_room_for(&self, service: &Service) -> Result<()> {
+        let takes_turns = matches!(
+            service.scheduler,
+            Scheduler::RoundRobin | Scheduler::WeightedRoundRobin
+        );
+        if (takes_turns || service.counts_connections()) && !self.has_room_to_count.load(Relaxed) {
+            if self.lock().sizes.is_unused(SCHEDULERS, None) {
+                self.grow(SCHEDULERS, None)?;
+            }
+            self.has_room_to_count.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     fn grow(&self, group: Group, family: Option<Family>) -> Result<bool> {
@@ -55,11 +79,11 @@ impl FlowTables {
         let flows = flows::total(&pin_path, A::FAMILY)?;
         // Early, since flows go on opening while the programs are loaded again.
         if flows > u64::from(sizes.flows(A::FAMILY) / 4)
-            || (flows > 0 && sizes.is_unused(FLOWS, A::FAMILY))
+            || (flows > 0 && sizes.is_unused(FLOWS, Some(A::FAMILY)))
         {
             self.0.grow(FLOWS, Some(A::FAMILY))?;
         }
-        if sizes.is_unused(AFFINITY, A::FAMILY)
+        if sizes.is_unused(AFFINITY, Some(A::FAMILY))
             && !Table::<AffinityKey<A>, Affinity<A>>::open_family(&pin_path, "affinity", A::FAMILY)?
                 .entries()?
                 .is_empty()

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
+use proxy_common::Service;
+use zerocopy::TryFromBytes;
 
 use crate::datapath::bpf::service_maps::PinnedMaps;
 use crate::datapath::reconcile::growth::SharedDatapath;
@@ -62,16 +64,18 @@ impl GrowingMaps {
 
 impl Maps for GrowingMaps {
     fn put(&self, map: Map, key: &[u8], value: &[u8]) -> io::Result<()> {
+        let failed = |error| io::Error::other(format!("{error:#}"));
+        if let (Map::Services, Some(datapath), Ok(service)) =
+            (map, &self.datapath, Service::try_read_from_bytes(value))
+        {
+            datapath.make_room_for(&service).map_err(failed)?;
+        }
         loop {
             let result = self.current().put(map, key, value);
             let is_full = result
                 .as_ref()
                 .is_err_and(|error| error.kind() == ErrorKind::StorageFull);
-            if !is_full
-                || !self
-                    .make_room(map)
-                    .map_err(|error| io::Error::other(format!("{error:#}")))?
-            {
+            if !is_full || !self.make_room(map).map_err(failed)? {
                 return result;
             }
         }

@@ -34,7 +34,7 @@ const UNREADABLE: &str = "cannot read the Service maps";
 pub struct Programmer {
     planner: Planner,
     maps: Arc<MeteredMaps>,
-    scheduler_state: Arc<SchedulerState>,
+    pin_path: Arc<Path>,
     began_counting: mpsc::Sender<ServiceId>,
     connection_counts: Handle,
     failures_in_a_row: u32,
@@ -43,7 +43,7 @@ pub struct Programmer {
 /// The slow half of a check for drift, to be run on another thread.
 pub struct DriftCheck {
     maps: Arc<MeteredMaps>,
-    scheduler_state: Arc<SchedulerState>,
+    pin_path: Arc<Path>,
 }
 
 /// What a [`DriftCheck`] found.
@@ -73,11 +73,15 @@ impl Programmer {
             new_frontends: Default::default(),
             frontend_changes: Arc::default(),
         });
-        let scheduler_state = Arc::new(SchedulerState::open(pin_path)?);
 
         let mut held = remembered_ids::<V4>(pin_path)?;
         held.extend(remembered_ids::<V6>(pin_path)?);
-        held.extend(scheduler_state.list().context(UNREADABLE)?.ids());
+        held.extend(
+            SchedulerState::open(pin_path)?
+                .list()
+                .context(UNREADABLE)?
+                .ids(),
+        );
         let planner = Planner::recover(&*maps, held).context(UNREADABLE)?;
         let (began_counting, ports) = mpsc::channel();
         let counts = ConnectionCounts {
@@ -88,7 +92,7 @@ impl Programmer {
         Ok(Self {
             planner,
             maps,
-            scheduler_state,
+            pin_path: pin_path.into(),
             began_counting,
             connection_counts: Reconciler::new(Duration::MAX, Counter::default()).start(counts)?,
             failures_in_a_row: 0,
@@ -171,7 +175,7 @@ impl Programmer {
         self.planner.watch();
         DriftCheck {
             maps: Arc::clone(&self.maps),
-            scheduler_state: Arc::clone(&self.scheduler_state),
+            pin_path: Arc::clone(&self.pin_path),
         }
     }
 
@@ -183,7 +187,7 @@ impl Programmer {
             drop(reading);
             self.reload()?;
         } else {
-            let removed = self.scheduler_state.remove(&reading.stale, &touched);
+            let removed = SchedulerState::open(&self.pin_path)?.remove(&reading.stale, &touched);
             removed.context("cannot delete the counts of backends that are gone")?;
         }
         if !self.owes() {
@@ -208,7 +212,9 @@ impl Programmer {
 impl DriftCheck {
     /// Blocks for as long as it takes to read every map.
     pub fn read(self) -> Result<Reading> {
-        let listing = self.scheduler_state.list().context(UNREADABLE)?;
+        let listing = SchedulerState::open(&self.pin_path)?
+            .list()
+            .context(UNREADABLE)?;
         let seen = Planner::recover(&*self.maps, []).context(UNREADABLE)?;
         let stale = listing.into_stale(&seen);
         Ok(Reading { seen, stale })

@@ -12,6 +12,7 @@ use crate::datapath::bpf::flows;
 use crate::datapath::bpf::table::{StoredAddress, Table};
 use crate::plan::Planner;
 
+/// The maps are replaced when they are first needed, so this is opened for each use.
 pub struct SchedulerState {
     cursors: Table<CursorKey, u64>,
     v4: Table<BackendKey<V4>, u64>,
