@@ -88,7 +88,7 @@ pub fn run(options: &Options, sheet: &mut Sheet) -> Result<()> {
     {
         progress(measures[0].name);
         if is_silent {
-            third.nft("table inet dead { chain all { type filter hook prerouting priority raw; policy drop; }; }")?;
+            third.nft("table inet dead { chain everything { type filter hook prerouting priority raw; policy drop; }; }")?;
         }
         let to = (service.cluster_ip[Family::V4], SERVICE_PORT).into();
         let times = while_serving(&backends[..3], || {
@@ -97,10 +97,10 @@ pub fn run(options: &Options, sheet: &mut Sheet) -> Result<()> {
             })
         })?;
         for (index, times) in times {
-            let failed = times.iter().filter(|time| time.is_none()).count();
+            let failed = times.iter().filter(|(_, is_open)| !is_open).count();
             let times: Vec<_> = times
                 .iter()
-                .map(|time| time.unwrap_or(PATIENCE).as_secs_f64() * 1000.0)
+                .map(|(time, _)| time.as_secs_f64() * 1000.0)
                 .collect();
             for (measure, value) in measures
                 .into_iter()
@@ -134,13 +134,13 @@ fn while_serving<T>(backends: &[&Host], work: impl FnOnce() -> Result<T>) -> Res
     })
 }
 
-/// Opens connections at a steady rate, whatever becomes of the earlier ones. `None` for one that fails.
-fn connect_for(time: Duration, to: SocketAddr) -> Vec<Option<Duration>> {
+/// Opens connections at a steady rate, whatever becomes of the earlier ones. Returns how long each took
+/// to open or to fail, and whether it opened.
+fn connect_for(time: Duration, to: SocketAddr) -> Vec<(Duration, bool)> {
     let connect = || {
         let start = Instant::now();
-        TcpStream::connect_timeout(&to, PATIENCE)
-            .ok()
-            .map(|_| start.elapsed())
+        let opened = TcpStream::connect_timeout(&to, PATIENCE);
+        (start.elapsed(), opened.is_ok())
     };
     let (start, (tell, times)) = (Instant::now(), std::sync::mpsc::channel());
     thread::scope(|scope| {
