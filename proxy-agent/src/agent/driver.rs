@@ -46,6 +46,12 @@ impl Driver {
         datapath_ready
             .await
             .context("the programs were not attached")?;
+        let Engine {
+            model, programmer, ..
+        } = &self.engine;
+        if let Err(error) = programmer.reserve(|family| model.size(family)) {
+            tracing::warn!("the maps will have to grow as they fill: {error:#}");
+        }
         self.engine.sync();
         self.engine.failover.maps.start_draining()?;
         tracing::info!("serving");

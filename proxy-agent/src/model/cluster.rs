@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
-use proxy_common::Scheduler;
+use proxy_common::{Family, Scheduler};
 
 use super::claims::Claims;
 use super::{Change, EntryNodes, Failover, Node, ObjectName, Pods, Service, Slice, View};
@@ -98,6 +98,26 @@ impl Model {
     pub fn services(&self) -> impl Iterator<Item = &ObjectName> {
         let groups = self.groups.iter();
         groups.filter_map(|(name, group)| group.service.is_some().then_some(name))
+    }
+
+    /// About how many ports, and backends summed over them, there are in a family.
+    pub(crate) fn size(&self, family: Family) -> (usize, usize) {
+        let (mut ports, mut backends) = (0, 0);
+        for Group { service, slices } in self.groups.values() {
+            let Some(service) = service else { continue };
+            if service
+                .cluster_ips
+                .iter()
+                .any(|&ip| Family::of(ip) == family)
+            {
+                let slices = slices.iter().filter(|(_, slice)| slice.family == family);
+                ports += service.ports.len();
+                backends += slices
+                    .map(|(_, slice)| slice.ports.len() * slice.endpoints.len())
+                    .sum::<usize>();
+            }
+        }
+        (ports, backends)
     }
 
     /// `None` if there is no such Service.

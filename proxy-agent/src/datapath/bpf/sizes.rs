@@ -128,6 +128,29 @@ impl Sizes {
             .any(|(name, usual)| self.of(&name) < self.ceiling(&name).min(Some(usual)))
     }
 
+    /// Grown until each family's ports and backends fit, as far as the ceilings allow.
+    pub fn fitting(&self, needs: impl Fn(Family) -> (usize, usize)) -> Self {
+        let (mut sizes, mut all_ports) = (self.clone(), 0);
+        let mut fit = |group, family, stem: &str, entries: usize| {
+            let name = of_family(stem, family);
+            while sizes
+                .of(&name)
+                .is_some_and(|size| (size as usize) < entries)
+                && let Some(grown) = sizes.grown(group, family)
+            {
+                sizes = grown;
+            }
+        };
+        for family in Family::ALL {
+            let (ports, backends) = needs(family);
+            fit(BACKENDS, Some(family), "frontends", ports);
+            fit(BACKENDS, Some(family), "slots", backends);
+            all_ports += ports;
+        }
+        fit(PORTS, None, "services", all_ports);
+        sizes
+    }
+
     /// `None` at the ceilings.
     pub fn grown(&self, group: Group, family: Option<Family>) -> Option<Self> {
         let mut grown = self.clone();
@@ -144,10 +167,32 @@ impl Sizes {
 }
 
 fn names(group: Group, family: Option<Family>) -> impl Iterator<Item = (String, u32)> {
-    let suffix = family
-        .map(|family| format!("_v{}", family as u8))
-        .unwrap_or_default();
     group
         .iter()
-        .map(move |&(stem, usual)| (format!("{stem}{suffix}"), usual))
+        .map(move |&(stem, usual)| (of_family(stem, family), usual))
+}
+
+fn of_family(stem: &str, family: Option<Family>) -> String {
+    family.map_or(stem.into(), |family| format!("{stem}_v{}", family as u8))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_first_sync_gets_its_room_at_once_up_to_the_ceilings() {
+        let small = Sizes::small(Limits::default(), Path::new("/nonexistent"), |_| true);
+        for (needs, expected) in [
+            ((10_000, 20_000), [32_768, 65_536, 65_536]),
+            ((40_000, 200_000), [131_072, 262_144, 65_536]),
+            ((usize::MAX, usize::MAX), [262_144, 1_048_576, 65_536]),
+        ] {
+            let sizes = small.fitting(|family| if family == Family::V4 { needs } else { (0, 0) });
+            assert_eq!(
+                ["services", "slots_v4", "slots_v6"].map(|map| sizes.of(map).unwrap()),
+                expected
+            );
+        }
+    }
 }

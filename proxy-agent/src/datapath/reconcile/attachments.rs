@@ -119,6 +119,16 @@ impl Datapath {
         self.finish_migration().map(|()| true)
     }
 
+    /// Makes room for all of a first sync in one step, while there is little to copy.
+    pub(super) fn reserve(&mut self, needs: impl Fn(Family) -> (usize, usize)) -> Result<()> {
+        let sizes = self.sizes.fitting(needs);
+        if sizes != self.sizes {
+            info!("making room in the Service maps");
+            self.reload(sizes)?;
+        }
+        Ok(())
+    }
+
     fn finish_migration(&mut self) -> Result<()> {
         if migrate::finish(&self.pins)? {
             self.reload(self.sizes.clone())?;

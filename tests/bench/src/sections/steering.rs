@@ -35,7 +35,7 @@ const CONNECTIONS: usize = 600;
 pub fn run(options: &Options, cluster: &Cluster, sheet: &mut Sheet) -> Result<()> {
     let lab = &cluster.lab;
     let workers: Vec<_> = lab.nodes[..2].iter().flat_map(|node| &node.pods).collect();
-    let (mut slow, mut spread) = (Vec::new(), Vec::new());
+    let (mut slow, mut spread, mut objects) = (Vec::new(), Vec::new(), Vec::new());
     for station in cluster.stations_of(&Contender::PROXIES) {
         // Three nodes with one backend each.
         let pods = [
@@ -61,6 +61,7 @@ pub fn run(options: &Options, cluster: &Cluster, sheet: &mut Sheet) -> Result<()
         for (who, [with_slow, on_three]) in columns {
             lab.write(&with_slow)?;
             lab.write(&on_three)?;
+            objects.extend([&with_slow, &on_three].map(|service| service.objects(lab.stack())));
             let (workers, time) = (&workers, options.turn(1000).length);
             slow.push(Entry::new(who, 0, move || {
                 station.ensure_started()?;
@@ -71,7 +72,11 @@ pub fn run(options: &Options, cluster: &Cluster, sheet: &mut Sheet) -> Result<()
     }
     alternate(sheet, SLOW_ROWS, options.rounds(5, 2), slow);
     alternate(sheet, [CROSSING], options.rounds(3, 1), spread);
-    Ok(())
+    // The later sections are of a cluster with no annotations.
+    objects
+        .iter()
+        .flatten()
+        .try_for_each(|object| lab.remove(object))
 }
 
 fn crossing(station: &Station, service: &Service) -> Result<[f64; 1]> {

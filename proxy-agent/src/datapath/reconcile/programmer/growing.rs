@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use proxy_common::Service;
+use proxy_common::{Family, Service};
 use zerocopy::TryFromBytes;
 
 use crate::datapath::bpf::service_maps::PinnedMaps;
@@ -41,6 +41,19 @@ impl GrowingMaps {
             .collect()
     }
 
+    pub fn reserve(&self, needs: impl Fn(Family) -> (usize, usize)) -> Result<()> {
+        let outcome = self
+            .datapath
+            .as_ref()
+            .map_or(Ok(()), |datapath| datapath.lock().reserve(needs));
+        self.reopen().and(outcome)
+    }
+
+    fn reopen(&self) -> Result<()> {
+        *self.lock() = Arc::new(PinnedMaps::open(&self.pin_path)?);
+        Ok(())
+    }
+
     fn current(&self) -> Arc<PinnedMaps> {
         self.lock().clone()
     }
@@ -56,7 +69,7 @@ impl GrowingMaps {
             .map_or(Ok(false), |datapath| datapath.make_room(map));
         // One that has failed may still have replaced them.
         if !matches!(outcome, Ok(false)) {
-            *self.lock() = Arc::new(PinnedMaps::open(&self.pin_path)?);
+            self.reopen()?;
         }
         outcome
     }

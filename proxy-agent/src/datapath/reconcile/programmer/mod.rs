@@ -99,6 +99,11 @@ impl Programmer {
         })
     }
 
+    /// `needs` gives each family's ports and backends.
+    pub(crate) fn reserve(&self, needs: impl Fn(Family) -> (usize, usize)) -> Result<()> {
+        self.maps.maps.reserve(needs)
+    }
+
     /// See [`Planner::apply`].
     pub fn apply(
         &mut self,
