@@ -1,18 +1,17 @@
 //! Firewall rules that would do something else under kube-proxy. Our DNAT is in TC, so netfilter
 //! sees a forwarded packet only with its backend's address, and knows of no translation.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use proxy_common::{Family, FrontendKind, Protocol};
+use proxy_common::{Family, Frontend, FrontendKey, FrontendKind, Protocol, Slot, SlotKey, V4, V6};
 
 use crate::datapath::host::interfaces;
 use crate::datapath::host::netfilter::expression::octets;
 use crate::datapath::host::netfilter::ruleset::{self, Chain, Destination, Rule};
-use crate::datapath::{PinnedMaps, has_links};
-use crate::plan::Planner;
+use crate::datapath::{StoredAddress, Table, has_links};
 use crate::takeover::chains::is_leftover;
 
 /// It asks for DNAT only to let in what `route_localnet` would, which we do not use.
@@ -30,16 +29,19 @@ struct Services {
     /// `None` before the first start.
     frontends: Option<Vec<(SocketAddr, Protocol)>>,
     node_ports: HashSet<u16>,
-    backends: HashSet<(SocketAddr, Protocol)>,
+    backends: Vec<(SocketAddr, Protocol)>,
     node_addresses: Vec<IpAddr>,
 }
 
 /// One sentence for each such rule.
 pub fn rules(pin_path: &Path, mark: u32) -> Result<Vec<String>> {
-    let services = Services::read(pin_path)
-        .context("cannot read the Services to check the firewall against")?;
     let chains = ruleset::read(|chain| is_leftover(chain) || chain == KUBELETS)
         .context("cannot read the firewall's rules")?;
+    // A large cluster's would be much of the agent's memory.
+    let mut early = chains.iter().filter(|chain| chain.is_before_dnat);
+    let needs_backends = early.any(|chain| chain.rules.iter().any(drops_by_address));
+    let services = Services::read(pin_path, needs_backends)
+        .context("cannot read the Services to check the firewall against")?;
     let mut findings = Vec::new();
     for chain in &chains {
         for (rule, number) in chain.rules.iter().zip(1..) {
@@ -51,8 +53,12 @@ pub fn rules(pin_path: &Path, mark: u32) -> Result<Vec<String>> {
     Ok(findings)
 }
 
+fn drops_by_address(rule: &Rule) -> bool {
+    rule.drops && !rule.destination.address.is_any()
+}
+
 impl Services {
-    fn read(pin_path: &Path) -> Result<Self> {
+    fn read(pin_path: &Path, needs_backends: bool) -> Result<Self> {
         let node_addresses = interfaces::addresses()?
             .into_iter()
             .map(|(_, address)| address)
@@ -61,31 +67,40 @@ impl Services {
             node_addresses,
             ..Self::default()
         };
-        if !has_links(pin_path) {
-            return Ok(services);
+        if has_links(pin_path) {
+            services.add::<V4>(pin_path, needs_backends)?;
+            services.add::<V6>(pin_path, needs_backends)?;
         }
-        let mut frontends = Vec::new();
-        for port in Planner::recover(&PinnedMaps::open(pin_path)?, [])?
-            .ports()
-            .map(|view| view.port)
-        {
-            let protocol = port.name.protocol;
-            for frontend in &port.frontends {
-                match frontend.kind {
-                    FrontendKind::NodePort => services.node_ports.extend([frontend.address.port()]),
-                    // It is left to its listener, with the rules that are there for that.
-                    FrontendKind::ClusterIp
-                        if services.node_addresses.contains(&frontend.address.ip()) => {}
-                    _ => frontends.push((frontend.address, protocol)),
-                }
-            }
-            let backends = port.cluster.iter().chain(&port.local);
-            services
-                .backends
-                .extend(backends.map(|backend| (backend.address, protocol)));
-        }
-        services.frontends = Some(frontends);
         Ok(services)
+    }
+
+    fn add<A: StoredAddress>(&mut self, pin_path: &Path, needs_backends: bool) -> Result<()> {
+        let (frontends, mut protocols) = (self.frontends.get_or_insert_default(), HashMap::new());
+        Table::<FrontendKey<A>, Frontend>::open_family(pin_path, "frontends", A::FAMILY)?.scan(
+            |key, frontend| {
+                let address = SocketAddr::new(key.address.to_ip(), key.port);
+                protocols.insert(frontend.service, key.protocol);
+                match frontend.kind {
+                    FrontendKind::NodePort => self.node_ports.extend([key.port]),
+                    // It is left to its listener, with the rules that are there for that.
+                    FrontendKind::ClusterIp if self.node_addresses.contains(&address.ip()) => {}
+                    _ => frontends.push((address, key.protocol)),
+                }
+            },
+        )?;
+        if needs_backends {
+            Table::<SlotKey, Slot<A>>::open_family(pin_path, "slots", A::FAMILY)?.scan(
+                |key, slot| {
+                    let address = SocketAddr::new(slot.address.to_ip(), slot.port);
+                    self.backends.extend(
+                        protocols
+                            .get(&key.service)
+                            .map(|&protocol| (address, protocol)),
+                    );
+                },
+            )?;
+        }
+        Ok(())
     }
 
     fn judge(&self, chain: &Chain, rule: &Rule, mark: u32) -> Option<String> {
@@ -133,7 +148,7 @@ impl Services {
             Some(format!(
                 "is for {named}, which is translated before it and never matches: match the backend, or use loadBalancerSourceRanges or --nodeport-addresses"
             ))
-        } else if rule.drops && !destination.address.is_any() {
+        } else if drops_by_address(rule) {
             let (backend, _) = self
                 .backends
                 .iter()
