@@ -89,3 +89,36 @@ fn check_passes_a_fit_node_and_says_what_to_fix_on_another() -> Result<()> {
             .map(drop)
     })
 }
+
+#[test]
+#[ignore = "the reconciler still asks for the version"]
+fn the_kernels_version_decides_nothing() -> Result<()> {
+    lab().proxies(0).run(|lab| {
+        let [node, there, _] = &lab.nodes;
+        let as_linux_2_6 = |plain: std::process::Command| {
+            let mut command = node.command("setarch");
+            command
+                .arg("--uname-2.6")
+                .arg(plain.get_program())
+                .args(plain.get_args());
+            command
+        };
+        let cgroup = format!("--cgroup-root={}", node.cgroup().display());
+        let check = || node.cli_command(&["check", &cgroup]);
+        let report = output(&mut as_linux_2_6(check()))?;
+        ensure_eq!(report, output(&mut check())?);
+        ensure_mentions(&report, &["TCX", "bpf_loop", "without it", "verifier"])?;
+
+        let service = Service::node_port().backends(&[&there.pods[0]]);
+        lab.write(&service)?;
+        let agent = node.proxy_command(&Proxy::agent(), &[""; 0]);
+        let _agent = node.spawn("old", &mut as_linux_2_6(agent))?;
+        eventually(|| all_answer(&paths(lab, &service)))?;
+        let links = node.sh(format!("ls {}/links", node.pin_path.display()))?;
+        for (link, feature) in [("tc_ingress", "TCX"), ("socket_send4", "Unix socket hooks")] {
+            let is_absent = report.contains(&format!("lacks {feature}"));
+            ensure!(links.contains(link) != is_absent, "{links}\n{report}");
+        }
+        Ok(())
+    })
+}

@@ -1,28 +1,24 @@
 //! How `explain` asks the running agent for what the maps do not hold: why an endpoint is left out.
-//!
-//! The socket is abstract, so it needs no writable directory. Such a socket has no permissions, so
-//! each side checks who the other is.
+
+pub(crate) mod socket;
+#[allow(dead_code, reason = "the agent is about to serve it")]
+pub(crate) mod status;
 
 use std::convert::Infallible;
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::net;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use proxy_common::SetKind;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
+use self::socket::QUERY;
 use crate::model::{Exclusion, Model, ObjectName, PortName};
 
-const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_QUESTION_BYTES: u64 = 4096;
 
 #[derive(Serialize, Deserialize)]
@@ -84,10 +80,8 @@ fn port_key(port: &PortName) -> (String, u8, u8) {
 
 /// Asks the agent that serves `pin_path`.
 pub fn ask(pin_path: &Path, service: &ObjectName, port: &PortName, set: SetKind) -> Result<Answer> {
-    let mut stream = net::UnixStream::connect_addr(&address(pin_path)?)
+    let mut stream = socket::connect(pin_path, QUERY)?
         .context("no agent is running in this network namespace")?;
-    ensure!(is_trusted(&stream), "another user holds the agent's socket");
-    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(&serde_json::to_vec(&Question {
         namespace: service.namespace().to_owned(),
         name: service.name().to_owned(),
@@ -103,34 +97,8 @@ pub fn ask(pin_path: &Path, service: &ObjectName, port: &PortName, set: SetKind)
     Ok(serde_json::from_slice(&bytes)?)
 }
 
-/// Services are served without the socket, so a failure is only logged.
 pub async fn serve(pin_path: &Path, queries: mpsc::Sender<Query>) -> Infallible {
-    let listener = match listen(pin_path) {
-        Ok(listener) => listener,
-        Err(error) => {
-            tracing::warn!("`explain` will not show endpoints that are left out: {error}");
-            return std::future::pending().await;
-        }
-    };
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) if is_trusted(&stream) => {
-                tokio::spawn(tokio::time::timeout(
-                    TIMEOUT,
-                    converse(stream, queries.clone()),
-                ));
-            }
-            Ok(_) => {}
-            // Out of file descriptors, which trying again at once would not cure.
-            Err(_) => tokio::time::sleep(TIMEOUT).await,
-        }
-    }
-}
-
-fn listen(pin_path: &Path) -> io::Result<UnixListener> {
-    let listener = net::UnixListener::bind_addr(&address(pin_path)?)?;
-    listener.set_nonblocking(true)?;
-    UnixListener::from_std(listener)
+    socket::serve(pin_path, QUERY, |stream| converse(stream, queries.clone())).await
 }
 
 async fn converse(mut stream: UnixStream, queries: mpsc::Sender<Query>) -> Result<()> {
@@ -145,19 +113,4 @@ async fn converse(mut stream: UnixStream, queries: mpsc::Sender<Query>) -> Resul
     Ok(stream
         .write_all(&serde_json::to_vec(&answer.await?)?)
         .await?)
-}
-
-/// Named after the directory's inode, which is the same wherever it is mounted.
-fn address(pin_path: &Path) -> io::Result<net::SocketAddr> {
-    let directory = pin_path.metadata()?;
-    net::SocketAddr::from_abstract_name(format!(
-        "ebpf-proxy/{}/{}",
-        directory.dev(),
-        directory.ino()
-    ))
-}
-
-fn is_trusted(stream: &impl std::os::fd::AsFd) -> bool {
-    let trusted = [0, nix::unistd::geteuid().as_raw()];
-    getsockopt(stream, PeerCredentials).is_ok_and(|peer| trusted.contains(&peer.uid()))
 }

@@ -1,12 +1,13 @@
 //! `proxy-agent check`.
 
-use std::io::stdout;
+use std::io::{Write, stdout};
 
 use anyhow::{Result, ensure};
-use clap::Args;
+use clap::Parser;
 
 use super::output::write_table;
 use crate::config::{Config, Flags};
+use crate::datapath::bpf::object::try_verifier;
 use crate::datapath::{self, Severity};
 use crate::shadowed;
 use crate::takeover::Takeover;
@@ -18,7 +19,7 @@ Examples:
   proxy-agent check
   proxy-agent check --config=/var/lib/kube-proxy/config.conf --remove-kube-proxy-rules";
 
-#[derive(Args)]
+#[derive(Parser)]
 #[command(after_help = EXAMPLES)]
 pub struct Check {
     #[command(flatten)]
@@ -26,9 +27,25 @@ pub struct Check {
 }
 
 impl Check {
+    pub fn with(flags: Vec<String>) -> Result<Self> {
+        Ok(Self::try_parse_from(
+            ["check".into()].into_iter().chain(flags),
+        )?)
+    }
+
     pub fn run(self) -> Result<()> {
+        let is_fit = self.write(&mut stdout())?;
+        ensure!(is_fit, "the proxy would not start on this node");
+        Ok(())
+    }
+
+    /// Returns whether the proxy would start.
+    pub fn write(&self, out: &mut impl Write) -> Result<bool> {
         let (startup, more, notes) = self.flags.resolve_all()?;
         let mut checks = datapath::preflight(&startup.config.datapath);
+        if is_fit(&checks) {
+            checks.push(verifier());
+        }
         checks.push(kube_proxy(&startup.config));
         checks.extend(firewall(&startup.config, more.datapath.masquerade_mark));
         checks.extend(notes.iter().map(|note| datapath::Check {
@@ -36,19 +53,34 @@ impl Check {
             severity: Severity::Warning,
             detail: note.to_string(),
         }));
-        let fit = checks.iter().all(|check| check.severity != Severity::Fatal);
 
-        let rows = checks.into_iter().map(|check| {
+        let rows = checks.iter().map(|check| {
             let result = match check.severity {
                 Severity::Fine => "ok",
                 Severity::Warning => "warning",
                 Severity::Fatal => "FAIL",
             };
-            [check.name.into(), result.into(), check.detail]
+            [check.name, result, &check.detail].map(str::to_owned)
         });
-        write_table(&mut stdout(), ["CHECK", "RESULT", "DETAIL"], rows)?;
-        ensure!(fit, "the proxy would not start on this node");
-        Ok(())
+        write_table(out, ["CHECK", "RESULT", "DETAIL"], rows)?;
+        Ok(is_fit(&checks))
+    }
+}
+
+fn is_fit(checks: &[datapath::Check]) -> bool {
+    checks.iter().all(|check| check.severity != Severity::Fatal)
+}
+
+/// What a verifier can follow has no name to probe for.
+fn verifier() -> datapath::Check {
+    let (severity, detail) = match try_verifier() {
+        Ok(()) => (Severity::Fine, "it accepts the largest program".into()),
+        Err(error) => (Severity::Fatal, format!("{error:#}")),
+    };
+    datapath::Check {
+        name: "verifier",
+        severity,
+        detail,
     }
 }
 

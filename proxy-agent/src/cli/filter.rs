@@ -13,7 +13,7 @@ use crate::datapath::Table;
 use crate::model::ObjectName;
 use crate::plan::decode_name;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Filter {
     /// Only this Service: NAMESPACE/NAME, or NAME in any namespace
     #[arg(value_name = "SERVICE")]
@@ -33,6 +33,10 @@ pub struct Filter {
 }
 
 impl Filter {
+    pub fn admits_all(&self) -> bool {
+        !self.names_services() && (self.address, self.port, self.protocol) == (None, None, None)
+    }
+
     pub fn names_services(&self) -> bool {
         self.service.is_some() || self.namespace.is_some()
     }

@@ -1,9 +1,10 @@
 //! `proxy-agent flows`: the connections that the datapath is translating.
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::net::SocketAddr;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use netlink_packet_netfilter::conntrack::Status;
 use proxy_common::{NatEntry, Path, Protocol, ServiceId, Settings, State, Timeouts, Tuple, V4, V6};
@@ -12,9 +13,10 @@ use serde::Serialize;
 use super::Pins;
 use super::fast_path::{FROM_THE_NODE, Obstacles};
 use super::filter::{Filter, Names};
-use super::output::{Output, or_empty, word};
-use crate::datapath::bpf::{clock, flows};
-use crate::datapath::host::netfilter::conntrack;
+use super::output::{Output, duration, or_empty, word, write_json};
+use crate::datapath::bpf::clock;
+use crate::datapath::bpf::flows::{self, EndFlow};
+use crate::datapath::host::netfilter::conntrack::{self, Direction};
 use crate::datapath::{StoredAddress, Table};
 use crate::model::ObjectName;
 
@@ -23,13 +25,17 @@ Examples:
   proxy-agent flows
   proxy-agent flows shop/web
   proxy-agent flows --address=10.244.1.7 --protocol=tcp
-  proxy-agent flows --port=53 --output=json";
+  proxy-agent flows --port=53 --output=json
+  proxy-agent flows --delete kube-system/kube-dns --protocol=udp";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Flows {
     #[command(flatten)]
     filter: Filter,
+    /// Delete the flows that the filters choose, and list them. Their TCP connections break
+    #[arg(long, short = 'D')]
+    delete: bool,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -56,37 +62,83 @@ struct Row {
     fast_path: bool,
     /// Why it is not on that.
     slow_because: Option<&'static str>,
+    /// Its requests as conntrack has them.
+    #[serde(skip)]
+    tracked_as: Direction,
 }
 
 impl Flows {
     pub fn run(self) -> Result<()> {
-        let names = Names::open(&self.pins.pin_path)?.all()?;
-        let masqueraded = masqueraded().unwrap_or_else(|error| {
-            tracing::warn!("SEEN-AS lacks netfilter's SNAT, as conntrack cannot be read: {error}");
-            Masqueraded::new()
-        });
-        let mut rows = self.read::<V4>(&names, &masqueraded)?;
-        rows.extend(self.read::<V6>(&names, &masqueraded)?);
-        rows.sort_unstable();
+        ensure!(
+            !(self.delete && self.filter.admits_all()),
+            "--delete needs a filter, or it would break every connection: give a SERVICE, --namespace, --address, --port or --protocol"
+        );
+        let (filter, pin_path) = (&self.filter, &self.pins.pin_path);
+        let mut listing = Listing::open(filter, pin_path)?;
+        listing.end_flow = self.delete.then(|| EndFlow::open(pin_path)).transpose()?;
+        let rows = listing.rows()?;
+        if self.delete {
+            // Or the next packet would still get the old flow's SNAT, and pass as established.
+            conntrack::delete(&rows.iter().map(|row| row.tracked_as).collect())
+                .context("the flows are deleted, but their entries in conntrack are not")?;
+            eprintln!("flows deleted: {}", rows.len());
+        }
         let header = [
             "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "SEEN-AS", "STATE", "PATH",
             "AGE", "IDLE", "FAST",
         ];
         Ok(self.output.print(&rows, header, |row| vec![row.cells()])?)
     }
+}
 
-    fn read<A: StoredAddress>(
-        &self,
-        names: &HashMap<ServiceId, ObjectName>,
-        masqueraded: &Masqueraded,
-    ) -> Result<Vec<Row>> {
-        let settings = Table::<u32, Settings>::open(&self.pins.pin_path, "settings")?.get(&0)?;
+pub fn write_all(out: &mut impl Write, pin_path: &std::path::Path) -> Result<()> {
+    Ok(write_json(
+        out,
+        &Listing::open(&Filter::default(), pin_path)?.rows()?,
+    )?)
+}
+
+struct Listing<'a> {
+    filter: &'a Filter,
+    pin_path: &'a std::path::Path,
+    names: HashMap<ServiceId, ObjectName>,
+    masqueraded: Masqueraded,
+    /// If the flows that are listed are to be deleted.
+    end_flow: Option<EndFlow>,
+}
+
+impl<'a> Listing<'a> {
+    fn open(filter: &'a Filter, pin_path: &'a std::path::Path) -> Result<Self> {
+        Ok(Self {
+            filter,
+            pin_path,
+            names: Names::open(pin_path)?.all()?,
+            masqueraded: masqueraded().unwrap_or_else(|error| {
+                tracing::warn!(
+                    "SEEN-AS lacks netfilter's SNAT, as conntrack cannot be read: {error}"
+                );
+                Masqueraded::new()
+            }),
+            end_flow: None,
+        })
+    }
+
+    fn rows(&self) -> Result<Vec<Row>> {
+        let mut rows = self.read::<V4>()?;
+        rows.extend(self.read::<V6>()?);
+        rows.sort_unstable();
+        Ok(rows)
+    }
+
+    fn read<A: StoredAddress>(&self) -> Result<Vec<Row>> {
+        let (names, masqueraded) = (&self.names, &self.masqueraded);
+        let settings = Table::<u32, Settings>::open(self.pin_path, "settings")?.get(&0)?;
         let timeouts = settings.map_or(Timeouts::DEFAULT, |settings| settings.timeouts);
 
-        let mut obstacles = Obstacles::read(&self.pins.pin_path)?;
+        let mut obstacles = Obstacles::read(self.pin_path)?;
         let now = clock::now()?;
-        let mut rows = Vec::new();
-        flows::scan::<A>(&self.pins.pin_path, |key, flow, original| {
+        let (mut keys, mut rows) = (Vec::new(), Vec::new());
+        flows::scan::<A>(self.pin_path, |key, flow, original| {
             let service = names.get(&flow.service);
             let [client, frontend] = ends(&key);
             let [source, backend] = ends(&flow.outside);
@@ -111,7 +163,14 @@ impl Flows {
                     Path::Express => Some("the first release opened it"),
                     _ => Some(FROM_THE_NODE),
                 };
+                let [from, to] = ends(&flow.inside);
+                keys.push(key);
                 rows.push(Row {
+                    tracked_as: Direction {
+                        source: from,
+                        destination: to,
+                        protocol: key.protocol,
+                    },
                     fast_path: slow_because.is_none(),
                     slow_because,
                     service: service.map(ObjectName::to_string),
@@ -128,7 +187,14 @@ impl Flows {
                 });
             }
         })?;
-        Ok(rows)
+        let Some(end_flow) = &self.end_flow else {
+            return Ok(rows);
+        };
+        let ended = keys
+            .into_iter()
+            .zip(rows)
+            .map(|(key, row)| Ok(end_flow.run(key)?.then_some(row)));
+        ended.filter_map(Result::transpose).collect()
     }
 }
 
@@ -179,14 +245,5 @@ fn state(protocol: Protocol, state: State) -> String {
         _ if !state.has(State::REPLIED | State::RESET) => "unanswered".to_owned(),
         Protocol::Udp => "answered".to_owned(),
         _ => word(state.phase()),
-    }
-}
-
-fn duration(seconds: u64) -> String {
-    match seconds {
-        0..120 => format!("{seconds}s"),
-        120..7200 => format!("{}m", seconds / 60),
-        7200..172_800 => format!("{}h", seconds / 3600),
-        _ => format!("{}d", seconds / 86_400),
     }
 }

@@ -1,5 +1,6 @@
 //! The command line: the proxy itself, and a subcommand for each tool.
 
+mod bundle;
 mod check;
 mod cleanup;
 mod ejections;
@@ -7,12 +8,15 @@ mod explain;
 mod fast_path;
 mod filter;
 mod flows;
+mod hooks;
 mod output;
 #[cfg(test)]
 mod released;
 mod run;
 mod services;
+mod status;
 mod trace;
+mod view;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -32,8 +36,8 @@ Examples:
   proxy-agent --kubeconfig=/etc/kubernetes/proxy.conf --cluster-cidr=10.244.0.0/16
   proxy-agent --config=/var/lib/kube-proxy/config.conf --remove-kube-proxy-rules
   proxy-agent --from-files=./manifests --hostname-override=node-1
-  proxy-agent services
-  proxy-agent explain 10.96.0.10:53 --from=10.244.1.7";
+  proxy-agent status
+  proxy-agent explain kube-system/kube-dns:53 --from=10.244.1.7";
 
 /// A replacement for kube-proxy that translates Service addresses in eBPF.
 ///
@@ -52,16 +56,20 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Say whether this node is healthy, on one screen
+    Status(status::Status),
     /// List the Services on this node, with their frontends and backends
     Services(services::Services),
-    /// List the connections that this node is translating
+    /// List or delete the connections that this node is translating
     Flows(flows::Flows),
-    /// Say where a connection would go, and which rule decides
+    /// Say where a connection would go, what would stop it, and how to fix that
     Explain(explain::Explain),
     /// Show new connections and dropped packets as they happen
     Trace(trace::Trace),
     /// Say whether this node can run the proxy, and what to fix
     Check(check::Check),
+    /// Write an archive for a bug report
+    Bundle(bundle::Bundle),
     /// Detach every program and remove every pin
     Cleanup(cleanup::Cleanup),
     /// Print a script that completes this command line in a shell
@@ -81,6 +89,8 @@ pub struct Pins {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Status(status) => status.run(),
+            Self::Bundle(bundle) => bundle.run(),
             Self::Services(services) => services.run(),
             Self::Flows(flows) => flows.run(),
             Self::Explain(explain) => explain.run(),

@@ -9,7 +9,13 @@ use serde::Serialize;
 #[derive(Args, Clone, Copy)]
 pub struct Output {
     /// How to print
-    #[arg(long = "output", short, value_name = "FORMAT", default_value = "table")]
+    #[arg(
+        long = "output",
+        short,
+        visible_short_alias = 'o',
+        value_name = "FORMAT",
+        default_value = "table"
+    )]
     pub format: Format,
 }
 
@@ -30,14 +36,16 @@ impl Output {
     ) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
         match self.format {
-            Format::Json => {
-                serde_json::to_writer_pretty(&mut out, items)?;
-                writeln!(out)?;
-            }
+            Format::Json => write_json(&mut out, items)?,
             Format::Table => write_table(&mut out, header, items.iter().flat_map(rows))?,
         }
         out.flush()
     }
+}
+
+pub fn write_json(out: &mut impl Write, value: &(impl Serialize + ?Sized)) -> io::Result<()> {
+    serde_json::to_writer_pretty(&mut *out, value)?;
+    writeln!(out)
 }
 
 pub fn write_table<const N: usize>(
@@ -84,6 +92,25 @@ pub fn frontend_type(kind: FrontendKind) -> &'static str {
 
 pub fn or_empty(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// The first few, and how many more there are.
+pub fn some_of(items: &[impl ToString]) -> String {
+    const SHOWN: usize = 3;
+    let shown = Vec::from_iter(items.iter().take(SHOWN).map(ToString::to_string)).join(", ");
+    match items.len().saturating_sub(SHOWN) {
+        0 => shown,
+        rest => format!("{shown} and {rest} more"),
+    }
+}
+
+pub fn duration(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
+    }
 }
 
 /// The name of an enum's variant as a word for output: `HalfClosed` gives `half_closed`.

@@ -1,6 +1,7 @@
 //! `proxy-agent services`: the Services that the pinned maps hold.
 
 use std::collections::{BTreeMap, HashMap};
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::Path;
 
@@ -13,7 +14,7 @@ use serde::Serialize;
 use super::Pins;
 use super::ejections::{self, Ejection, Ejections};
 use super::filter::{Filter, in_datapath};
-use super::output::{Output, frontend_type, or_empty, word};
+use super::output::{Output, frontend_type, or_empty, word, write_json};
 use crate::datapath::bpf::clock;
 use crate::datapath::{PinnedMaps, StoredAddress, Table};
 use crate::plan::{Planner, PortView};
@@ -81,32 +82,7 @@ struct Backend {
 
 impl Services {
     pub fn run(self) -> Result<()> {
-        let pin_path = &self.pins.pin_path;
-        let maps = in_datapath(pin_path, PinnedMaps::open(pin_path))?;
-        let planner = Planner::recover(&maps, [])?;
-        let mut counts = read_counts::<V4>(pin_path)?;
-        counts.extend(read_counts::<V6>(pin_path)?);
-
-        let ejections = ejections::read(pin_path)?;
-        // The first release has no such map.
-        let options: HashMap<ServiceId, ServiceOptions> =
-            match pin_path.join("service_options").exists() {
-                true => Table::open(pin_path, "service_options")?
-                    .entries()?
-                    .into_iter()
-                    .collect(),
-                false => HashMap::new(),
-            };
-
-        let mut views: Vec<_> = planner.ports().filter(|view| self.admits(view)).collect();
-        views.sort_unstable_by(|a, b| (&a.service, &a.port.name).cmp(&(&b.service, &b.port.name)));
-        let ports: Vec<_> = views
-            .into_iter()
-            .map(|view| {
-                let options = options.get(&view.id).copied().unwrap_or_default();
-                Port::new(view, options, &counts, &ejections)
-            })
-            .collect();
+        let ports = read(&self.pins.pin_path, &self.filter)?;
         let header = [
             "SERVICE",
             "PORT",
@@ -119,20 +95,54 @@ impl Services {
         ];
         Ok(self.output.print(&ports, header, Port::rows)?)
     }
+}
 
-    fn admits(&self, PortView { service, port, .. }: &PortView) -> bool {
-        let frontends = port.frontends.iter().map(|frontend| frontend.address);
-        let backends = port
-            .cluster
-            .iter()
-            .chain(&port.local)
-            .map(|backend| backend.address);
-        let addresses = frontends
-            .chain(backends)
-            .chain(port.serving.iter().copied());
-        self.filter.admits_service(Some(service))
-            && self.filter.admits_traffic(port.name.protocol, addresses)
-    }
+pub fn write_all(out: &mut impl Write, pin_path: &Path) -> Result<()> {
+    Ok(write_json(out, &read(pin_path, &Filter::default())?)?)
+}
+
+fn read(pin_path: &Path, filter: &Filter) -> Result<Vec<Port>> {
+    let maps = in_datapath(pin_path, PinnedMaps::open(pin_path))?;
+    let planner = Planner::recover(&maps, [])?;
+    let mut counts = read_counts::<V4>(pin_path)?;
+    counts.extend(read_counts::<V6>(pin_path)?);
+
+    let ejections = ejections::read(pin_path)?;
+    // The first release has no such map.
+    let options: HashMap<ServiceId, ServiceOptions> =
+        match pin_path.join("service_options").exists() {
+            true => Table::open(pin_path, "service_options")?
+                .entries()?
+                .into_iter()
+                .collect(),
+            false => HashMap::new(),
+        };
+
+    let mut views: Vec<_> = planner
+        .ports()
+        .filter(|view| admits(filter, view))
+        .collect();
+    views.sort_unstable_by(|a, b| (&a.service, &a.port.name).cmp(&(&b.service, &b.port.name)));
+    Ok(views
+        .into_iter()
+        .map(|view| {
+            let options = options.get(&view.id).copied().unwrap_or_default();
+            Port::new(view, options, &counts, &ejections)
+        })
+        .collect())
+}
+
+fn admits(filter: &Filter, PortView { service, port, .. }: &PortView) -> bool {
+    let frontends = port.frontends.iter().map(|frontend| frontend.address);
+    let backends = port
+        .cluster
+        .iter()
+        .chain(&port.local)
+        .map(|backend| backend.address);
+    let addresses = frontends
+        .chain(backends)
+        .chain(port.serving.iter().copied());
+    filter.admits_service(Some(service)) && filter.admits_traffic(port.name.protocol, addresses)
 }
 
 fn read_counts<A: StoredAddress>(pin_path: &Path) -> Result<Counts> {

@@ -1,5 +1,6 @@
 //! Tells the operator of each problem once: by a log line, a metric and a Warning Event.
 
+mod open;
 mod post;
 
 use std::collections::HashMap;
@@ -12,6 +13,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+pub(crate) use self::open::{OpenProblem, OpenProblems};
 pub use self::post::Outbox;
 use crate::model::{ObjectName, Problem, Reason};
 
@@ -50,6 +52,7 @@ pub struct Reporter {
     /// `None` without an API server.
     outbox: Option<Outbox>,
     standing: HashMap<Subject, Report>,
+    pub(crate) open: OpenProblems,
     current: ByReason<Gauge>,
     total: ByReason<Counter>,
 }
@@ -74,6 +77,7 @@ impl Reporter {
         Self {
             outbox,
             standing: HashMap::new(),
+            open: OpenProblems::default(),
             current,
             total,
         }
@@ -84,6 +88,9 @@ impl Reporter {
         report.problems.sort();
         report.problems.dedup();
         let last = self.standing.remove(&report.subject);
+        if last.is_some() || !report.problems.is_empty() {
+            self.open.set(&report);
+        }
         for problem in last.iter().flat_map(|last| &last.problems) {
             self.current.get_or_create(&label(problem.reason)).dec();
         }

@@ -20,5 +20,5 @@ pub use find::find_entry;
 pub use inherit::{adopt, inherit_by_entry, is_inheriting};
 pub use open::{Opening, may_matter, may_open, open};
 pub use stray::{is_served_here, is_stray};
-pub use table::learn_outside;
+pub use table::{end_by_key, learn_outside};
 pub use track::{Tracking, drain, is_tracked, track, track_in_entry};

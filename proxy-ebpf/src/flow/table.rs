@@ -121,6 +121,11 @@ pub fn end<A: Maps>(key: &Tuple<A>, flow: &mut Flow<A>) -> bool {
     is_removed
 }
 
+#[inline(always)]
+pub fn end_by_key<A: Maps>(key: &Tuple<A>) -> bool {
+    find(key).is_some_and(|flow| end(key, flow))
+}
+
 /// Counts a flow as a connection, if its Service counts them.
 #[inline(always)]
 pub fn count_if_wanted<A: Maps>(flow: &mut Flow<A>) {

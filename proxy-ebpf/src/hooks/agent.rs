@@ -26,6 +26,17 @@ fn adopt_flow(context: TcContext) -> i32 {
     adopted.is_some().into()
 }
 
+/// Its input is an [`Adoption`].
+#[classifier]
+fn end_flow(context: TcContext) -> i32 {
+    let input = Skb::new(&context);
+    let ended = match is_v4(input) {
+        true => key_in::<V4>(input).is_some_and(|key| flow::end_by_key(&key)),
+        false => key_in::<V6>(input).is_some_and(|key| flow::end_by_key(&key)),
+    };
+    ended.into()
+}
+
 /// Its input is an [`Adoption`] with its family's EtherType, and then the index of our own device.
 #[classifier]
 fn reset_flow(context: TcContext) -> i32 {

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use proxy_common::{
-    Client, Frontend, FrontendKey, FrontendKind, LocalAddress, Outcome, Protocol, Rule, Service,
-    ServiceId, ServiceName, SetKind, Settings, SourceRangeKey, decide,
+    Client, Frontend, FrontendKey, FrontendKind, LocalAddress, Outcome, Protocol, Rule, Scheduler,
+    Service, ServiceId, ServiceName, SetKind, Settings, SourceRangeKey, decide,
 };
 
 use super::explanation::{Explanation, LeftOut, Verdict, describe_exclusion, describe_rule};
@@ -65,6 +65,11 @@ impl Connection<'_> {
             return Ok(story);
         }
         let service: Service = self.get("services", frontend.service)?;
+        story.is_for_socket_hooks = !frontend.restricted
+            && self.protocol != Protocol::Sctp
+            && service.affinity_seconds == 0
+            && !service.counts_connections()
+            && !matches!(service.scheduler, Scheduler::SourceHash | Scheduler::Maglev);
         let (outcome, rule) = decide(&frontend, &service, client, settings.masquerade(A::FAMILY));
         let (verdict, set) = match outcome {
             Outcome::Refuse => (Verdict::Refused, SetKind::Cluster),
@@ -94,10 +99,8 @@ impl Connection<'_> {
         }
         let mut obstacles = Obstacles::read(self.pin_path)?;
         let first = obstacles.device_towards(self.source);
-        let backends = story.backends.iter().map(|candidate| candidate.address);
-        let possible =
-            backends.filter(|&address| story.backend.is_none_or(|chosen| chosen == address));
-        let reasons: Option<Vec<_>> = possible
+        let reasons: Option<Vec<_>> = story
+            .possible_backends()
             .map(|backend| obstacles.between(first, backend.ip(), self.protocol))
             .collect();
         Ok(reasons.and_then(|reasons| reasons.first().copied()))
@@ -177,6 +180,7 @@ impl Connection<'_> {
             port: None,
             frontend: None,
             outcome: Verdict::Untouched,
+            decision: Verdict::Untouched,
             rule: "no_frontend".to_owned(),
             reason: "no Service has this address and port on this node".to_owned(),
             set: None,
@@ -188,6 +192,12 @@ impl Connection<'_> {
             backends: vec![],
             left_out: vec![],
             notes: vec![],
+            checks: vec![],
+            cause: None,
+            fix: None,
+            transport: self.protocol,
+            kind_of_client: client,
+            is_for_socket_hooks: false,
         }
     }
 
@@ -206,6 +216,6 @@ impl Connection<'_> {
 
 impl Explanation {
     fn conclude(&mut self, outcome: Verdict, rule: &str, reason: &str) {
-        (self.outcome, self.rule, self.reason) = (outcome, rule.to_owned(), reason.to_owned());
+        (self.decision, self.rule, self.reason) = (outcome, rule.to_owned(), reason.to_owned());
     }
 }

@@ -1,13 +1,12 @@
-//! What `explain` prints.
+//! What `explain` has found out about one connection.
 
-use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 
-use proxy_common::Rule;
+use proxy_common::{Client, Protocol, Rule};
 use serde::Serialize;
 
+use super::finding::Finding;
 use crate::cli::ejections::Ejection;
-use crate::cli::output::{or_empty, word, write_row, write_table};
 use crate::model::Exclusion;
 
 #[derive(Serialize)]
@@ -21,6 +20,9 @@ pub struct Explanation {
     pub port: Option<Box<str>>,
     pub frontend: Option<&'static str>,
     pub outcome: Verdict,
+    /// By our maps alone.
+    #[serde(skip)]
+    pub decision: Verdict,
     pub rule: String,
     pub reason: String,
     pub set: Option<String>,
@@ -34,15 +36,35 @@ pub struct Explanation {
     pub backends: Vec<Candidate>,
     pub left_out: Vec<LeftOut>,
     pub notes: Vec<String>,
+    pub checks: Vec<Finding>,
+    /// The likeliest, if anything is wrong.
+    pub cause: Option<String>,
+    pub fix: Option<String>,
+    #[serde(skip)]
+    pub transport: Protocol,
+    #[serde(skip)]
+    pub kind_of_client: Client,
+    /// They leave to TC what needs the client's address, or the end of its connection.
+    #[serde(skip)]
+    pub is_for_socket_hooks: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+/// The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    Served,
+    /// The maps have backends for it, and it gets to none.
+    Failing,
     Refused,
     Dropped,
     Untouched,
+    /// Some backends fail, or it is served only just.
+    Degraded,
+    /// It gets to the backends that this node knows of, which may be out of date.
+    Stale,
+    /// No check has failed, but one could not be made.
+    Unverified,
+    Served,
 }
 
 #[derive(Serialize)]
@@ -62,84 +84,26 @@ pub struct LeftOut {
 }
 
 impl Explanation {
-    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let service = self
-            .service
-            .as_ref()
-            .map(|service| match self.port.as_deref() {
-                None | Some("") => service.clone(),
-                Some(port) => format!("{service}, port {port}"),
-            });
-        let facts = [
-            (
-                "Destination",
-                Some(format!("{}/{}", self.destination, self.protocol)),
-            ),
-            ("Client", Some(format!("{} ({})", self.from, self.client))),
-            ("Service", service),
-            ("Frontend", self.frontend.map(str::to_owned)),
-            ("Outcome", Some(word(self.outcome))),
-            ("Rule", Some(format!("{}: {}", self.rule, self.reason))),
-            ("Scheduler", self.scheduler.map(str::to_owned)),
-            (
-                "Source NAT",
-                self.source_nat
-                    .map(|nat| if nat { "yes" } else { "no" }.to_owned()),
-            ),
-            (
-                "Fast path",
-                self.fast_path.map(|_| {
-                    self.slow_because
-                        .map_or("yes, unless it has IPsec or a helper".into(), |why| {
-                            format!("no: {why}")
-                        })
-                }),
-            ),
-        ];
-        let notes = self.notes.iter().map(|note| ("Note", Some(note.clone())));
-        for (title, fact) in facts.into_iter().chain(notes) {
-            if let Some(fact) = fact {
-                write_row(out, &[title, &fact], ["Destination".len(), 0])?;
-            }
+    /// The one that is settled, or else all that may be chosen.
+    pub fn possible_backends(&self) -> impl Iterator<Item = SocketAddr> {
+        let all = self.backends.iter().map(|candidate| candidate.address);
+        all.filter(|&address| self.backend.is_none_or(|chosen| chosen == address))
+    }
+}
+
+/// For a connection that the maps themselves do not serve.
+pub fn fix_for(rule: &str) -> &'static str {
+    match rule {
+        "no_endpoints" => {
+            "see that the Service's selector and port names match ready pods: `kubectl get endpointslices`"
         }
-        if self.backends.is_empty() && self.left_out.is_empty() {
-            return Ok(());
+        "no_local_endpoints" => {
+            "use a node that has an endpoint, or set the traffic policy to Cluster"
         }
-        writeln!(out)?;
-        let candidates = self.backends.iter().map(|candidate| {
-            let status = match self.backend {
-                Some(chosen) if chosen == candidate.address => "chosen",
-                Some(_) => "for other clients",
-                None => "may be chosen",
-            };
-            let Candidate {
-                address,
-                weight,
-                connections,
-                ejected,
-            } = candidate;
-            [
-                address.to_string(),
-                weight.to_string(),
-                or_empty(*connections),
-                ejected.as_ref().map_or(status.to_owned(), |it| {
-                    format!("ejected after {} until {}", it.reason, it.until)
-                }),
-            ]
-        });
-        let left_out = self.left_out.iter().map(|LeftOut { address, reason }| {
-            [
-                address.to_string(),
-                String::new(),
-                String::new(),
-                format!("left out: {reason}"),
-            ]
-        });
-        write_table(
-            out,
-            ["ENDPOINT", "WEIGHT", "OPEN", "STATUS"],
-            candidates.chain(left_out),
-        )
+        "not_an_entry_node" => "use an entry node, or change the annotation ebpf-proxy/entry-nodes",
+        "source_not_allowed" => "add the client's range to loadBalancerSourceRanges",
+        "draining" => "let it finish, or start the agent to take the node again",
+        _ => "see the addresses and ports that `proxy-agent services` lists",
     }
 }
 

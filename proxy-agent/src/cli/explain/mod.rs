@@ -1,45 +1,67 @@
-//! `proxy-agent explain`: where a new connection would go, and why.
+//! `proxy-agent explain`: where a new connection would go, and what would stop it.
 //!
-//! The decision is made from the pinned maps with the datapath's own rules. Only the endpoints
-//! that are in no map have to be asked of the running agent.
+//! The decision is made from the pinned maps with the datapath's own rules. The checks then follow it
+//! through the rest of the node.
 
+mod checks;
 mod decision;
 mod explanation;
+mod finding;
 mod pick;
+mod probe;
+mod target;
+mod text;
 
 use std::io::{self, Write};
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::IpAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Args;
-use proxy_common::{Family, Protocol, V4, V6};
+use nix::net::if_::if_nametoindex;
+use proxy_common::{Protocol, V4, V6};
+use serde_json::json;
 
+use self::checks::Node;
 use self::decision::Connection;
-use self::explanation::Explanation;
+use self::explanation::{Explanation, Verdict};
+use self::probe::Probes;
+use self::target::{Asked, Target};
 use super::Pins;
 use super::filter::{in_datapath, protocol};
-use super::output::{Format, Output};
+use super::output::{Format, Output, write_json};
+use super::view::View;
 use crate::config::parse;
-use crate::model::address::parse_ip;
+use crate::datapath::PinnedMaps;
+use crate::model::ObjectName;
 
 const EXAMPLES: &str = "\
+It checks our programs, forwarding, rp_filter, the firewall, routes, neighbours, the backends and the
+agent's contact with the API server, and ends with the likeliest cause and its fix.
+
 Examples:
-  proxy-agent explain 10.96.0.10:53 --from=10.244.1.7 --protocol=udp
+  proxy-agent explain shop/web                                 from this node, and from one of its pods
+  proxy-agent explain kube-system/kube-dns:53 --from=10.244.1.7 --protocol=udp
   proxy-agent explain 192.0.2.11:30080 --from=198.51.100.4     a NodePort, from outside
   proxy-agent explain '[fd00:96::a]:443' --output=json         from this node";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Explain {
-    /// What the client connects to
-    #[arg(value_name = "ADDRESS:PORT", value_parser = destination)]
-    destination: SocketAddr,
+    /// What the client connects to. A Service's PORT is a name or a number
+    #[arg(value_name = "NAMESPACE/NAME[:PORT] | ADDRESS:PORT", value_parser = Target::parse)]
+    target: Target,
     /// The client's address [default: this node's]
     #[arg(long, value_name = "IP", value_parser = parse::ip)]
     from: Option<IpAddr>,
+    /// The device that the client's packets come in by [default: as flows, neighbours and routes suggest]
+    #[arg(long, value_name = "NAME", requires = "from")]
+    device: Option<String>,
     /// tcp, udp or sctp [default: each that the port has]
     #[arg(long, value_parser = protocol)]
     protocol: Option<Protocol>,
+    /// Send the backends nothing. Otherwise each gets a TCP connection with no data, or an empty datagram
+    #[arg(long)]
+    no_probe: bool,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -48,101 +70,88 @@ pub struct Explain {
 
 impl Explain {
     pub fn run(self) -> Result<()> {
-        let explanations = self.explain()?;
-        let mut out = io::stdout().lock();
-        if self.output.format == Format::Json {
-            serde_json::to_writer_pretty(&mut out, &explanations).map_err(io::Error::from)?;
-            return Ok(writeln!(out)?);
+        let pin_path = &self.pins.pin_path;
+        let index = |name: &str| {
+            if_nametoindex(name)
+                .with_context(|| format!("--device={name} is no device of this node"))
+        };
+        let device = self.device.as_deref().map(index).transpose()?;
+        let mut stories = self.decide()?;
+        let view = View::read(pin_path);
+        if let (Target::Service(name, _), []) = (&self.target, &stories[..]) {
+            return self.explain_absence(name, &view);
         }
-        for (index, explanation) in explanations.iter().enumerate() {
-            if index > 0 {
-                writeln!(out)?;
-            }
-            explanation.write(&mut out)?;
-        }
-        Ok(())
-    }
 
-    /// One for each protocol that is served, or else one that says that none is.
-    fn explain(&self) -> Result<Vec<Explanation>> {
-        let (destination, pin_path) = (self.destination, &self.pins.pin_path);
-        let source = self.from.map_or_else(|| own_source(destination), Ok)?;
-        let family = Family::of(destination.ip());
-        ensure!(
-            Family::of(source) == family,
-            "--from={source} and {destination} are of different families"
-        );
-        let every = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
-        let mut explanations = Vec::new();
-        for protocol in every
-            .into_iter()
-            .filter(|&p| self.protocol.is_none_or(|wanted| wanted == p))
-        {
-            let connection = Connection {
-                pin_path,
-                source,
-                destination,
-                protocol,
-            };
-            let explanation = match family {
-                Family::V4 => connection.explain::<V4>(),
-                Family::V6 => connection.explain::<V6>(),
-            };
-            explanations.push(in_datapath(pin_path, explanation)?);
-        }
-        if explanations
+        let served = stories
             .iter()
-            .any(|explanation| explanation.service.is_some())
-        {
-            explanations.retain(|explanation| explanation.service.is_some());
-        } else {
-            explanations.truncate(1);
+            .filter(|it| it.decision == Verdict::Served && !self.no_probe);
+        let targets =
+            served.flat_map(|story| story.possible_backends().map(|it| (it, story.transport)));
+        let node = Node::read(pin_path, &view, Probes::send(targets)?)?;
+        for story in &mut stories {
+            let findings = node.examine(story, device)?;
+            story.judge(findings, view.live().is_some());
         }
-        Ok(explanations)
+        let out = &mut io::stdout().lock();
+        Ok(match self.output.format {
+            Format::Json => write_json(out, &stories),
+            Format::Table => text::write(out, &stories, matches!(self.target, Target::Service(..))),
+        }?)
     }
-}
 
-fn destination(text: &str) -> Result<SocketAddr, &'static str> {
-    let parse = || {
-        let (host, port) = text.rsplit_once(':')?;
-        let bracketed = host
-            .strip_prefix('[')
-            .and_then(|host| host.strip_suffix(']'));
-        let host = bracketed.or((!host.contains(':')).then_some(host))?;
-        Some(SocketAddr::new(parse_ip(host)?, port.parse().ok()?))
-    };
-    parse().ok_or("must be an address and a port, as in 10.96.0.1:443 or [fd00::1]:443")
-}
-
-/// Connecting a UDP socket sends nothing, but has the kernel choose a source address.
-fn own_source(destination: SocketAddr) -> Result<IpAddr> {
-    let any = if destination.is_ipv4() {
-        "0.0.0.0:0"
-    } else {
-        "[::]:0"
-    };
-    let chosen = UdpSocket::bind(any).and_then(|socket| {
-        socket.connect(destination)?;
-        socket.local_addr()
-    });
-    Ok(chosen
-        .context("this node has no route there; name a client with --from")?
-        .ip())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_destination_needs_a_port_that_cannot_be_part_of_the_address() {
-        assert_eq!(
-            destination("[::ffff:10.0.0.1]:80"),
-            destination("010.0.0.1:80")
-        );
-        assert_eq!(destination("[fd00::1]:80").unwrap().port(), 80);
-        for text in ["10.0.0.1", "fd00::1:80", "web:80", "10.0.0.1:70000"] {
-            assert!(destination(text).is_err(), "{text}");
+    fn decide(&self) -> Result<Vec<Explanation>> {
+        let pin_path = &self.pins.pin_path;
+        let asked = Asked {
+            pin_path,
+            from: self.from,
+            protocol: self.protocol,
+        };
+        let connections = match &self.target {
+            Target::Address(address) => asked.to_address(*address)?,
+            Target::Service(name, port) => {
+                let maps = in_datapath(pin_path, PinnedMaps::open(pin_path))?;
+                asked.to_service(&maps, name, port.as_deref())?
+            }
+        };
+        let decide = |connection: &Connection| match connection.source {
+            IpAddr::V4(_) => connection.explain::<V4>(),
+            IpAddr::V6(_) => connection.explain::<V6>(),
+        };
+        let mut stories: Vec<_> = in_datapath(pin_path, connections.iter().map(decide).collect())?;
+        // One is enough to say that nothing is there.
+        match stories.iter().any(|story| story.service.is_some()) {
+            true => stories.retain(|story| story.service.is_some()),
+            false => stories.truncate(1),
         }
+        Ok(stories)
+    }
+
+    fn explain_absence(&self, name: &ObjectName, view: &View) -> Result<()> {
+        let subject = format!("Service {name}");
+        let problem = view
+            .live()
+            .and_then(|live| live.problems.iter().find(|it| it.subject == subject));
+        let (cause, fix) = match (view.staleness(), problem) {
+            (Some(stale), _) => (stale.cause, stale.fix),
+            (None, Some(problem)) => (
+                problem.to_string(),
+                "put that right; `proxy-agent status` lists all problems",
+            ),
+            (None, None) => (
+                format!(
+                    "{name} does not exist, is headless or an ExternalName, or is labelled for another proxy"
+                ),
+                "see `kubectl get service`; `proxy-agent services` lists what this node has",
+            ),
+        };
+        let out = &mut io::stdout().lock();
+        if self.output.format == Format::Json {
+            let story = json!({"service": name.to_string(), "outcome": Verdict::Untouched, "rule": "no_service", "cause": cause, "fix": fix});
+            write_json(out, &[story])?;
+        } else {
+            text::write_facts(out, [("Cause", cause), ("Fix", fix.into())])?;
+        }
+        out.flush()?;
+        bail!("this node's maps have no Service {name}")
     }
 }

@@ -1,4 +1,4 @@
-//! TC attachments as `clsact` filters, for kernels without TCX: before Linux 6.6.
+//! TC attachments as `clsact` filters, for kernels without TCX.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -78,9 +78,11 @@ fn require_clsact(netlink: &mut Netlink, device: u32) -> Result<()> {
         matches!(answer, RouteNetlinkMessage::NewQueueDiscipline(qdisc)
             if qdisc.header.index == device as i32 && qdisc.attributes.contains(&TcAttribute::Kind("clsact".into())))
     };
-    qdiscs.iter().any(is_clsact).then_some(()).context(
-        "it has an ingress qdisc, which before Linux 6.6 leaves no room for an egress program",
-    )
+    qdiscs
+        .iter()
+        .any(is_clsact)
+        .then_some(())
+        .context("it has an ingress qdisc, which without TCX leaves no room for an egress program")
 }
 
 /// Returns how many it detached. The qdisc stays, since others may have come to use it.

@@ -10,7 +10,7 @@ use proxy_common::flow_table::{Flow, FlowCursor, FlowEntry};
 use proxy_common::{Adoption, Family, NatEntry, Protocol, ServiceId, Stored, Tuple, V4, V6};
 use zerocopy::TryFromBytes;
 
-use super::pins::ADOPT_PROGRAM;
+use super::pins::{ADOPT_PROGRAM, END_PROGRAM};
 use super::sys::{self, RawMap};
 use super::table::{StoredAddress, Table};
 
@@ -123,6 +123,33 @@ pub fn reset<A: StoredAddress>(
     sys::run_program(program, &input).map(drop)
 }
 
+/// The program that removes a flow with its entries, its slot and its place in the counts.
+pub struct EndFlow(OwnedFd);
+
+impl EndFlow {
+    pub fn open(pin_path: &Path) -> Result<Self> {
+        let program = sys::open_pin(&pin_path.join(END_PROGRAM));
+        program.map(Self).context(
+            "cannot open the program end_flow, which an agent of this release pins at its start",
+        )
+    }
+
+    /// Returns whether the flow was still there.
+    pub fn run<A: StoredAddress>(&self, key: Tuple<A>) -> Result<bool> {
+        let ended = run_on(self.0.as_fd(), key).context("cannot run the program end_flow")?;
+        Ok(ended == 1)
+    }
+}
+
+fn run_on<A: StoredAddress>(program: BorrowedFd, key: Tuple<A>) -> io::Result<u32> {
+    let input = Adoption {
+        _header: [0; 15],
+        family: A::FAMILY,
+        key,
+    };
+    sys::run_program(program, input.as_bytes())
+}
+
 /// The program `adopt_flow`, run on one flow after another, with the first failure.
 struct AdoptFlow {
     program: OwnedFd,
@@ -141,12 +168,7 @@ impl AdoptFlow {
 
     fn run<A: StoredAddress>(&mut self, key: Tuple<A>) {
         if self.outcome.is_ok() {
-            let input = Adoption {
-                _header: [0; 15],
-                family: A::FAMILY,
-                key,
-            };
-            self.outcome = sys::run_program(self.program.as_fd(), input.as_bytes());
+            self.outcome = run_on(self.program.as_fd(), key);
         }
     }
 

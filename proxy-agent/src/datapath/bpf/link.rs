@@ -116,6 +116,13 @@ pub fn attach(pins: &Pins, hook: &Hook, program: Loaded<'_>) -> Result<bool> {
     Ok(true)
 }
 
+/// Whether a link is pinned there, and still has its device or cgroup.
+pub fn is_attached(path: &Path) -> bool {
+    let info = sys::open_pin(path).and_then(|link| sys::link_info(link.as_fd()));
+    // The rest of a device's target is the kind of attachment, and a cgroup's id is far smaller.
+    info.is_ok_and(|info| info.target[..4] != [0; 4])
+}
+
 /// Returns how many it detached.
 pub fn detach_except(pins: &Pins, keep: &HashSet<String>) -> Result<u64> {
     if !pins.links().exists() {

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod clsact;
+pub mod features;
 pub mod flows;
 pub mod link;
 pub mod migrate;

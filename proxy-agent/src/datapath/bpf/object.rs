@@ -15,11 +15,12 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::{debug, warn};
 
+use super::features;
 use super::migrate::{self, Cache, Migration, Shape};
-use super::pins::{ADOPT_PROGRAM, Pins};
+use super::pins::{ADOPT_PROGRAM, END_PROGRAM, Pins};
 use super::sizes::Sizes;
 use super::sys::{self, RawMap};
-use crate::datapath::host::kernel::{has_xfrm, kernel_is_at_least};
+use crate::datapath::host::kernel::has_xfrm;
 use crate::datapath::host::netfilter::ipvs;
 use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
 
@@ -41,6 +42,9 @@ const DROPPED: [&str; 5] = [
     "newest_v6",
     "ring_positions",
 ];
+
+/// Programs that the tools run.
+const PINNED_PROGRAMS: [&str; 2] = [ADOPT_PROGRAM, END_PROGRAM];
 
 /// The programs that the first release had. Later ones go by name alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -116,7 +120,7 @@ impl Object {
         } else {
             0
         };
-        let fib_gives_source = u8::from(kernel_is_at_least(6, 7));
+        let fib_gives_source = u8::from(features::fib_gives_source());
         let replies_follow_routes = u8::from(more.replies_follow_routes);
         let (reply_mark, fast_path) = (
             more.reply_mark(),
@@ -172,6 +176,7 @@ impl Object {
         {
             object.program(program.name())?;
         }
+        object.program(END_PROGRAM)?;
         let started = sys::run_program(object.program("start_sweepers")?.fd, &[0; 16]);
         ensure!(
             matches!(started, Ok(1)),
@@ -185,10 +190,9 @@ impl Object {
                 .pinned
                 .push((name.clone(), MapData::from_pin(pins.root().join(name))?));
         }
-        pins.pin(
-            object.program(ADOPT_PROGRAM)?.fd,
-            &pins.root().join(ADOPT_PROGRAM),
-        )?;
+        for name in PINNED_PROGRAMS {
+            pins.pin(object.program(name)?.fd, &pins.root().join(name))?;
+        }
         Ok(object)
     }
 
@@ -240,16 +244,15 @@ impl Object {
     /// Pins again what someone has unpinned, and returns how many that were.
     pub fn restore_pins(&mut self, pins: &Pins) -> Result<u64> {
         pins.stamp_format()?;
-        let adopt = self
-            .programs
-            .get(ADOPT_PROGRAM)
-            .map(|(fd, _)| (ADOPT_PROGRAM, fd.as_fd()));
+        let programs = PINNED_PROGRAMS
+            .into_iter()
+            .filter_map(|name| Some((name, self.programs.get(name)?.0.as_fd())));
         let mut restored = 0;
         for (name, fd) in self
             .pinned
             .iter()
             .map(|(name, map)| (name.as_str(), map.fd().as_fd()))
-            .chain(adopt)
+            .chain(programs)
         {
             let path = pins.root().join(name);
             if !path.exists() {
@@ -278,6 +281,21 @@ impl Object {
             warn!("the datapath's debug messages have stopped: {error}");
         })
     }
+}
+
+/// Has the verifier judge the largest program, with maps of its own that are gone afterwards.
+pub fn try_verifier() -> Result<()> {
+    let (on, has_xfrm) = (1_u8, u8::from(has_xfrm()));
+    let mut ebpf = loader()
+        .override_global("FAST_PATH", &on, true)
+        .override_global("FAILOVER", &on, true)
+        .override_global("HAS_XFRM", &has_xfrm, true)
+        .load(OBJECT)
+        .context("cannot create the eBPF maps")?;
+    let name = Program::TcServe.name();
+    let program = (ebpf.program_mut(name)).context("the eBPF object is damaged")?;
+    verify(program).with_context(|| format!("the kernel refused the program {name}"))?;
+    Ok(())
 }
 
 /// aya's loader reads the kernel's BTF as it is made, if it can. We relocate nothing against that,

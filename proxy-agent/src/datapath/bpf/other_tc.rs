@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 use futures::{Stream, stream};
@@ -12,11 +13,11 @@ use rtnetlink::packet_route::RouteNetlinkMessage::{GetQueueDiscipline, GetTraffi
 use rtnetlink::packet_route::tc::{TcHandle, TcHeader};
 
 use super::clsact::{HANDLE, on_side};
+use super::features::has_tcx;
 use super::link::Hook;
-use super::pins::Pins;
+use super::pins::{Pins, links_in};
 use super::sys::{self, AttachType};
 use crate::datapath::host::inventory::Inventory;
-use crate::datapath::host::kernel::has_tcx;
 use crate::datapath::host::netlink::{Netlink, Raw};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,6 +45,15 @@ pub fn survey(
     netlink: &mut Netlink,
     inventory: &Inventory,
     pins: &Pins,
+) -> io::Result<BTreeMap<u32, OtherTc>> {
+    survey_at(netlink, inventory, pins.root())
+}
+
+/// For a tool, which does not own the pins.
+pub fn survey_at(
+    netlink: &mut Netlink,
+    inventory: &Inventory,
+    pin_path: &Path,
 ) -> io::Result<BTreeMap<u32, OtherTc>> {
     const PLAIN: [&str; 7] = [
         "noqueue",
@@ -88,8 +98,7 @@ pub fn survey(
                 (Side::Ingress, AttachType::TcxIngress),
                 (Side::Egress, AttachType::TcxEgress),
             ] {
-                let ours = pins
-                    .links()
+                let ours = links_in(pin_path)
                     .join(Hook::Tc { device, side }.pin_name())
                     .exists();
                 // It fails for a device that has gone since.

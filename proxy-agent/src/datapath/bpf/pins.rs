@@ -16,6 +16,10 @@ pub const FORMAT: u32 = 2;
 /// A symbolic link whose target is the format's number: a BPF file system holds no ordinary files.
 const FORMAT_LINK: &str = "format";
 pub const ADOPT_PROGRAM: &str = "adopt_flow";
+pub const END_PROGRAM: &str = "end_flow";
+/// Another symbolic link, whose target is what the agent has last said of itself.
+const SUMMARY: &str = "summary";
+const NEXT_SUMMARY: &str = "next_summary";
 const LINKS: &str = "links";
 const RETIRED: &str = "retired";
 const SPENT: &str = "spent";
@@ -60,7 +64,7 @@ impl Pins {
     }
 
     pub fn links(&self) -> PathBuf {
-        self.root.join(LINKS)
+        links_in(&self.root)
     }
 
     /// Where replaced flow tables stay until their flows have moved.
@@ -112,11 +116,14 @@ impl Pins {
             absent_is_fine(fs::remove_dir_all(&directory))
                 .with_context(|| format!("cannot remove {}", directory.display()))?;
         }
-        self.unpin(
-            maps.iter()
-                .map(String::as_str)
-                .chain([ADOPT_PROGRAM, STAGED, FORMAT_LINK]),
-        )?;
+        self.unpin(maps.iter().map(String::as_str).chain([
+            ADOPT_PROGRAM,
+            END_PROGRAM,
+            SUMMARY,
+            NEXT_SUMMARY,
+            STAGED,
+            FORMAT_LINK,
+        ]))?;
         // It stays if it is a mount point, or holds what is not ours.
         let _ = fs::remove_dir(&self.root);
         Ok(())
@@ -125,7 +132,23 @@ impl Pins {
 
 /// Whether an earlier run has attached anything.
 pub fn has_links(root: &Path) -> bool {
-    root.join(LINKS).exists()
+    links_in(root).exists()
+}
+
+pub fn links_in(root: &Path) -> PathBuf {
+    root.join(LINKS)
+}
+
+pub fn write_summary(root: &Path, text: &str) -> Result<()> {
+    let next = root.join(NEXT_SUMMARY);
+    absent_is_fine(fs::remove_file(&next))
+        .and_then(|()| std::os::unix::fs::symlink(text, &next))
+        .and_then(|()| fs::rename(&next, root.join(SUMMARY)))
+        .with_context(|| format!("cannot write {}", root.join(SUMMARY).display()))
+}
+
+pub fn read_summary(root: &Path) -> io::Result<String> {
+    Ok(fs::read_link(root.join(SUMMARY))?.display().to_string())
 }
 
 /// Refuses pins that a later release has written.

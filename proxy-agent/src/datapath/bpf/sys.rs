@@ -12,6 +12,7 @@ const MAP_LOOKUP_ELEM: libc::c_int = 1;
 const MAP_UPDATE_ELEM: libc::c_int = 2;
 const MAP_DELETE_ELEM: libc::c_int = 3;
 const MAP_GET_NEXT_KEY: libc::c_int = 4;
+const PROG_LOAD: libc::c_int = 5;
 const OBJ_PIN: libc::c_int = 6;
 const OBJ_GET: libc::c_int = 7;
 const PROG_TEST_RUN: libc::c_int = 10;
@@ -315,6 +316,45 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     unsafe {
         bpf(OBJ_GET, &mut PinAttr(path.as_ptr() as u64, 0, 0)).map(|fd| OwnedFd::from_raw_fd(fd))
     }
+}
+
+/// The kernel's `bpf_insn`, on a little-endian machine.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Instruction(u8, u8, i16, i32);
+
+impl Instruction {
+    pub const fn new(code: u8, destination: u8, source: u8, offset: i16, value: i32) -> Self {
+        Self(code, source << 4 | destination, offset, value)
+    }
+}
+
+/// For a program that needs no maps.
+pub(crate) fn load_program(
+    kind: u32,
+    attach_type: u32,
+    program: &[Instruction],
+) -> io::Result<OwnedFd> {
+    #[repr(C)]
+    struct LoadAttr {
+        kind: u32,
+        len: u32,
+        program: u64,
+        licence: u64,
+        _unused: [u32; 11],
+        attach_type: u32,
+    }
+
+    let mut attr = LoadAttr {
+        kind,
+        len: program.len() as u32,
+        program: program.as_ptr() as u64,
+        licence: c"Dual MIT/GPL".as_ptr() as u64,
+        _unused: [0; _],
+        attach_type,
+    };
+    // SAFETY: the program and the licence outlive the call, which returns a new descriptor.
+    unsafe { bpf(PROG_LOAD, &mut attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
 /// Runs a program once on `input`, and returns its result.

@@ -1,14 +1,18 @@
 //! What the running kernel can do.
 
-use aya::util::KernelVersion;
+use std::io;
+
+use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
+use netlink_packet_netfilter::nftables::{NfTablesMessage, TableMessage};
 use proxy_common::Family;
 
-pub fn kernel_is_at_least(major: u8, minor: u8) -> bool {
-    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(major, minor, 0))
-}
+use super::netlink::{Netlink, netfilter_message, unless_absent};
 
-pub fn has_tcx() -> bool {
-    kernel_is_at_least(6, 6)
+pub fn has_nf_tables() -> io::Result<bool> {
+    let request = NfTablesMessage::GetTable(TableMessage { attributes: vec![] });
+    let asked =
+        Netlink::netfilter().and_then(|mut netlink| netlink.list(netfilter_message(Inet, request)));
+    unless_absent(asked.map(|_| true))
 }
 
 pub fn has_ipv6() -> bool {
@@ -23,4 +27,13 @@ pub fn families() -> impl Iterator<Item = Family> {
 
 pub fn has_xfrm() -> bool {
     std::path::Path::new("/proc/sys/net/ipv4/xfrm4_gc_thresh").exists()
+}
+
+pub fn kernel_is_at_least(major: u8, minor: u8) -> bool {
+    use aya::util::KernelVersion;
+    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(major, minor, 0))
+}
+
+pub fn has_tcx() -> bool {
+    kernel_is_at_least(6, 6)
 }

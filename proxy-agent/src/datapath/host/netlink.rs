@@ -252,8 +252,12 @@ impl<'a> Attributes<'a> {
 
     /// Empty if there is none.
     pub fn text(self, kind: u16) -> String {
-        let text = String::from_utf8_lossy(self.bytes(kind).unwrap_or_default());
-        text.trim_end_matches('\0').to_owned()
+        self.texts(kind).next().unwrap_or_default()
+    }
+
+    pub fn texts(self, kind: u16) -> impl Iterator<Item = String> {
+        let texts = self.all(kind).map(String::from_utf8_lossy);
+        texts.map(|text| text.trim_end_matches('\0').to_owned())
     }
 
     /// Empty if there is none.

@@ -275,7 +275,7 @@ pub fn set_destination(route: &mut RouteMessage, address: IpAddr) {
         .push(RouteAttribute::Destination(address.into()));
 }
 
-fn destination(route: &RouteMessage) -> Option<IpAddr> {
+pub fn destination(route: &RouteMessage) -> Option<IpAddr> {
     route
         .attributes
         .iter()
@@ -285,7 +285,7 @@ fn destination(route: &RouteMessage) -> Option<IpAddr> {
         })
 }
 
-fn exit(route: &RouteMessage) -> Option<Exit> {
+pub fn exit(route: &RouteMessage) -> Option<Exit> {
     let (mut device, mut source) = (None, None);
     for attribute in &route.attributes {
         match attribute {
@@ -300,7 +300,7 @@ fn exit(route: &RouteMessage) -> Option<Exit> {
     })
 }
 
-fn ip(address: &RouteAddress) -> Option<IpAddr> {
+pub fn ip(address: &RouteAddress) -> Option<IpAddr> {
     match *address {
         RouteAddress::Inet(v4) => Some(v4.into()),
         RouteAddress::Inet6(v6) => Some(v6.into()),

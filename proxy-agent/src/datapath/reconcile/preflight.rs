@@ -4,15 +4,14 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use aya::util::KernelVersion;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use tracing::warn;
 
 use super::policy_engines;
 use super::socket_hooks::Sockets;
-use crate::datapath::bpf::pins;
-use crate::datapath::host::kernel::kernel_is_at_least;
-use crate::datapath::options::Options;
+use crate::datapath::bpf::{features, pins};
+use crate::datapath::host::kernel::has_nf_tables;
+use crate::datapath::options::{Options, SocketLb, XdpMode};
 
 #[derive(Clone, Debug)]
 pub struct Check {
@@ -48,9 +47,12 @@ pub fn preflight(options: &Options) -> Vec<Check> {
     } else {
         Severity::Fatal
     };
-    vec![
-        check("privileges", Severity::Fatal, privileges()),
-        check("kernel", Severity::Fatal, kernel()),
+    let mut checks = vec![check("privileges", Severity::Fatal, privileges())];
+    // Without them, every feature would seem to be absent.
+    if checks[0].severity == Severity::Fine {
+        checks.extend(kernel_features(options));
+    }
+    checks.extend([
         check("pin path", Severity::Fatal, pin_path(&options.pin_path)),
         check("forwarding", Severity::Warning, forwarding()),
         check(
@@ -63,7 +65,8 @@ pub fn preflight(options: &Options) -> Vec<Check> {
             Severity::Fatal,
             Sockets::new(options).map(|sockets| sockets.to_string()),
         ),
-    ]
+    ]);
+    checks
 }
 
 /// Stops at the first fatal problem, as the later ones often follow from it.
@@ -78,12 +81,77 @@ pub fn require(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn kernel() -> Result<String> {
-    let version = KernelVersion::current()?;
-    if !kernel_is_at_least(6, 1) {
-        bail!("Linux {version} is too old: the datapath needs 6.1 or later");
+fn kernel_features(options: &Options) -> Vec<Check> {
+    use Severity::{Fatal, Warning};
+    let needed_if = |is_asked_for| if is_asked_for { Fatal } else { Warning };
+    let wants_hooks =
+        options.loopback_fallback || options.socket_lb.is_some_and(|mode| mode != SocketLb::Off);
+    let required = [
+        ("BPF atomics", features::has_atomics(), "track flows"),
+        ("BPF timers", features::has_timers(), "end idle flows"),
+        ("bpf_loop", features::has_loop(), "pick backends"),
+        (
+            "BPF redirects",
+            features::has_redirects(),
+            "send packets on",
+        ),
+        ("BPF ring buffer", features::has_ring_buffer(), "trace"),
+        ("nf_tables", has_nf_tables().map_err(Into::into), "do SNAT"),
+    ];
+    let optional = [
+        feature(
+            "TCX",
+            Ok(features::has_tcx()),
+            Warning,
+            "the programs are clsact filters, and a new pod takes the slower second pass for 10 s",
+        ),
+        feature(
+            "FIB source lookup",
+            Ok(features::fib_gives_source()),
+            Warning,
+            "`trace` may show another source address than SNAT gives",
+        ),
+        feature(
+            "XDP buffer length",
+            features::has_xdp(),
+            needed_if(options.xdp != XdpMode::Off),
+            "--xdp cannot be used",
+        ),
+        feature(
+            "cgroup socket hooks",
+            features::has_socket_hooks(),
+            needed_if(wants_hooks),
+            "--socket-lb and --loopback-fallback cannot be used",
+        ),
+        feature(
+            "Unix socket hooks",
+            Ok(features::kernel_sockets_bear_hooks()),
+            Warning,
+            "nothing shows that NFS mounts bear a rewritten address, so --socket-lb is off by \
+             default, and the node's own connections are slower",
+        ),
+    ];
+    let required = required.map(|(name, found, job)| {
+        let cost = format!("the proxy cannot {job}, and does not start");
+        feature(name, found, Fatal, &cost)
+    });
+    required.into_iter().chain(optional).collect()
+}
+
+fn feature(name: &'static str, found: Result<bool>, if_absent: Severity, cost: &str) -> Check {
+    let (severity, detail) = match found {
+        Ok(true) => (Severity::Fine, format!("present; without it, {cost}")),
+        Ok(false) => (if_absent, format!("the kernel lacks {name}: {cost}")),
+        Err(error) => (
+            if_absent,
+            format!("cannot probe for {name} ({error:#}); without it, {cost}"),
+        ),
+    };
+    Check {
+        name,
+        severity,
+        detail,
     }
-    Ok(format!("Linux {version}"))
 }
 
 fn privileges() -> Result<String> {
@@ -141,5 +209,19 @@ fn forwarding() -> Result<String> {
             "IP forwarding is off, so no backend can be reached: set net.ipv4.ip_forward or \
              net.ipv6.conf.all.forwarding to 1, if the CNI does not"
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_feature_that_cannot_be_probed_counts_as_absent() {
+        for found in [Ok(false), Err(anyhow::anyhow!("refused"))] {
+            let check = feature("TCX", found, Severity::Warning, "it is slower");
+            assert_eq!(check.severity, Severity::Warning);
+            assert!(check.detail.contains("TCX") && check.detail.ends_with("it is slower"));
+        }
     }
 }

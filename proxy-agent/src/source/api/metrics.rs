@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use hyper::{Method, StatusCode, Uri};
 use prometheus_client::collector::Collector;
@@ -55,6 +55,15 @@ impl Metrics {
         );
         registry.register_collector(Box::new(metrics.contacts.clone()));
         metrics
+    }
+
+    /// Of the watch of Services or of slices, whichever is further behind.
+    pub fn last_contact(&self) -> Option<SystemTime> {
+        let contacts = self.contacts.lock();
+        let watches = contacts.iter().filter_map(Weak::upgrade);
+        let essential = watches.filter(|it| matches!(&*it.resource, "services" | "endpointslices"));
+        let seconds = essential.map(|it| it.unix_seconds.load(Ordering::Relaxed));
+        Some(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min()?))
     }
 
     pub(super) fn request(&self, server: &Uri, method: &Method) -> Measurement {
@@ -156,8 +165,6 @@ impl Collector for Contacts {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

@@ -1,5 +1,6 @@
 //! Conntrack's table.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 
@@ -14,7 +15,7 @@ use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
 use proxy_common::Protocol;
 use rtnetlink::packet_core::Nla;
 
-use crate::datapath::host::netlink::{Netlink, attribute, netfilter_message};
+use crate::datapath::host::netlink::{Netlink, attribute, netfilter_message, unless_gone};
 
 const TCP_TIME_WAIT: u8 = 7;
 const TCP_CLOSE: u8 = 8;
@@ -26,6 +27,7 @@ pub struct Entry {
 }
 
 /// One direction of a flow.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Direction {
     pub source: SocketAddr,
     pub destination: SocketAddr,
@@ -41,6 +43,20 @@ pub fn each_with(status: Status, mut visit: impl FnMut(Entry)) -> io::Result<()>
             visit(Entry { family, attributes });
         }
     })
+}
+
+/// Deletes the entries of these connections, each as its client sends it.
+pub fn delete(requests: &HashSet<Direction>) -> io::Result<()> {
+    let mut deletions = Vec::new();
+    each_with(Status::Confirmed, |entry| {
+        if entry.request().is_some_and(|it| requests.contains(&it)) {
+            deletions.push(entry.deletion());
+        }
+    })?;
+    let mut netlink = Netlink::netfilter()?;
+    deletions
+        .into_iter()
+        .try_for_each(|deletion| unless_gone(netlink.change(deletion, 0)))
 }
 
 impl Entry {

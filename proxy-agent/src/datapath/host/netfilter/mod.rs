@@ -2,6 +2,7 @@
 
 pub mod conntrack;
 pub mod expression;
+pub mod firewall;
 pub mod iptables;
 pub mod ipvs;
 pub mod legacy;

@@ -53,9 +53,9 @@ fn standard_target(verdict: i32) -> Extension {
 }
 
 impl Entry {
-    const DROP: i32 = -1;
-    const ACCEPT: i32 = -2;
-    const RETURN: i32 = -5;
+    pub const DROP: i32 = -1;
+    pub const ACCEPT: i32 = -2;
+    pub const RETURN: i32 = -5;
 
     pub fn new(family: Family, rule: &xt::Rule) -> Self {
         let (target, jump) = match &rule.target {
@@ -178,6 +178,10 @@ impl Entry {
         self.verdict() == Some(Self::DROP)
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub(super) fn len(&self) -> u32 {
         self.bytes.len() as u32
     }
@@ -192,7 +196,8 @@ impl Entry {
         self.verdict()?.try_into().ok()
     }
 
-    fn verdict(&self) -> Option<i32> {
+    /// `None` for any target but the standard one.
+    pub fn verdict(&self) -> Option<i32> {
         self.text(TARGET_NAME).filter(String::is_empty)?;
         Some(
             i32::read_from_prefix(self.bytes.get(self.target + TARGET_DATA..)?)

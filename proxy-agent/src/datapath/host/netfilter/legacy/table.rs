@@ -221,6 +221,11 @@ impl Chain {
         }
     }
 
+    /// By its policy.
+    pub fn drops(&self) -> bool {
+        self.tail.drops()
+    }
+
     fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.head.iter().chain(&self.rules).chain([&self.tail])
     }

@@ -5,7 +5,7 @@ use std::io;
 use netlink_packet_netfilter::NetfilterProtoFamily;
 use netlink_packet_netfilter::nftables::{
     ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementList,
-    SetElementMessage, SetMessage,
+    SetElementMessage, SetMessage, TableMessage,
 };
 
 use crate::datapath::host::netlink::{
@@ -51,7 +51,14 @@ impl StoredRule {
             .expressions()
             .filter(|(name, _)| name == "immediate")
             .last()?;
-        let verdict = immediate.nested(2).nested(2);
+        immediate.nested(2).verdict()
+    }
+}
+
+impl Attributes<'_> {
+    /// The code and the chain of nf_tables' data, if that is a verdict.
+    pub fn verdict(self) -> Option<(i32, String)> {
+        let verdict = self.nested(2);
         Some((i32::from_be_bytes(verdict.array(1)?), verdict.text(2)))
     }
 }
@@ -101,6 +108,8 @@ pub fn elements(family: NetfilterProtoFamily, table: &str, set: &str) -> io::Res
                 .map(|element| Element {
                     key: value(element, 1).unwrap_or_default(),
                     last: value(element, 10),
+                    value: value(element, 2),
+                    verdict: element.nested(2).verdict(),
                     ends_interval: element
                         .array(3)
                         .is_some_and(|flags| u32::from_be_bytes(flags) & 1 != 0),
@@ -110,12 +119,16 @@ pub fn elements(family: NetfilterProtoFamily, table: &str, set: &str) -> io::Res
     Ok(elements)
 }
 
+#[derive(Debug)]
 pub struct Element {
     pub key: Vec<u8>,
     /// In a set of concatenated intervals, where this one ends.
     pub last: Option<Vec<u8>>,
     /// In a set of plain intervals, this is the key just past one.
     pub ends_interval: bool,
+    /// In a map, what it leads to.
+    pub value: Option<Vec<u8>>,
+    pub verdict: Option<(i32, String)>,
 }
 
 pub struct StoredChain {
@@ -125,6 +138,21 @@ pub struct StoredChain {
     /// A base chain's number and priority.
     pub hook: Option<(u32, i32)>,
     pub drops: bool,
+    pub is_nat: bool,
+    /// Those whose own hook it is on.
+    pub devices: Vec<String>,
+}
+
+/// The family and the name of each table whose chains are off their hooks.
+pub fn dormant_tables() -> io::Result<Vec<(u8, String)>> {
+    let request = NfTablesMessage::GetTable(TableMessage { attributes: vec![] });
+    let tables = list(NetfilterProtoFamily::Unspec, request)?;
+    let read = |table: &Raw| {
+        let attributes = table.attributes(NETFILTER_HEADER_LEN);
+        let is_dormant = u32::from_be_bytes(attributes.array(2)?) & 1 != 0;
+        is_dormant.then_some((*table.payload.first()?, attributes.text(1)))
+    };
+    Ok(tables.iter().filter_map(read).collect())
 }
 
 /// `Unspec` stands for every family.
@@ -145,6 +173,8 @@ pub fn chains(family: NetfilterProtoFamily) -> io::Result<Vec<StoredChain>> {
                 .map(u32::from_be_bytes)
                 .zip(hook.array(2).map(i32::from_be_bytes)),
             drops: attributes.array(5) == Some(libc::NF_DROP.to_be_bytes()),
+            is_nat: attributes.text(7) == "nat",
+            devices: hook.nested(4).texts(1).chain(hook.texts(3)).collect(),
         }
     };
     Ok(chains.iter().map(read).collect())

@@ -1,0 +1,89 @@
+//! Which device a client's packets come in by. The route to it is only the last guess, since `rp_filter`
+//! strikes just where the two differ.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use proxy_common::{V4, V6};
+
+use super::Node;
+use crate::datapath::StoredAddress;
+use crate::datapath::bpf::flows;
+use crate::datapath::host::lookup::{self, Question, Way};
+
+pub struct Arrival {
+    /// The device as routes and netfilter see it, which may be a bridge.
+    pub device: u32,
+    /// Where our programs belong: that device, or the bridge's ports that the client may be behind.
+    pub edges: Vec<u32>,
+    pub way_back: Option<Way>,
+}
+
+impl Arrival {
+    pub fn has_reverse_path(&self) -> bool {
+        self.way_back.is_some_and(|way| way.device == self.device)
+    }
+}
+
+impl Node<'_> {
+    /// `None` if nothing on this node knows of the client.
+    pub(super) fn arrival(&self, client: IpAddr, given: Option<u32>) -> Result<Option<Arrival>> {
+        let way_back = Question::to(client).ask().ok();
+        let routed = way_back.map(|way| way.device);
+        let entries = self
+            .neighbours
+            .iter()
+            .filter(|it| it.address == Some(client) && it.mac.is_some());
+        let neighbour = entries.max_by_key(|it| Some(it.device) == routed);
+        let ranges = lookup::on_link_ranges()?
+            .into_iter()
+            .filter(|(range, _)| range.prefix_len() != 0 && range.contains(&client));
+        let on_link =
+            ranges.max_by_key(|&(range, device)| (range.prefix_len(), Some(device) == routed));
+        let guesses = [
+            given,
+            match client {
+                IpAddr::V4(_) => self.device_of_newest_flow::<V4>(client)?,
+                IpAddr::V6(_) => self.device_of_newest_flow::<V6>(client)?,
+            },
+            neighbour.map(|it| it.device),
+            on_link.map(|(_, device)| device),
+            routed,
+        ];
+        let interfaces = &self.hooks.inventory.interfaces;
+        let known = |device| Some((device, interfaces.get(&device).filter(|it| !it.is_ours())?));
+        let Some((found, interface)) = guesses.into_iter().flatten().find_map(known) else {
+            return Ok(None);
+        };
+        let mut edges = vec![found];
+        if interface.bridge == Some(found) {
+            let ports = interfaces
+                .iter()
+                .filter(|&(&port, it)| port != found && it.bridge == Some(found));
+            edges = ports.map(|(&port, _)| port).collect();
+            let entries = lookup::bridge_entries()?;
+            let mac = neighbour.and_then(|it| it.mac.as_ref());
+            let mut learnt = entries
+                .iter()
+                .filter(|it| mac.is_some() && it.mac.as_ref() == mac);
+            if let Some(entry) = learnt.find(|it| edges.contains(&it.device)) {
+                edges = vec![entry.device];
+            }
+        }
+        Ok(Some(Arrival {
+            device: interface.bridge.unwrap_or(found),
+            edges,
+            way_back,
+        }))
+    }
+
+    fn device_of_newest_flow<A: StoredAddress>(&self, client: IpAddr) -> Result<Option<u32>> {
+        let mut newest = None;
+        flows::scan::<A>(self.pin_path, |key, flow, _| {
+            if key.source.to_ip() == client {
+                newest = newest.max(Some((flow.opened, flow.client.device)));
+            }
+        })?;
+        Ok(newest.map(|(_, device)| device))
+    }
+}

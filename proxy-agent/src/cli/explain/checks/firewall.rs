@@ -1,0 +1,119 @@
+//! What the node's firewall would do to a connection's first packet, and to the reply.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::{Leg, Node};
+use crate::cli::explain::explanation::Explanation;
+use crate::cli::explain::finding::Check::Firewall;
+use crate::cli::explain::finding::Finding;
+use crate::datapath::host::lookup::Way;
+use crate::datapath::host::netfilter::firewall::{Device, Fate, Hook, Packet};
+
+/// In the range that both Linux and IANA have for clients.
+const CLIENT_PORT: u16 = 54_321;
+
+impl Node<'_> {
+    pub(super) fn filter(&self, leg: &Leg, way: Way) -> Finding {
+        let firewall = match &self.firewall {
+            Ok(firewall) => firewall,
+            Err(error) => return Firewall.unchecked(format!("cannot read its rules: {error}")),
+        };
+        let mut request = match leg.arrival {
+            None => self.own_packet(leg, way),
+            Some(arrival) => {
+                let mut request = first_packet(leg, leg.client);
+                request.arrives_on = Some(self.device(arrival.device));
+                request.leaves_by = (!way.is_local).then(|| self.device(way.device));
+                (request.has_reverse_path, request.mark) =
+                    (arrival.has_reverse_path(), Some(leg.mark));
+                request
+            }
+        };
+        let (client, backend) = (request.source.ip(), leg.backend);
+        let there = firewall.walk(&mut request);
+        let back = firewall.walk(&mut request.reply());
+        let is_bridge = |device| {
+            self.hooks
+                .inventory
+                .interfaces
+                .get(&device)
+                .is_some_and(|it| it.bridge.is_some())
+        };
+        let is_bridged =
+            is_bridge(way.device) || leg.arrival.is_some_and(|it| is_bridge(it.device));
+        match (there, back, firewall.bridge_tables().next()) {
+            (Fate::Dropped(place), ..) => Firewall.failed(
+                format!("the firewall drops {client} to {backend}, by {place}"),
+                format!("have the firewall accept it there, or ahead of it: {place}. Rules see the backend's address, not the Service's"),
+            ),
+            (_, Fate::Dropped(place), _) => Firewall.failed(
+                format!("the firewall drops the replies of {backend}, by {place}"),
+                format!("have the firewall accept established connections ahead of {place}"),
+            ),
+            (Fate::Unknown(place), ..) | (_, Fate::Unknown(place), _) => cannot_foretell(&place),
+            (.., Some(table)) if is_bridged => cannot_foretell(table),
+            _ => Firewall.ok(format!("it admits {client} to {backend}, and the reply")),
+        }
+    }
+
+    /// Where no socket hook places it, the node's own packet passes `OUTPUT` with the Service's address.
+    pub(super) fn filter_before_dnat(&self, story: &Explanation, way: Way) -> Option<Finding> {
+        let mut packet = Packet::first(
+            (story.from, CLIENT_PORT).into(),
+            story.destination,
+            story.transport,
+        );
+        packet.leaves_by = Some(self.device(way.device));
+        match self
+            .firewall
+            .as_ref()
+            .ok()?
+            .walk_through(&[Hook::Output, Hook::Postrouting], &mut packet)
+        {
+            Fate::Passes => None,
+            Fate::Unknown(place) => Some(cannot_foretell(&place)),
+            Fate::Dropped(place) => Some(Firewall.failed(
+                format!(
+                    "the firewall drops the node's packets for {}, by {place}",
+                    story.destination
+                ),
+                format!("have the firewall accept them there, or ahead of it: {place}"),
+            )),
+        }
+    }
+
+    /// Whether a probe from the node gets out, and its reply in.
+    pub(super) fn admits_probe(&self, leg: &Leg, way: Way) -> bool {
+        let mut probe = self.own_packet(leg, way);
+        self.firewall.as_ref().is_ok_and(|firewall| {
+            let fates = [firewall.walk(&mut probe), firewall.walk(&mut probe.reply())];
+            !fates.iter().any(|fate| matches!(fate, Fate::Dropped(_)))
+        })
+    }
+
+    fn own_packet(&self, leg: &Leg, way: Way) -> Packet {
+        let mut packet = first_packet(leg, way.source.unwrap_or(leg.client));
+        packet.leaves_by = Some(self.device(way.device));
+        packet.arrives_on = packet.leaves_by.clone().filter(|_| way.is_local);
+        packet
+    }
+
+    fn device(&self, index: u32) -> Device {
+        Device {
+            index,
+            name: self.hooks.name(index),
+        }
+    }
+}
+
+fn first_packet(leg: &Leg, source: IpAddr) -> Packet {
+    Packet::first(
+        SocketAddr::new(source, CLIENT_PORT),
+        leg.backend,
+        leg.protocol,
+    )
+}
+
+fn cannot_foretell(place: &str) -> Finding {
+    Firewall.unchecked(format!("cannot foretell what comes of {place}"))
+}

@@ -1,0 +1,149 @@
+//! Whether a client's packets meet our programs at all.
+
+use proxy_common::{Client, Side};
+
+use super::{Arrival, Node};
+use crate::cli::explain::explanation::Explanation;
+use crate::cli::explain::finding::Check::{Programs, Route};
+use crate::cli::explain::finding::Finding;
+use crate::cli::output::{some_of, word};
+use crate::datapath::bpf::other_tc::Classifiers;
+use crate::datapath::host::interfaces::OWN_DEVICE;
+use crate::datapath::host::lookup::Question;
+
+const ATTACH: &str = "start or restart the agent, which attaches its programs to every device; its log says if it cannot";
+
+impl Node<'_> {
+    pub(super) fn programs_for(&self, story: &Explanation, arrival: &Arrival) -> Vec<Finding> {
+        let hooks = &self.hooks;
+        let names =
+            |devices: &[u32]| some_of(&Vec::from_iter(devices.iter().map(|&it| hooks.name(it))));
+        let those = |is_so: &dyn Fn(u32) -> bool| {
+            Vec::from_iter(arrival.edges.iter().copied().filter(|&it| is_so(it)))
+        };
+        let lacking = those(&|device| !hooks.lacks(device).is_empty());
+        let missing = |devices: &[u32]| {
+            let sides = Vec::from_iter(hooks.lacks(devices[0]).iter().map(word));
+            format!(
+                "our TC programs are missing on the client's device {} ({})",
+                names(devices),
+                sides.join(" and ")
+            )
+        };
+        // What has been translated on ingress does not take the second pass.
+        let uncaught = those(&|device| match hooks.lacks(device) {
+            [] => false,
+            [Side::Egress] => true,
+            _ => !hooks.has_second_pass(),
+        });
+        let unplanned = those(&|device| lacking.contains(&device) && !hooks.is_skipped(device));
+        let mut findings = vec![if !hooks.has_pipeline {
+            no_pipeline()
+        } else if !uncaught.is_empty() && uncaught.len() == arrival.edges.len() {
+            Programs.failed(missing(&uncaught), ATTACH)
+        } else if !uncaught.is_empty() {
+            Programs.warning(
+                format!("{}, if it is behind that port", missing(&uncaught)),
+                ATTACH,
+            )
+        } else if !unplanned.is_empty() {
+            Programs.warning(
+                format!(
+                    "{}, so it depends on the slower second pass",
+                    missing(&unplanned)
+                ),
+                ATTACH,
+            )
+        } else if !lacking.is_empty() {
+            Programs.ok(format!("{} is left to the second pass", names(&lacking)))
+        } else if arrival
+            .edges
+            .iter()
+            .any(|it| !hooks.lacking.contains_key(it))
+        {
+            Programs.failed(
+                format!(
+                    "our programs do not run on a device such as {}",
+                    names(&arrival.edges)
+                ),
+                "name the client's device with --device",
+            )
+        } else {
+            Programs.ok(format!("attached to {}", names(&arrival.edges)))
+        }];
+        let shared = those(&|device| {
+            hooks
+                .others
+                .get(&device)
+                .is_some_and(|it| it.on != [Classifiers::None; 2])
+        });
+        if !shared.is_empty() {
+            findings.push(Programs.unchecked(format!(
+                "others' TC programs or filters on {} may drop it",
+                names(&shared)
+            )));
+        }
+        let is_remote_pod = story.kind_of_client == Client::Pod
+            && arrival.has_reverse_path()
+            && arrival.way_back.is_some_and(|way| way.gateway.is_some());
+        if is_remote_pod && story.frontend != Some("NodePort") {
+            findings.push(Programs.unchecked(
+                "the client seems to be on another node, which translates for it: run this there",
+            ));
+        }
+        findings
+    }
+
+    pub(super) fn programs_for_the_node(&self, story: &Explanation) -> Vec<Finding> {
+        let (hooks, frontend) = (&self.hooks, story.destination);
+        if hooks.places_sockets() && story.is_for_socket_hooks {
+            return vec![Programs.ok("the socket hooks are attached")];
+        }
+        let question = Question {
+            port: Some((story.transport, frontend.port())),
+            ..Question::to(frontend.ip())
+        };
+        let Ok(way) = question.ask() else {
+            let detail = format!(
+                "this node has no route to {}, so its own packets never reach our programs",
+                frontend.ip()
+            );
+            return vec![Route.failed(
+                detail,
+                "add a default route, or one for the Services' range",
+            )];
+        };
+        let name = hooks.name(way.device);
+        let side = if way.is_local {
+            Side::Ingress
+        } else {
+            Side::Egress
+        };
+        let programs = if !hooks.has_pipeline {
+            no_pipeline()
+        } else if hooks.lacks(way.device).contains(&side) {
+            Programs.failed(
+                format!("our TC programs are missing on {name}, which the node sends by"),
+                ATTACH,
+            )
+        } else if !hooks.has_second_pass() {
+            Programs.failed(
+                format!("the device {OWN_DEVICE} or its program is missing"),
+                ATTACH,
+            )
+        } else {
+            Programs.ok(format!("attached to {name}"))
+        };
+        [programs]
+            .into_iter()
+            .chain(self.filter_before_dnat(story, way))
+            .collect()
+    }
+}
+
+fn no_pipeline() -> Finding {
+    Programs.failed(
+        "the program tc_serve is missing from the map pipeline",
+        ATTACH,
+    )
+}

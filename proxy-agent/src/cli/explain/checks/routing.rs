@@ -1,0 +1,123 @@
+//! Forwarding, `rp_filter` and routes. The kernel is asked, so routing rules count.
+
+use std::net::IpAddr;
+
+use proxy_common::Family;
+
+use super::{Arrival, Leg, Node};
+use crate::cli::explain::finding::Check::{Forwarding, Route, RpFilter};
+use crate::cli::explain::finding::Finding;
+use crate::datapath::host::lookup::{Question, Way};
+use crate::datapath::host::tunables::{forwards, rp_filter};
+
+pub const RESTORE_ROUTE: &str = "restore the route, which is the CNI's job: look at its pod on this node, and at `ip route` and `ip rule`";
+
+impl Node<'_> {
+    /// The way to the backend, if there is one.
+    pub(super) fn route(&self, leg: &Leg, findings: &mut Vec<Finding>) -> Option<Way> {
+        let backend = leg.backend.ip();
+        let own = Question {
+            port: Some((leg.protocol, leg.backend.port())),
+            mark: leg.mark,
+            ..Question::to(backend)
+        };
+        let mut way = own.ask();
+        if let Some(arrival) = leg.arrival {
+            let forwarded = Question {
+                from: Some((leg.client, arrival.device)),
+                ..own
+            }
+            .ask();
+            let known = forwarded.as_ref().or(way.as_ref()).ok().copied();
+            let gates = [
+                self.forwarding(leg, arrival, known),
+                self.reverse_path(leg, arrival, forwarded.is_ok()),
+            ];
+            // The kernel's refusal does not say which of the three it was.
+            if forwarded.is_ok() || gates.iter().all(|gate| gate.fix.is_none()) {
+                way = forwarded;
+            }
+            findings.extend(gates);
+            if arrival.way_back.is_none() {
+                findings.push(no_way_back(leg.client));
+            }
+        }
+        findings.push(match &way {
+            Ok(way) if way.is_local => Route.ok(format!("{backend} is this node")),
+            Ok(way) => {
+                let via = way
+                    .gateway
+                    .map(|it| format!(" via {it}"))
+                    .unwrap_or_default();
+                Route.ok(format!("{backend}{via} on {}", self.hooks.name(way.device)))
+            }
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Route.failed(
+                format!("no route to the backend {backend}: a blackhole route or rule takes it"),
+                RESTORE_ROUTE,
+            ),
+            Err(error) => Route.failed(
+                format!("no route to the backend {backend}: {error}"),
+                RESTORE_ROUTE,
+            ),
+        });
+        way.ok()
+    }
+
+    fn forwarding(&self, leg: &Leg, arrival: &Arrival, way: Option<Way>) -> Finding {
+        if way.is_some_and(|way| way.is_local) {
+            return Forwarding.ok("not needed for a backend on the node itself");
+        }
+        let family = Family::of(leg.client);
+        // Replies come in by the backend's device.
+        let devices = [Some(arrival.device), way.map(|way| way.device)];
+        let mut names = devices.into_iter().flatten().map(|it| self.hooks.name(it));
+        let Some(name) = names.find(|name| !forwards(family, name)) else {
+            return Forwarding.ok("on");
+        };
+        let sysctl = match family {
+            Family::V6 => "net.ipv6.conf.all.forwarding".into(),
+            Family::V4 if forwards(family, "all") => {
+                format!("net.ipv4.conf.{}.forwarding", in_sysctl(&name))
+            }
+            Family::V4 => "net.ipv4.ip_forward".into(),
+        };
+        Forwarding.failed(
+            format!("IPv{} forwarding is off on {name}", family as u8),
+            format!("sysctl -w {sysctl}=1"),
+        )
+    }
+
+    fn reverse_path(&self, leg: &Leg, arrival: &Arrival, is_admitted: bool) -> Finding {
+        const STRICT: i64 = 1;
+        let (client, name) = (leg.client, self.hooks.name(arrival.device));
+        let mode = if client.is_ipv4() {
+            rp_filter(&name)
+        } else {
+            0
+        };
+        let back = match arrival.way_back {
+            _ if mode == 0 => return RpFilter.ok(format!("off on {name}")),
+            None if !is_admitted => "there is no route back".into(),
+            Some(way) if !is_admitted && mode == STRICT && way.device != arrival.device => {
+                format!("the route back leaves by {}", self.hooks.name(way.device))
+            }
+            _ => return RpFilter.ok(format!("{name} admits {client}")),
+        };
+        RpFilter.failed(
+            format!("rp_filter drops what {client} sends on {name}, as {back}"),
+            format!("route {client} through {name}, or loosen the filter: sysctl -w net.ipv4.conf.{}.rp_filter=2", in_sysctl(&name)),
+        )
+    }
+}
+
+pub fn no_way_back(client: IpAddr) -> Finding {
+    Route.failed(
+        format!("no route back to the client {client}"),
+        RESTORE_ROUTE,
+    )
+}
+
+/// `sysctl` has a slash for a dot in a device's name.
+fn in_sysctl(device: &str) -> String {
+    device.replace('.', "/")
+}

@@ -1,0 +1,238 @@
+//! What `status` finds, and which of that makes the node unhealthy.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use proxy_common::{Counter, Family, Settings};
+use serde::Serialize;
+
+use super::tables::{self, Fill};
+use crate::cli::ejections::{self, Ejection};
+use crate::cli::filter::Names;
+use crate::cli::hooks::Hooks;
+use crate::cli::output::{or_empty, some_of};
+use crate::cli::view::{Agent, View, seconds_since};
+use crate::datapath::bpf::features::has_tcx;
+use crate::datapath::host::netfilter::nftables;
+use crate::datapath::host::tunables;
+use crate::datapath::{Counters, Table, read_counters};
+use crate::events::OpenProblem;
+use crate::model::Reason;
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub healthy: bool,
+    /// Why it is not.
+    pub faults: Vec<String>,
+    /// Of the agent that has last run, or else of this program.
+    pub version: String,
+    pub agent: &'static str,
+    pub mode: Option<String>,
+    pub hooks: Attached,
+    pub api_server: ApiServer,
+    pub tables: Vec<Fill>,
+    /// How far back a drop counts as recent. `None` if all do.
+    pub recent_seconds: Option<u64>,
+    pub drops: Vec<Dropped>,
+    pub ejected: Vec<Ejected>,
+    /// Only a running agent knows them.
+    pub problems: Vec<OpenProblem>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Attached {
+    /// `tcx` or `clsact`.
+    pub attachment: &'static str,
+    pub tc: Vec<String>,
+    pub xdp: Vec<String>,
+    pub socket: Vec<String>,
+    /// The devices that are left to it.
+    pub second_pass: Vec<String>,
+    pub missing: Vec<String>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ApiServer {
+    pub last_contact: Option<Timestamp>,
+    pub seconds_ago: Option<u64>,
+    pub stale: bool,
+    #[serde(skip)]
+    pub description: String,
+}
+
+#[derive(Serialize)]
+pub struct Dropped {
+    pub reason: &'static str,
+    pub recent: u64,
+    pub total: u64,
+}
+
+#[derive(Serialize)]
+pub struct Ejected {
+    pub service: String,
+    pub backend: SocketAddr,
+    #[serde(flatten)]
+    pub ejection: Ejection,
+}
+
+impl Report {
+    /// What cannot be read is a fault.
+    pub fn read(pin_path: &Path, view: &View) -> Self {
+        let (summary, staleness) = (view.summary.as_ref(), view.staleness());
+        let mut report = Self {
+            version: summary
+                .map_or(env!("CARGO_PKG_VERSION"), |it| &it.version)
+                .into(),
+            agent: match view.agent {
+                Agent::Running(_) | Agent::Earlier => "running",
+                Agent::Silent(_) => "not answering",
+                Agent::Down => "down",
+            },
+            mode: summary.map(|summary| summary.mode.clone()),
+            api_server: ApiServer {
+                last_contact: view.last_contact(),
+                seconds_ago: view.last_contact().map(seconds_since),
+                stale: staleness.is_some(),
+                description: view.describe_contact(),
+            },
+            faults: Vec::from_iter(staleness.map(|stale| stale.cause)),
+            problems: view.live().map_or(Vec::new(), |live| live.problems.clone()),
+            ..Self::default()
+        };
+        if let Err(error) = report.add_datapath(pin_path, view) {
+            report.faults.push(format!("{error:#}"));
+        }
+        // The others are faults of one object, which every node has alike.
+        for reason in [Reason::TableFull, Reason::WriteFailed].map(Reason::name) {
+            if let Some(problem) = report.problems.iter().find(|it| it.reason == reason) {
+                report.faults.push(problem.to_string());
+            }
+        }
+        report.healthy = report.faults.is_empty();
+        report
+    }
+
+    fn add_datapath(&mut self, pin_path: &Path, view: &View) -> Result<()> {
+        let names = Names::open(pin_path)?;
+        let hooks = Hooks::read(pin_path)?;
+        self.add_hooks(&hooks);
+        let counters = read_counters(pin_path)?;
+        self.add_drops(&counters, view);
+        self.tables = tables::read(pin_path, view.summary.as_ref(), &counters)?;
+        self.add_forwarding(&hooks);
+        for full in self.tables.iter().filter(|table| table.percent() >= 100) {
+            self.faults
+                .push(format!("the map {} is full: raise {}", full.map, full.flag));
+        }
+        for ((id, backend), ejection) in ejections::read(pin_path)? {
+            let service = or_empty(names.get(id)?);
+            self.ejected.push(Ejected {
+                service,
+                backend,
+                ejection,
+            });
+        }
+        self.ejected
+            .sort_by_key(|it| (it.service.clone(), it.backend));
+
+        let settings = Table::<u32, Settings>::open(pin_path, "settings")?.get(&0)?;
+        let chains = nftables::chains(netlink_packet_netfilter::NetfilterProtoFamily::Inet)?;
+        let faults = [
+            (
+                settings.is_some_and(|it| it.draining),
+                "the node is draining, and takes no new connection",
+            ),
+            (
+                !chains.iter().any(|chain| chain.table == "ebpf-proxy"),
+                "our nftables table is missing, so nothing gets SNAT",
+            ),
+            (
+                tunables::conntrack_is_full(),
+                "conntrack's table is full: raise --conntrack-max-per-core",
+            ),
+        ];
+        let found = faults.into_iter().filter(|(is_so, _)| *is_so);
+        self.faults.extend(found.map(|(_, fault)| fault.to_owned()));
+        Ok(())
+    }
+
+    fn add_hooks(&mut self, hooks: &Hooks) {
+        let found = &mut self.hooks;
+        found.attachment = if has_tcx() { "tcx" } else { "clsact" };
+        for (&device, lacking) in &hooks.lacking {
+            let list = match lacking.is_empty() {
+                true => &mut found.tc,
+                false if hooks.is_skipped(device) => &mut found.second_pass,
+                false => &mut found.missing,
+            };
+            list.push(hooks.name(device));
+        }
+        for (name, _) in hooks
+            .links()
+            .into_iter()
+            .filter(|(_, is_attached)| *is_attached)
+        {
+            match name.split('_').collect::<Vec<_>>()[..] {
+                ["xdp", _, device] => found.xdp.extend(device.parse().map(|it| hooks.name(it))),
+                ["socket", hook] => found.socket.push(hook.into()),
+                _ => {}
+            }
+        }
+        if !found.missing.is_empty() {
+            self.faults.push(format!(
+                "programs are missing on {}",
+                some_of(&found.missing)
+            ));
+        }
+        if !hooks.has_pipeline {
+            self.faults.push("the map pipeline holds no program".into());
+        }
+    }
+
+    fn add_forwarding(&mut self, hooks: &Hooks) {
+        for family in Family::ALL {
+            // A node may well have an address in a family that its cluster does not use.
+            let frontends = format!("frontends_v{}", family as u8);
+            let is_used = self
+                .tables
+                .iter()
+                .any(|it| it.map == frontends && it.entries != 0);
+            let mut uplinks = hooks
+                .inventory
+                .interfaces
+                .values()
+                .filter(|it| it.is_uplink() && it.source(family).is_some());
+            if is_used
+                && let Some(uplink) = uplinks.find(|it| !tunables::forwards(family, &it.name))
+            {
+                self.faults.push(format!(
+                    "IPv{} forwarding is off on {}",
+                    family as u8, uplink.name
+                ));
+            }
+        }
+    }
+
+    fn add_drops(&mut self, counters: &Counters, view: &View) {
+        let earlier = view.summary.as_ref().map(|summary| &summary.earlier_drops);
+        self.recent_seconds = earlier.map(|earlier| seconds_since(earlier.at));
+        for (index, (counter, reason)) in Counter::DROPS.into_iter().enumerate() {
+            let total = counters.get(counter);
+            let before = earlier.and_then(|earlier| earlier.totals.get(index));
+            let recent = total.saturating_sub(before.copied().unwrap_or(0));
+            if total != 0 {
+                self.drops.push(Dropped {
+                    reason,
+                    recent,
+                    total,
+                });
+            }
+        }
+        self.drops.sort_by_key(|it| std::cmp::Reverse(it.recent));
+    }
+}

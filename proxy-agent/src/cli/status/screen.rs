@@ -1,0 +1,112 @@
+//! The report in at most 24 lines. The JSON has what does not fit.
+
+use std::io::{self, Write};
+
+use super::Report;
+use super::tables::Fill;
+use crate::cli::output::{duration, some_of, write_row};
+
+const LINES_FOR_A_LIST: usize = 3;
+const LONGEST_LINE: usize = 108;
+
+impl Report {
+    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        let health = if self.healthy { "healthy" } else { "UNHEALTHY" };
+        let ejected = (self.ejected.iter())
+            .map(|it| format!("{} {} {}", it.service, it.backend, it.ejection));
+        let problems = match self.agent {
+            "running" => list(self.problems.iter().map(ToString::to_string)),
+            _ => vec!["only a running agent knows them".into()],
+        };
+        let sections = [
+            ("Node", vec![health.into()]),
+            ("Version", vec![self.version.clone()]),
+            ("Agent", vec![self.agent.into()]),
+            ("Mode", vec![self.mode.clone().unwrap_or("unknown".into())]),
+            ("Hooks", vec![self.hooks_line()]),
+            ("API server", vec![self.api_server.description.clone()]),
+            ("Tables", list(self.tables.chunks(2).map(fills))),
+            ("Drops", self.drop_lines()),
+            ("Ejected", list(ejected)),
+            ("Problems", problems),
+            ("Faults", list(self.faults.iter().cloned())),
+        ];
+        for (title, lines) in sections {
+            for (index, line) in lines.iter().enumerate() {
+                let title = if index == 0 { title } else { " " };
+                write_row(out, &[title, &one_line(line)], ["API server".len(), 0])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn hooks_line(&self) -> String {
+        let hooks = &self.hooks;
+        let mut parts = vec![format!(
+            "TC ({}) on {} devices",
+            hooks.attachment,
+            hooks.tc.len()
+        )];
+        parts.push(match &hooks.xdp[..] {
+            [] => "no XDP".into(),
+            devices => format!("XDP on {}", some_of(devices)),
+        });
+        parts.push(format!("{} socket hooks", hooks.socket.len()));
+        if !hooks.second_pass.is_empty() {
+            parts.push(format!("second pass for {}", some_of(&hooks.second_pass)));
+        }
+        parts.join(", ")
+    }
+
+    fn drop_lines(&self) -> Vec<String> {
+        let period = self.recent_seconds.map_or("so far".into(), |seconds| {
+            format!("in the last {}", duration(seconds))
+        });
+        let recent = self.drops.iter().filter(|it| it.recent != 0);
+        let counts: Vec<_> = recent
+            .map(|it| format!("{} {}", it.reason, it.recent))
+            .collect();
+        if counts.is_empty() {
+            return vec![format!("none {period}")];
+        }
+        list(
+            counts
+                .chunks(3)
+                .map(|counts| format!("{} {period}", counts.join(", "))),
+        )
+    }
+}
+
+fn fills(tables: &[Fill]) -> String {
+    let fill = |it: &Fill| {
+        format!(
+            "{} {}/{} ({}%)",
+            it.map,
+            it.entries,
+            it.capacity,
+            it.percent()
+        )
+    };
+    Vec::from_iter(tables.iter().map(fill)).join(", ")
+}
+
+fn list(lines: impl Iterator<Item = String>) -> Vec<String> {
+    let mut lines: Vec<_> = lines.collect();
+    if lines.len() > LINES_FOR_A_LIST {
+        let rest = lines.split_off(LINES_FOR_A_LIST - 1).len();
+        lines.push(format!("and {rest} more: see --output=json"));
+    } else if lines.is_empty() {
+        lines.push("none".into());
+    }
+    lines
+}
+
+/// A problem may quote what a user wrote.
+fn one_line(text: &str) -> String {
+    let mut letters = text
+        .chars()
+        .map(|it| if it.is_control() { ' ' } else { it });
+    let mut line: String = letters.by_ref().take(LONGEST_LINE - 1).collect();
+    line.extend(letters.next().map(|_| '…'));
+    line
+}
