@@ -1,9 +1,29 @@
-# Required: the API server's real address, such as https://192.0.2.1:6443.
+# The API server's real address, such as https://192.0.2.1:6443. Required, unless kubeProxy.configMap has it.
 apiServer: ""
 # The pods' address range, or one for each family with a comma between them.
 clusterCIDR: ""
-# More flags, such as --xdp=native or --metrics-bind-address=0.0.0.0:10249.
+
+# Take the settings and the API server's address from kube-proxy's ConfigMap, in the release's namespace.
+#   kubeadm: {configMap: kube-proxy}
+#   EKS:     {configMap: kube-proxy-config, key: config, kubeconfigConfigMap: kube-proxy}
+kubeProxy:
+  configMap: ""
+  key: config.conf
+  # Where the kubeconfig is, if not in the same ConfigMap.
+  kubeconfigConfigMap: ""
+# Or give the fields of a KubeProxyConfiguration here, such as {mode: ipvs, ipvs: {scheduler: lc}}.
+config: {}
+# More flags, such as --xdp=native. With either of the two above, the file wins over kube-proxy's flags.
 extraArgs: []
+
+# Run only on the nodes that are labelled ebpf-proxy/enabled=true.
+optIn: false
+nodeSelector: {}
+# Nodes that are not Linux, or are labelled ebpf-proxy/disabled, are left out whatever this says.
+affinity: {}
+tolerations:
+  - operator: Exists
+
 # Allow watching Pods, for weights on Pods and for `ebpf-proxy/entry-nodes: schedulable`.
 podAccess: false
 
@@ -11,15 +31,41 @@ image:
   repository: localhost/ebpf-proxy
   # By default, the chart's appVersion.
   tag: ""
+  pullPolicy: ""
 imagePullSecrets: []
 
-# The port of the probes. It must match a --healthz-bind-address in extraArgs.
+# For every object, and for the pods.
+extraLabels: {}
+podLabels: {}
+podAnnotations: {}
+# As in a pod's spec.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# The port of the probes. It must match the agent's --healthz-bind-address.
 healthPort: 10256
 maxUnavailable: 10%
-nodeSelector: {}
-podAnnotations: {}
 # The kernel charges the maps to the pod that made them.
 resources:
   requests: {cpu: 50m, memory: 80Mi}
-tolerations:
-  - operator: Exists
+
+uninstall:
+  # How long `helm uninstall` lets open connections go on. Its --timeout, 5m by default, must be longer.
+  drain: 2m
+
+# For the Prometheus Operator. It opens the metrics port on all of a node's addresses, with no
+# authentication; with kubeProxy.configMap, that is for the ConfigMap's metricsBindAddress to do.
+podMonitor:
+  enabled: false
+  port: 10249
+  interval: 30s
+  labels: {}
+# The alert rules, for the same.
+prometheusRule:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}

@@ -1,9 +1,13 @@
 //! What `manifests/` holds, against a real API server and a real agent.
 
+mod chart;
+mod uninstall;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::support::*;
 
@@ -11,14 +15,19 @@ fn workspace() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
 }
 
-/// Runs a script in `manifests/`, as the cluster's administrator.
+/// A script in `manifests/`, for the cluster's administrator.
+fn as_administrator(lab: &Lab, script: &str) -> Result<Command> {
+    let mut shell = lab.router.command("sh");
+    shell
+        .args(["-ec", script])
+        .current_dir(workspace().join("manifests"))
+        .env("KUBECONFIG", lab.api()?.kubeconfig())
+        .env("HOME", lab.directory());
+    Ok(shell)
+}
+
 fn administer(lab: &Lab, script: &str) -> Result<String> {
-    lab.router.sh(format!(
-        "cd {}/manifests; export KUBECONFIG={} HOME={}\n{script}",
-        workspace().display(),
-        lab.api()?.kubeconfig().display(),
-        lab.directory().display(),
-    ))
+    output(&mut as_administrator(lab, script)?)
 }
 
 /// The objects as the API server would store them, without what differs between two requests.
@@ -41,14 +50,21 @@ fn stored(lab: &Lab, render: &str) -> Result<Vec<Value>> {
 #[test]
 fn the_overlays_are_valid_and_the_chart_installs_the_same_as_the_base() -> Result<()> {
     cluster().proxies(0).run(|lab| {
-        for overlay in ["kubeadm", "eks"] {
+        for (overlay, words) in [
+            ("kubeadm", "--config="),
+            ("eks", "--config="),
+            ("kubeadm-opt-in", "ebpf-proxy/enabled"),
+            ("eks-opt-in", "ebpf-proxy/enabled"),
+            ("kubeadm/uninstall", "--kubeconfig="),
+            ("eks/uninstall", "--kubeconfig="),
+        ] {
             let objects = Value::from(stored(
                 lab,
                 &format!("kubectl kustomize overlays/{overlay}"),
             )?)
             .to_string();
             ensure!(
-                objects.contains("--config=") && !objects.contains("API_SERVER"),
+                objects.contains(words) && !objects.contains("API_SERVER"),
                 "{objects}"
             );
         }
@@ -70,7 +86,9 @@ fn the_overlays_are_valid_and_the_chart_installs_the_same_as_the_base() -> Resul
         let values = "apiServer=$(API_SERVER),clusterCIDR=$(CLUSTER_CIDR),podAccess=true";
         let chart = stored(
             lab,
-            &format!("helm template ebpf-proxy chart --namespace=kube-system --set '{values}'"),
+            &format!(
+                "helm template ebpf-proxy chart --no-hooks --namespace=kube-system --set '{values}'"
+            ),
         )?;
         ensure!(
             chart == base,

@@ -1,5 +1,7 @@
 //! Taking a node over from real kube-proxy, and handing it back.
 
+pub mod handback;
+
 use std::os::unix::fs::symlink;
 use std::{env, fs};
 
@@ -19,7 +21,12 @@ const NEIGHBOURS: &str = "
     $0 -t nat -N cni-ports; $0 -t nat -A cni-ports -p 253 -j RETURN -c 5 6; $0 -t nat -A OUTPUT -p 253 -j cni-ports";
 
 /// `backend` is iptables' own: `nft` or `legacy`.
-fn start_kube_proxy(lab: &Lab, mode: &str, backend: &str, service: &Service) -> Result<Process> {
+pub fn start_kube_proxy(
+    lab: &Lab,
+    mode: &str,
+    backend: &str,
+    service: &Service,
+) -> Result<Process> {
     let tools = lab.directory().join(backend);
     fs::create_dir_all(&tools)?;
     let program = lab

@@ -3,8 +3,7 @@ kind: DaemonSet
 metadata:
   name: ebpf-proxy
   namespace: {{ .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: ebpf-proxy
+  labels: {{ include "ebpf-proxy.labels" (list "ebpf-proxy" .Values.extraLabels) }}
 spec:
   selector:
     matchLabels:
@@ -17,9 +16,12 @@ spec:
       maxUnavailable: {{ .Values.maxUnavailable }}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: ebpf-proxy
-      {{- with .Values.podAnnotations }}
+      labels: {{ include "ebpf-proxy.labels" (list "ebpf-proxy" .Values.podLabels .Values.extraLabels) }}
+      {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+      {{- if .Values.config }}
+      {{- $_ := set $annotations "checksum/config" (include "ebpf-proxy.config" . | sha256sum) }}
+      {{- end }}
+      {{- with $annotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
@@ -30,22 +32,21 @@ spec:
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}
-      {{- with .Values.nodeSelector }}
+      {{- $nodeSelector := deepCopy (.Values.nodeSelector | default dict) }}
+      {{- if .Values.optIn }}
+      {{- $_ := set $nodeSelector "ebpf-proxy/enabled" "true" }}
+      {{- end }}
+      {{- with $nodeSelector }}
       nodeSelector: {{ toJson . }}
       {{- end }}
       {{- with .Values.tolerations }}
       tolerations: {{ toJson . }}
       {{- end }}
       affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: kubernetes.io/os, operator: In, values: [linux]}
-                  - {key: ebpf-proxy/disabled, operator: DoesNotExist}
+        {{- include "ebpf-proxy.affinity" . | nindent 8 }}
       containers:
         - name: proxy-agent
-          image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+          {{- include "ebpf-proxy.image" . | nindent 10 }}
           command:
             - proxy-agent
             - --hostname-override=$(NODE_NAME)
@@ -53,15 +54,18 @@ spec:
             - --cgroup-root=/host/sys/fs/cgroup
             - --remove-kube-proxy-rules
           args:
-            - --master={{ required "set apiServer to the API server's real address, such as https://192.0.2.1:6443" .Values.apiServer }}
-            - {{ print "--cluster-cidr=" .Values.clusterCIDR | quote }}
-            {{- range .Values.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
+            {{- include "ebpf-proxy.args" . | trim | nindent 12 }}
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- if (.Values.podMonitor).enabled }}
+          ports:
+            - {name: metrics, containerPort: {{ include "ebpf-proxy.metricsPort" . }} }
+          {{- end }}
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
@@ -95,6 +99,9 @@ spec:
             - {name: sysctls, mountPath: /host/proc/sys/net}
             - {name: modules, mountPath: /host/sys/module}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
+            {{- with include "ebpf-proxy.volumeMounts" . | trim }}
+            {{- nindent 12 . }}
+            {{- end }}
       volumes:
         - name: bpf
           hostPath: {path: /sys/fs/bpf, type: Directory}
@@ -106,3 +113,6 @@ spec:
           hostPath: {path: /sys/module, type: Directory}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        {{- with include "ebpf-proxy.volumes" . | trim }}
+        {{- nindent 8 . }}
+        {{- end }}

@@ -3,6 +3,9 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: ebpf-proxy-pods
+  {{- with .Values.extraLabels }}
+  labels: {{ toJson . }}
+  {{- end }}
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -12,6 +15,9 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: ebpf-proxy-pods
+  {{- with .Values.extraLabels }}
+  labels: {{ toJson . }}
+  {{- end }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole

@@ -3,11 +3,17 @@ kind: ServiceAccount
 metadata:
   name: ebpf-proxy
   namespace: {{ .Release.Namespace }}
+  {{- with .Values.extraLabels }}
+  labels: {{ toJson . }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: ebpf-proxy
+  {{- with .Values.extraLabels }}
+  labels: {{ toJson . }}
+  {{- end }}
 rules:
   - apiGroups: [""]
     resources: [services, nodes]
@@ -23,6 +29,9 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: ebpf-proxy
+  {{- with .Values.extraLabels }}
+  labels: {{ toJson . }}
+  {{- end }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole

@@ -1,47 +1,104 @@
 //! `proxy-agent cleanup`.
 
+mod cluster;
+mod daemon_sets;
+
 use std::io::{Write, stdout};
 use std::path::Path;
-use std::thread::sleep;
+use std::thread::{park, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, Subcommand};
 
 use super::Pins;
 use crate::config::parse;
+use crate::datapath::reconcile::{detach, sysctl_notes};
+use crate::takeover::handback;
 use crate::{datapath, takeover};
 
 const EXAMPLES: &str = "\
 Examples:
-  proxy-agent cleanup                 remove everything now
-  proxy-agent cleanup --drain=10m     with kube-proxy running again, first let our connections end";
+  proxy-agent cleanup                                    remove everything now
+  proxy-agent cleanup --wait-for-kube-proxy --drain=10m  hand the node back, and first let our connections end
+  proxy-agent cleanup cluster --kubeconfig=admin.conf    do that on every node, and delete the DaemonSet";
 
 const POLL_PERIOD: Duration = Duration::from_secs(1);
+/// How long a datagram that we have translated has for its answer, once we translate no more.
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
 pub struct Cleanup {
+    #[command(subcommand)]
+    command: Option<Command>,
     /// First leave new connections to whatever comes after us, and wait this long for ours to end
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     drain: Option<Duration>,
+    /// Wait for a running agent to stop, instead of failing
+    #[arg(long)]
+    wait_for_agent: bool,
+    /// Go on serving until kube-proxy has written its rules
+    #[arg(long)]
+    wait_for_kube_proxy: bool,
     #[command(flatten)]
     pins: Pins,
 }
 
+#[derive(Subcommand)]
+enum Command {
+    /// Uninstall: hand every node back to kube-proxy, clean it, and delete our objects
+    Cluster(cluster::Cluster),
+    /// Do nothing, for ever: a DaemonSet's pod needs a container that stays
+    #[command(hide = true)]
+    Pause,
+}
+
 impl Cleanup {
     pub fn run(self) -> Result<()> {
+        match self.command {
+            Some(Command::Cluster(cluster)) => cluster.run(),
+            Some(Command::Pause) => loop {
+                park();
+            },
+            None => self.clean_node(),
+        }
+    }
+
+    fn clean_node(&self) -> Result<()> {
         let pin_path = &self.pins.pin_path;
-        if let Some(limit) = self.drain
-            && pin_path.join("settings").try_exists()?
+        let is_serving = || datapath::has_links(pin_path);
+        let mut progress = Progress::default();
+        while self.wait_for_kube_proxy
+            && is_serving()
+            && let Some(family) = handback::family_without_rules(pin_path)?
         {
-            drain(pin_path, limit)?;
+            progress.say(format!("waiting for kube-proxy's rules for {family}"));
+            sleep(POLL_PERIOD);
+        }
+        while self.wait_for_agent
+            && pin_path.try_exists()?
+            && let Err(error) = datapath::Claim::claim(pin_path)
+        {
+            progress.say(format!("waiting: {error:#}"));
+            sleep(POLL_PERIOD);
+        }
+        if let Some(limit) = self.drain
+            && is_serving()
+        {
+            hand_back(pin_path, limit)?;
         }
         remove(pin_path)
     }
 }
 
 pub fn remove(pin_path: &Path) -> Result<()> {
+    if pin_path.try_exists()? {
+        let _claim = datapath::Claim::claim(pin_path)?;
+        if datapath::has_links(pin_path) && handback::has_rules()? {
+            sysctl_notes::leave_to_kube_proxy(pin_path)?;
+        }
+    }
     datapath::cleanup(pin_path)?;
     takeover::abandon()?;
     say(&format!(
@@ -51,10 +108,18 @@ pub fn remove(pin_path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn drain(pin_path: &Path, limit: Duration) -> Result<()> {
+fn hand_back(pin_path: &Path, limit: Duration) -> Result<()> {
     // A running agent would take new connections again.
-    let _claim = datapath::Claim::claim(pin_path)?;
+    let claim = datapath::Claim::claim(pin_path)?;
     datapath::set_draining(pin_path, true)?;
+    drain(pin_path, limit)?;
+    handback::release_udp(pin_path)?;
+    detach::requests(&claim)?;
+    sleep(LAST_ANSWERS);
+    Ok(())
+}
+
+fn drain(pin_path: &Path, limit: Duration) -> Result<()> {
     let (start, mut reported) = (Instant::now(), 0);
     loop {
         let (open, left) = (
@@ -78,6 +143,19 @@ fn drain(pin_path: &Path, limit: Duration) -> Result<()> {
             reported = open;
         }
         sleep(left.min(POLL_PERIOD));
+    }
+}
+
+/// Says what is being waited for, when that changes.
+#[derive(Default)]
+struct Progress(String);
+
+impl Progress {
+    fn say(&mut self, line: String) {
+        if line != self.0 {
+            say(&line);
+            self.0 = line;
+        }
     }
 }
 

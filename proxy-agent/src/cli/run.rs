@@ -10,6 +10,7 @@ use tracing::{info, warn};
 
 use super::cleanup;
 use crate::config::{self, Action, Flags, MoreConfig, Startup};
+use crate::datapath::reconcile::sysctl_notes;
 use crate::datapath::{self, Severity};
 use crate::takeover;
 
@@ -65,7 +66,7 @@ pub fn run(flags: &Flags) -> Result<()> {
 
 /// Services are served without any of this, so a failure is only reported.
 fn prepare_node(startup: &Startup) {
-    let score = startup.oom_score;
+    let (score, pin_path) = (startup.oom_score, &startup.config.datapath.pin_path);
     let process = [
         fs::write("/proc/self/oom_score_adj", score.to_string())
             .with_context(|| format!("cannot set the OOM score to {score}")),
@@ -74,7 +75,7 @@ fn prepare_node(startup: &Startup) {
     for failure in process
         .into_iter()
         .filter_map(Result::err)
-        .chain(startup.conntrack.apply())
+        .chain(sysctl_notes::apply(&startup.conntrack, pin_path))
     {
         warn!("{failure:#}; going on without");
     }

@@ -3,6 +3,9 @@
 /// The tables that kube-proxy writes to.
 pub const TABLES: [&str; 3] = ["nat", "filter", "mangle"];
 
+/// In `nat`, where the rules of both the iptables and the IPVS mode start.
+pub const SERVICES: &str = "KUBE-SERVICES";
+
 /// Not among these are the kubelet's (`KUBE-FIREWALL`, `KUBE-KUBELET-CANARY`, `KUBE-IPTABLES-HINT`)
 /// and kube-router's, which also start with `KUBE-`.
 const NAMES: [&str; 11] = [
@@ -15,7 +18,7 @@ const NAMES: [&str; 11] = [
     "KUBE-NODEPORTS",
     "KUBE-PROXY-CANARY",
     "KUBE-PROXY-FIREWALL",
-    "KUBE-SERVICES",
+    SERVICES,
     "KUBE-SOURCE-RANGES-FIREWALL",
 ];
 const PREFIXES: [&str; 6] = [

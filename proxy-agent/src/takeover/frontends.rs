@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::Result;
-use proxy_common::{Frontend, FrontendKey, V4, V6};
+use proxy_common::{Family, Frontend, FrontendKey, V4, V6};
 
 use crate::datapath::host::interfaces;
 use crate::datapath::{StoredAddress, Table};
@@ -45,6 +45,11 @@ impl Frontends {
     fn insert(&mut self, address: SocketAddr, protocol: u8) {
         let ip = Some(address.ip()).filter(|ip| !ip.is_unspecified());
         self.served.insert((ip, address.port(), protocol));
+    }
+
+    pub fn has_family(&self, family: Family) -> bool {
+        let mut addresses = self.served.iter().filter_map(|&(ip, ..)| ip);
+        addresses.any(|ip| Family::of(ip) == family)
     }
 
     pub fn contains(&self, address: SocketAddr, protocol: u8) -> bool {

@@ -21,6 +21,14 @@ pub fn leftovers() -> io::Result<Vec<String>> {
     Ok(found)
 }
 
+/// Whether kube-proxy's chain of Services has rules.
+pub fn has_services(family: Family) -> io::Result<bool> {
+    let is_filled =
+        |chain: &legacy::Chain| chain.name == chains::SERVICES && !chain.rules.is_empty();
+    Ok(tables()?.contains(&(family, "nat".into()))
+        && Table::read(family, "nat")?.chains.iter().any(is_filled))
+}
+
 pub fn remove_leftovers() -> io::Result<()> {
     let _lock = legacy::lock()?;
     for (family, name) in tables()? {

@@ -3,6 +3,7 @@
 mod bypass;
 pub(crate) mod chains;
 mod frontends;
+pub(crate) mod handback;
 mod inherited;
 mod ipset;
 mod ipvs;

@@ -5,6 +5,7 @@ use std::io;
 
 use netlink_packet_netfilter::NetfilterProtoFamily::{self, IPv4, IPv6};
 use netlink_packet_netfilter::nftables::{NfTablesMessage, RuleAttribute};
+use proxy_common::Family;
 
 use super::chains::{self, Removal};
 use crate::datapath::host::netfilter::nftables::{
@@ -27,6 +28,13 @@ pub fn leftovers() -> io::Result<Vec<String>> {
         }
     }
     Ok(found)
+}
+
+/// Whether kube-proxy's chain of Services has rules.
+pub fn has_services(family: Family) -> io::Result<bool> {
+    let family = if family == Family::V4 { IPv4 } else { IPv6 };
+    let is_filled = |table, chain| nftables::rules(family, table, chain).map(|it| !it.is_empty());
+    Ok(is_filled(KUBE_PROXY_TABLE, "services")? || is_filled("nat", chains::SERVICES)?)
 }
 
 pub fn remove_leftovers() -> io::Result<()> {

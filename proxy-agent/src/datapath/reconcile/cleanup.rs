@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use aya::maps::MapInfo;
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
 
-use super::{hooks, liberal_conntrack, on_link, rules, second_pass};
+use super::{detach, on_link, rules, second_pass, sysctl_notes};
 use crate::datapath::bpf::object;
 use crate::datapath::bpf::pins::{Pins, has_links};
 use crate::datapath::host::inventory::xdp_programs;
@@ -32,9 +32,9 @@ pub fn cleanup(pin_path: &Path) -> Result<()> {
         .transpose()?;
     on_link::remove_all()?;
     second_pass::remove_all()?;
-    hooks::detach_all(pins.as_ref(), &mut netlink)?;
+    detach::all(pins.as_ref(), &mut netlink)?;
     rules::remove_all()?;
-    liberal_conntrack::restore(pin_path)?;
+    sysctl_notes::restore(pin_path)?;
     pins.map_or(Ok(()), |pins| pins.remove(&object::pinned_maps()?))
 }
 

@@ -1,6 +1,6 @@
 //! Which program belongs where on this node.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use anyhow::{Result, ensure};
@@ -168,14 +168,6 @@ fn tc_program(interface: &Interface, side: Side) -> Option<&'static str> {
         (Framing::Raw, Side::Egress) => Some(Program::TcEgressRaw),
     };
     program.map(Program::name)
-}
-
-pub fn detach_all(pins: Option<&Pins>, netlink: &mut Netlink) -> Result<()> {
-    if let Some(pins) = pins {
-        link::detach_except(pins, &HashSet::new())?;
-    }
-    let inventory = Inventory::read(netlink)?;
-    clsact::detach_from(netlink, inventory.interfaces.iter()).map(drop)
 }
 
 fn describe(hook: &Hook, inventory: &Inventory) -> String {

@@ -1,14 +1,11 @@
 //! The sysctls by which conntrack puts up with the TCP segments that the fast path takes past it.
-//!
-//! What each was before is kept among the pins, as the target of a symbolic link, for `cleanup`.
 
-use std::fs;
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use tracing::info;
 
+use super::sysctl_notes;
 use crate::datapath::host::sysctls::{conntrack_sysctl, get, set};
 
 /// A segment that is out of the window that conntrack knows is not invalid.
@@ -27,38 +24,10 @@ pub fn ensure(host_root: &Path, pin_path: &Path) -> Result<()> {
     ] {
         let before = read(name)?;
         if before < wanted {
-            let note = pin_path.join(name);
-            if !note.is_symlink() {
-                symlink(host_root.join(before.to_string()), &note)
-                    .with_context(|| format!("cannot write {}", note.display()))?;
-            }
+            sysctl_notes::note(host_root, pin_path, name, before)?;
             set(&conntrack_sysctl(host_root, name), wanted)?;
             info!("the fast path needs nf_conntrack_{name} so, and `cleanup` puts it back");
         }
-    }
-    Ok(())
-}
-
-pub fn restore(pin_path: &Path) -> Result<()> {
-    for name in [LIBERAL, UNACKNOWLEDGED] {
-        let note = pin_path.join(name);
-        let Ok(target) = fs::read_link(&note) else {
-            continue;
-        };
-        // The agent may have had the node's `/proc` elsewhere than we do.
-        let paths = [target.parent(), Some(Path::new("/"))]
-            .into_iter()
-            .flatten();
-        let path = paths
-            .map(|root| conntrack_sysctl(root, name))
-            .find(|path: &PathBuf| path.exists());
-        let before = target
-            .file_name()
-            .and_then(|value| value.to_str()?.parse().ok());
-        if let Some((path, before)) = path.zip(before) {
-            set(&path, before)?;
-        }
-        fs::remove_file(note)?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod adoption;
 pub mod attachments;
 pub mod cleanup;
+pub mod detach;
 mod drains;
 pub mod failover;
 mod fast_path;
@@ -21,5 +22,6 @@ mod rules;
 mod second_pass;
 mod skipped_veths;
 mod socket_hooks;
+pub mod sysctl_notes;
 
 pub use reconciler::{Cause, Outcome, Reconciler, Resource, retry};

@@ -1,0 +1,160 @@
+//! Handing a node back to real kube-proxy, and leaving it as it was found.
+
+use std::collections::BTreeSet;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use super::start_kube_proxy;
+use crate::support::traffic::without_loss;
+use crate::support::*;
+
+/// All that can be set on a node, less what changes by itself.
+const STATE: &str = r"
+    ip -details link; ip -oneline address; ip -4 rule; ip -6 rule; ip -4 route show table all; ip -6 route show table all
+    ip neighbour show nud permanent; ip nexthop; tc qdisc
+    for device in $(ip -json link | jq -r '.[].ifname'); do tc filter show dev $device ingress; tc filter show dev $device egress; done
+    nft --stateless list ruleset
+    for tables in iptables ip6tables; do $tables-legacy-save | grep -v '^#' | sed 's/\[.*\]//'; done
+    grep -rs . /proc/sys/net | grep -v nf_conntrack_count:";
+
+pub fn state(node: &Node) -> Result<BTreeSet<String>> {
+    let (pins, cgroup) = (node.pin_path.display(), node.cgroup().display());
+    let state = node.sh(format!(
+        "{STATE}; find {pins}; bpftool cgroup show {cgroup}"
+    ))?;
+    let steady = |line: &str| line.split("_timer").next().unwrap_or(line).to_owned();
+    Ok(state.lines().map(steady).collect())
+}
+
+pub fn ensure_state(node: &Node, before: &BTreeSet<String>) -> Result<()> {
+    let after = state(node)?;
+    let (new, gone) = (&after - before, before - &after);
+    ensure!(
+        new.is_empty() && gone.is_empty(),
+        "new: {new:#?}\ngone: {gone:#?}"
+    );
+    Ok(())
+}
+
+/// The ids of the programs that have one of the node's maps.
+fn programs(node: &Node, map: u64) -> Result<String> {
+    node.sh(format!(
+        "bpftool --json prog | jq '.[] | select(.map_ids // [] | index({map})) | .id'"
+    ))
+}
+
+matrix!(everywhere: a_node_is_left_as_it_was_found(lab().proxies(0)));
+
+fn a_node_is_left_as_it_was_found(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    // A table of iptables-legacy cannot be removed, and the kubelet has made these two.
+    node.sh("for table in filter nat; do iptables-legacy -t $table -N KUBE-KUBELET-CANARY; done")?;
+    node.sh("ip6tables-nft -A INPUT -p 253 -j DROP")?;
+    let before = state(node)?;
+
+    let sysctls = ["--conntrack-udp-timeout=77s", "--conntrack-tcp-be-liberal"];
+    start(lab, &sysctls)?;
+    // An address in the node's subnet takes routes of its own.
+    let on_link: Vec<_> = lab
+        .families()
+        .map(|it| address::LAN.host(200)[it])
+        .collect();
+    let service = Service::node_port().spec(json!({"externalIPs": on_link}));
+    let service = lab.create(service.backends(&every_kind_of_backend(lab)))?;
+    all_answer(&paths(lab, &service))?;
+    // What the second agent finds is not what the node had.
+    restart(lab, Signal::TERM, &["--conntrack-udp-timeout=88s"])?;
+    ensure_mentions(
+        &Vec::from_iter(&state(node)? - &before).join("\n"),
+        &[
+            "udp_timeout:88",
+            "established:86400",
+            "table inet ebpf-proxy",
+            "dport 80",
+        ],
+    )?;
+    let counters = node.pin_path.join("counters");
+    let map = node.sh(format!(
+        "bpftool --json map show pinned {} | jq .id",
+        counters.display()
+    ))?;
+    let map = map.trim().parse()?;
+    ensure!(!programs(node, map)?.is_empty());
+
+    node.stop_proxy(Signal::TERM)?;
+    node.cli(&["cleanup", "--drain=0s"])?;
+    ensure_state(node, &before)?;
+    eventually(|| {
+        ensure_eq!(programs(node, map)?, "");
+        Ok(())
+    })
+}
+
+/// A UDP flow never ends, so it must get through all of it. Its backend may see another source port.
+fn without_lost_datagram(paths: &[Path], disrupt: impl FnOnce() -> Result<()>) -> Result<()> {
+    let mut sockets = Held::open_all(paths)?;
+    thread::scope(|scope| {
+        let (disrupting, done) = mpsc::channel::<()>();
+        let traffic = scope.spawn(move || {
+            let mut round = || sockets.iter_mut().try_for_each(|it| it.ask().map(drop));
+            while done.recv_timeout(Duration::from_millis(5)) == Err(RecvTimeoutError::Timeout) {
+                round()?;
+            }
+            round().context("after the disruption")
+        });
+        let disruption = disrupt();
+        drop(disrupting);
+        disruption.and(traffic.join().expect("requests do not panic"))
+    })
+}
+
+fn hands_back(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
+    let [node, node2, _] = &lab.nodes;
+    let service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
+    let (tcp, udp) = (tcp_paths(lab, &service), udp_paths(lab, &service));
+    let mut ours = Held::open_all(&tcp)?;
+    let flags = [
+        "cleanup",
+        "--wait-for-agent",
+        "--wait-for-kube-proxy",
+        "--drain=1h",
+    ];
+    let mut cleanup = node.spawn("cleanup", &mut node.cli_command(&flags))?;
+    without_lost_datagram(&udp, || {
+        let mut kube_proxy = None;
+        without_loss(&tcp, || {
+            eventually(|| ensure_mentions(&cleanup.log()?, &["waiting for kube-proxy"]))?;
+            node.stop_proxy(Signal::TERM)?;
+            kube_proxy = Some(start_kube_proxy(lab, mode, backend, &service)?);
+            eventually(|| ensure_mentions(&cleanup.log()?, &["open connections"]))
+        })?;
+        without_loss(&tcp, || {
+            Held::check_all(&mut ours)?;
+            ours.into_iter().try_for_each(Held::finish)?;
+            ensure!(cleanup.wait()?.success(), "{}", cleanup.log()?);
+            Ok(())
+        })
+    })?;
+    ensure!(!node.pin_path.join("links").exists());
+    let timeout = node.sh("cat /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established")?;
+    ensure_eq!(timeout, "86400\n", "which kube-proxy has set too");
+    Ok(())
+}
+
+#[test]
+fn to_iptables_legacy() -> Result<()> {
+    let lab = cluster().flag("--socket-lb=off");
+    lab.run(|lab| hands_back(lab, "iptables", "legacy"))
+}
+
+#[test]
+fn to_iptables_nft() -> Result<()> {
+    let lab = cluster().cni(Cni::Bridge).flag("--socket-lb=off");
+    lab.run(|lab| hands_back(lab, "iptables", "nft"))
+}
+
+#[test]
+fn to_nftables() -> Result<()> {
+    cluster().run(|lab| hands_back(lab, "nftables", "nft"))
+}
