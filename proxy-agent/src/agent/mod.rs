@@ -20,6 +20,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use self::driver::Driver;
 use self::engine::{Engine, FailoverParts};
+use self::query::status::{Api, Status};
 use crate::config::{Config, MoreConfig, Source};
 use crate::datapath::reconcile::failover::FailoverMaps;
 use crate::datapath::reconcile::follow::follow;
@@ -48,7 +49,8 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
     let (sink, updates) = source::channel();
     let annotations = sink.failover.clone();
     let mut registry = Registry::default();
-    let (source, outbox) = open_source(config, sink.with_gates(more.gates), &mut registry).await?;
+    let (source, outbox, api) =
+        open_source(config, sink.with_gates(more.gates), &mut registry).await?;
     let takeover = Takeover::check(config)?;
     // The lists come in while the kernel verifies the programs.
     let mut source = JoinSet::from_iter([source]);
@@ -62,6 +64,13 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
     let frontend_changes = programmer.frontend_changes();
     let health = Health::new(config.sync_period);
     let reporter = Reporter::new(outbox, &mut registry);
+    let status = Status {
+        config: config.clone(),
+        more: more.clone(),
+        health: health.clone(),
+        problems: reporter.open.clone(),
+        api,
+    };
     let failover = FailoverParts {
         is_on: more.datapath.failover,
         annotations,
@@ -114,6 +123,7 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
         result = takeover.finish(health.clone()) => result,
         never = warn_of_shadowed_rules(&health, pin_path, mark) => Ok(never),
         never = query::serve(pin_path, querier) => Ok(never),
+        never = status.serve() => Ok(never),
         result = driver => {
             result.context("the update loop has crashed")??;
             bail!("the source has ended")
@@ -143,19 +153,26 @@ async fn warn_of_shadowed_rules(health: &Health, pin_path: &Path, mark: u32) -> 
     std::future::pending().await
 }
 
+type Watches = BoxFuture<'static, Result<Infallible>>;
+
 async fn open_source(
     config: &Config,
     sink: Sink,
     registry: &mut Registry,
-) -> Result<(BoxFuture<'static, Result<Infallible>>, Option<Outbox>)> {
+) -> Result<(Watches, Option<Outbox>, Option<Api>)> {
     let node_name = config.node_name.clone();
     Ok(match &config.source {
-        Source::Files(path) => (Files::open(path, &node_name)?.follow(sink).boxed(), None),
+        Source::Files(path) => (
+            Files::open(path, &node_name)?.follow(sink).boxed(),
+            None,
+            None,
+        ),
         Source::Api { kubeconfig, master } => {
             let metrics = api::Metrics::register(registry);
             let (kubeconfig, master) = (kubeconfig.as_deref(), master.as_deref());
             let client = api::measured_client(kubeconfig, master, metrics.clone()).await?;
             let outbox = Outbox::spawn(client.clone(), &node_name);
+            let api = (client.clone(), metrics.clone());
             let first_list = if datapath::has_links(&config.datapath.pin_path) {
                 Freshness::Latest
             } else {
@@ -164,7 +181,7 @@ async fn open_source(
             let watches = async move {
                 Ok(api::measured_follow(client, &node_name, first_list, sink, metrics).await)
             };
-            (watches.boxed(), Some(outbox))
+            (watches.boxed(), Some(outbox), Some(api))
         }
     })
 }

@@ -43,7 +43,7 @@ settings! {
     XDP = flag("xdp", Text("MODE")).default("off")
         .help("Take established flows between uplinks past the stack in XDP: off, native or generic");
     SOCKET_LB = flag("socket-lb", Text("MODE"))
-        .help("Send sockets straight to a backend: off, host (the default from Linux 6.6), or all, which adds pods' TCP and hides Service addresses from sidecars");
+        .help("Send sockets straight to a backend: off, host (the default where `check` finds it safe), or all, which adds pods' TCP and hides Service addresses from sidecars");
     SCHEDULER = flag("scheduler", Text("NAME")).default("random")
         .help("For Services with no annotation: random, rr, wrr, lc, wlc, sed, nq, sh or mh");
     PREFER_LOCAL = flag("prefer-local", Switch)

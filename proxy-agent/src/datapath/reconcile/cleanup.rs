@@ -7,10 +7,10 @@ use aya::maps::MapInfo;
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
 
 use super::{detach, on_link, rules, second_pass, sysctl_notes};
+use crate::datapath::bpf::features::has_tcx;
 use crate::datapath::bpf::object;
 use crate::datapath::bpf::pins::{Pins, has_links};
 use crate::datapath::host::inventory::xdp_programs;
-use crate::datapath::host::kernel::has_tcx;
 use crate::datapath::host::netlink::Netlink;
 
 /// Detaches every program and removes every pin, device, route and rule of ours. Fails while an agent runs,

@@ -10,13 +10,13 @@ use tracing::info;
 use super::skipped_veths::SkippedVeths;
 use super::socket_hooks::Sockets;
 use crate::datapath::bpf::clsact;
+use crate::datapath::bpf::features::has_tcx;
 use crate::datapath::bpf::link::{self, Hook};
 use crate::datapath::bpf::object::{Object, Program};
 use crate::datapath::bpf::other_tc::{self, OtherTc};
 use crate::datapath::bpf::pins::Pins;
 use crate::datapath::host::interfaces::OWN_DEVICE;
 use crate::datapath::host::inventory::{Framing, Interface, Inventory};
-use crate::datapath::host::kernel::has_tcx;
 use crate::datapath::host::netlink::Netlink;
 use crate::datapath::options::{Options, XdpMode};
 

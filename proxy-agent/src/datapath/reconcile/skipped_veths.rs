@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use tracing::info;
 
+use crate::datapath::bpf::features::has_tcx;
 use crate::datapath::bpf::other_tc::{Classifiers, OtherTc};
 use crate::datapath::host::inventory::Inventory;
-use crate::datapath::host::kernel::has_tcx;
 
 /// Without TCX we need `clsact`, and the bandwidth plugin fails if it finds that place taken.
 const CNI_IS_DONE: Duration = Duration::from_secs(10);

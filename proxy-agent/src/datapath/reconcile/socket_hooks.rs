@@ -9,10 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use proxy_common::SocketHooks;
 
+use crate::datapath::bpf::features::kernel_sockets_bear_hooks;
 use crate::datapath::bpf::link::Hook;
 use crate::datapath::bpf::object::Program;
 use crate::datapath::bpf::sys::{self, AttachType};
-use crate::datapath::host::kernel::kernel_is_at_least;
 use crate::datapath::options::{Options, SocketLb};
 
 const UDP4_SENDMSG: u32 = 14;
@@ -30,8 +30,8 @@ impl Sockets {
     /// Fails if hooks that were asked for have no cgroup. The default gives way, since TC serves
     /// the same connections.
     pub fn new(options: &Options) -> Result<Self> {
-        // Before 6.6, the kernel's NFS client mishandles a rewritten address.
-        let mode = options.socket_lb.unwrap_or(if kernel_is_at_least(6, 6) {
+        // An older kernel's NFS client mishandles a rewritten address.
+        let mode = options.socket_lb.unwrap_or(if kernel_sockets_bear_hooks() {
             SocketLb::Host
         } else {
             SocketLb::Off
