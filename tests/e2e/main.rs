@@ -11,6 +11,7 @@ mod commands;
 mod configuration;
 mod credentials;
 mod devices;
+mod diagnosis;
 mod differential;
 mod drift;
 mod endpoints;

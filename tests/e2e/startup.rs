@@ -91,7 +91,6 @@ fn check_passes_a_fit_node_and_says_what_to_fix_on_another() -> Result<()> {
 }
 
 #[test]
-#[ignore = "the reconciler still asks for the version"]
 fn the_kernels_version_decides_nothing() -> Result<()> {
     lab().proxies(0).run(|lab| {
         let [node, there, _] = &lab.nodes;

@@ -1,7 +1,6 @@
 //! How `explain` asks the running agent for what the maps do not hold: why an endpoint is left out.
 
 pub(crate) mod socket;
-#[allow(dead_code, reason = "the agent is about to serve it")]
 pub(crate) mod status;
 
 use std::convert::Infallible;

@@ -1,4 +1,4 @@
-//! Where our programs are attached, as the kernel has it.
+//! Where our programs are attached, and whether the rules that they need are there, as the kernel has it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use aya::maps::MapData;
-use proxy_common::Side;
+use netlink_packet_netfilter::NetfilterProtoFamily;
+use proxy_common::{Family, Side};
 
 use crate::datapath::bpf::features::has_tcx;
 use crate::datapath::bpf::link::{self, Hook};
@@ -15,7 +16,10 @@ use crate::datapath::bpf::sys::RawMap;
 use crate::datapath::bpf::{clsact, pins};
 use crate::datapath::host::interfaces::OWN_DEVICE;
 use crate::datapath::host::inventory::{Framing, Inventory};
+use crate::datapath::host::netfilter::nftables;
 use crate::datapath::host::netlink::Netlink;
+
+const TABLE: &str = "ebpf-proxy";
 
 pub struct Hooks {
     pub inventory: Inventory,
@@ -24,6 +28,8 @@ pub struct Hooks {
     pub others: BTreeMap<u32, OtherTc>,
     /// Whether the attached programs have `tc_serve` to call.
     pub has_pipeline: bool,
+    /// The families in which nftables has our table.
+    tables: Vec<NetfilterProtoFamily>,
     pin_path: PathBuf,
 }
 
@@ -51,6 +57,9 @@ impl Hooks {
         Ok(Self {
             others: other_tc::survey_at(netlink, &inventory, pin_path)?,
             has_pipeline: has_pipeline(pin_path).unwrap_or(false),
+            tables: (nftables::chains(NetfilterProtoFamily::Unspec)?.into_iter())
+                .filter_map(|chain| (chain.table == TABLE).then_some(chain.family))
+                .collect(),
             pin_path: pin_path.into(),
             inventory,
             lacking,
@@ -66,10 +75,20 @@ impl Hooks {
         self.lacking.get(&device).map_or(&[], Vec::as_slice)
     }
 
-    pub fn has_second_pass(&self) -> bool {
+    pub fn has_masquerade_rule(&self) -> bool {
+        self.tables.contains(&NetfilterProtoFamily::Inet)
+    }
+
+    pub fn has_second_pass(&self, family: Family) -> bool {
+        let table = match family {
+            Family::V4 => NetfilterProtoFamily::IPv4,
+            Family::V6 => NetfilterProtoFamily::IPv6,
+        };
         let mut devices = self.inventory.interfaces.iter();
-        devices
-            .any(|(&device, it)| it.name == OWN_DEVICE && it.is_up && self.lacks(device).is_empty())
+        self.tables.contains(&table)
+            && devices.any(|(&device, it)| {
+                it.name == OWN_DEVICE && it.is_up && self.lacks(device).is_empty()
+            })
     }
 
     /// Whether the agent may have left it to the second pass on purpose.

@@ -91,9 +91,7 @@ impl View {
             Agent::Silent(why) => stale(why, RESTART),
             Agent::Earlier => None,
             Agent::Running(live) => match &live.api_failure {
-                Some(failure) => {
-                    stale(&format!("a request to it fails with: {failure}"), RECONNECT)
-                }
+                Some(failure) => stale(failure, RECONNECT),
                 None if !live.is_synced => stale(
                     "the agent's first sync is not done",
                     "wait for it; the agent's log says what it waits for",

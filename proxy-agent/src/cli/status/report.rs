@@ -15,7 +15,6 @@ use crate::cli::hooks::Hooks;
 use crate::cli::output::{or_empty, some_of};
 use crate::cli::view::{Agent, View, seconds_since};
 use crate::datapath::bpf::features::has_tcx;
-use crate::datapath::host::netfilter::nftables;
 use crate::datapath::host::tunables;
 use crate::datapath::{Counters, Table, read_counters};
 use crate::events::OpenProblem;
@@ -141,14 +140,13 @@ impl Report {
             .sort_by_key(|it| (it.service.clone(), it.backend));
 
         let settings = Table::<u32, Settings>::open(pin_path, "settings")?.get(&0)?;
-        let chains = nftables::chains(netlink_packet_netfilter::NetfilterProtoFamily::Inet)?;
         let faults = [
             (
                 settings.is_some_and(|it| it.draining),
                 "the node is draining, and takes no new connection",
             ),
             (
-                !chains.iter().any(|chain| chain.table == "ebpf-proxy"),
+                !hooks.has_masquerade_rule(),
                 "our nftables table is missing, so nothing gets SNAT",
             ),
             (

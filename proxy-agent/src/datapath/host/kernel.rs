@@ -28,12 +28,3 @@ pub fn families() -> impl Iterator<Item = Family> {
 pub fn has_xfrm() -> bool {
     std::path::Path::new("/proc/sys/net/ipv4/xfrm4_gc_thresh").exists()
 }
-
-pub fn kernel_is_at_least(major: u8, minor: u8) -> bool {
-    use aya::util::KernelVersion;
-    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(major, minor, 0))
-}
-
-pub fn has_tcx() -> bool {
-    kernel_is_at_least(6, 6)
-}

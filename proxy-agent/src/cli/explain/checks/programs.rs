@@ -1,17 +1,18 @@
 //! Whether a client's packets meet our programs at all.
 
-use proxy_common::{Client, Side};
+use proxy_common::{Client, Family, Side};
 
 use super::{Arrival, Node};
 use crate::cli::explain::explanation::Explanation;
-use crate::cli::explain::finding::Check::{Programs, Route};
+use crate::cli::explain::finding::Check::{Firewall, Programs, Route};
 use crate::cli::explain::finding::Finding;
 use crate::cli::output::{some_of, word};
 use crate::datapath::bpf::other_tc::Classifiers;
 use crate::datapath::host::interfaces::OWN_DEVICE;
 use crate::datapath::host::lookup::Question;
 
-const ATTACH: &str = "start or restart the agent, which attaches its programs to every device; its log says if it cannot";
+const ATTACH: &str =
+    "start or restart the agent, which puts its programs and rules back; its log says if it cannot";
 
 impl Node<'_> {
     pub(super) fn programs_for(&self, story: &Explanation, arrival: &Arrival) -> Vec<Finding> {
@@ -34,7 +35,7 @@ impl Node<'_> {
         let uncaught = those(&|device| match hooks.lacks(device) {
             [] => false,
             [Side::Egress] => true,
-            _ => !hooks.has_second_pass(),
+            _ => !hooks.has_second_pass(Family::of(story.from)),
         });
         let unplanned = those(&|device| lacking.contains(&device) && !hooks.is_skipped(device));
         let mut findings = vec![if !hooks.has_pipeline {
@@ -71,6 +72,10 @@ impl Node<'_> {
         } else {
             Programs.ok(format!("attached to {}", names(&arrival.edges)))
         }];
+        if story.source_nat == Some(true) && !hooks.has_masquerade_rule() {
+            let detail = "our nftables table is missing, so it gets no SNAT, and replies may not come back through this node";
+            findings.push(Firewall.warning(detail, ATTACH));
+        }
         let shared = those(&|device| {
             hooks
                 .others
@@ -126,9 +131,9 @@ impl Node<'_> {
                 format!("our TC programs are missing on {name}, which the node sends by"),
                 ATTACH,
             )
-        } else if !hooks.has_second_pass() {
+        } else if !hooks.has_second_pass(Family::of(story.from)) {
             Programs.failed(
-                format!("the device {OWN_DEVICE} or its program is missing"),
+                format!("the device {OWN_DEVICE}, its program or its nftables table is missing"),
                 ATTACH,
             )
         } else {

@@ -38,7 +38,14 @@ impl Node<'_> {
                 way = forwarded;
             }
             findings.extend(gates);
-            if arrival.way_back.is_none() {
+            let interface = self.hooks.inventory.interfaces.get(&arrival.device);
+            if let Some(name) = interface.filter(|it| !it.is_up).map(|it| &it.name) {
+                let detail = format!("no route back to the client, as its device {name} is down");
+                findings.push(Route.failed(
+                    detail,
+                    format!("ip link set {name} up, and restore its routes"),
+                ));
+            } else if arrival.way_back.is_none() {
                 findings.push(no_way_back(leg.client));
             }
         }

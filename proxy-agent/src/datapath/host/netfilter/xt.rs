@@ -1,8 +1,6 @@
 //! Rules as iptables makes them, which are the same bytes under both of its back ends. Older
 //! releases of `iptables-save` can read no others.
 
-use std::fmt;
-
 /// `--ctstate`'s bits.
 pub const INVALID: u16 = 1;
 pub const ESTABLISHED: u16 = 1 << 1;
@@ -47,17 +45,6 @@ pub struct Extension {
     pub name: String,
     pub revision: u8,
     pub data: Vec<u8>,
-}
-
-impl fmt::Debug for Extension {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let len = self.data.iter().rposition(|&byte| byte != 0);
-        let data = &self.data[..len.map_or(0, |last| last + 1)];
-        match self.name.as_str() {
-            "comment" => write!(f, "comment {:?}", String::from_utf8_lossy(data)),
-            name => write!(f, "{name} {} {data:?}", self.revision),
-        }
-    }
 }
 
 impl Extension {

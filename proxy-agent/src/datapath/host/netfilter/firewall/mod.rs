@@ -2,6 +2,7 @@
 //! Nothing is sent, and no rule is added.
 
 mod legacy;
+mod listing;
 mod packet;
 mod rule;
 mod step;
@@ -9,7 +10,7 @@ mod walk;
 mod xt;
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io;
 
 use netlink_packet_netfilter::NetfilterProtoFamily::{self, Unspec};
 
@@ -37,7 +38,6 @@ struct Chain {
     rules: Vec<Rule>,
 }
 
-#[derive(Debug)]
 struct Base {
     hook: u32,
     priority: i32,
@@ -97,32 +97,6 @@ impl Firewall {
         tables
             .filter(|table| table.family == libc::NFPROTO_BRIDGE)
             .map(|table| &*table.place)
-    }
-
-    /// Each rule as the steps that the kernel takes.
-    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        for table in &self.tables {
-            writeln!(out, "{}", table.place)?;
-            for (name, elements) in &table.sets {
-                writeln!(out, "  set {}", name.escape_debug())?;
-                for element in elements {
-                    writeln!(out, "    {element:?}")?;
-                }
-            }
-            for (name, chain) in &table.chains {
-                let base = chain.base.as_ref().map(|base| format!(" {base:?}"));
-                writeln!(
-                    out,
-                    "  chain {}{}",
-                    name.escape_debug(),
-                    base.unwrap_or_default()
-                )?;
-                for (rule, number) in chain.rules.iter().zip(1..) {
-                    writeln!(out, "    {}: {:?}", rule.name(number), rule.steps)?;
-                }
-            }
-        }
-        Ok(())
     }
 }
 

@@ -3,7 +3,6 @@
 use crate::datapath::host::netfilter::xt::Extension;
 use crate::datapath::host::netlink::Attributes;
 
-#[derive(Debug)]
 pub enum Step {
     Load {
         field: Field,
@@ -49,7 +48,7 @@ pub enum Step {
     Other(String),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub enum Field {
     Payload {
         base: i32,

@@ -119,7 +119,6 @@ pub fn elements(family: NetfilterProtoFamily, table: &str, set: &str) -> io::Res
     Ok(elements)
 }
 
-#[derive(Debug)]
 pub struct Element {
     pub key: Vec<u8>,
     /// In a set of concatenated intervals, where this one ends.

@@ -1,0 +1,63 @@
+//! `proxy-agent flows --delete`.
+
+use crate::support::*;
+
+matrix!(once: it_ends_the_chosen_flows_and_no_other);
+
+fn it_ends_the_chosen_flows_and_no_other(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let backends = [&there.pods[0], &there.pods[1]];
+    let counted = Service::node_port().annotate("scheduler", "lc");
+    let doomed = lab.create(counted.backends(&backends))?;
+    let spared = lab.create(Service::node_port().backends(&backends))?;
+    let open = |service: &Service, channel: fn(Family) -> Channel| -> Result<Vec<Held>> {
+        let channels = lab.families().map(channel);
+        let ways = channels.flat_map(|it| {
+            [
+                (&node.pods[0], service.on_cluster_ip(it)),
+                (&lab.outside, service.on_node(node, it)),
+            ]
+        });
+        ways.map(|(client, request)| Held::open(client, request))
+            .collect()
+    };
+    let (mut tcp, mut udp) = (open(&doomed, Family::tcp)?, open(&doomed, Family::udp)?);
+    let mut others = open(&spared, Family::tcp)?;
+    // So that they are on the fast path.
+    (0..20).try_for_each(|_| Held::check_all(&mut tcp))?;
+    node.stop_proxy(Signal::TERM)?;
+    let count = |words: &[&str]| -> Result<usize> {
+        let text = node.cli(&[&["flows", "--output=json"], words].concat())?;
+        Ok(serde_json::from_str::<Vec<Value>>(&text)?.len())
+    };
+
+    let refusal = complaint(
+        node,
+        &mut node.cli_command(&["flows", "--delete", "--output=json"]),
+    )?;
+    ensure_mentions(&refusal, &["needs a filter"])?;
+    ensure_eq!(count(&["--delete", "default/none"])?, 0);
+    ensure_eq!(count(&[&doomed.name])?, 8);
+
+    let tracked = || {
+        node.sh("conntrack -L -p tcp --state ESTABLISHED")
+            .map(|it| it.lines().count())
+    };
+    let before = tracked()?;
+    ensure_eq!(count(&["--delete", &doomed.name, "--protocol=tcp"])?, 4);
+    ensure!(tracked()? < before, "conntrack still has them");
+    ensure_eq!(count(&[&doomed.name])?, 4);
+    let listed = node.cli(&["services", &doomed.name, "--protocol=tcp"])?;
+    ensure!(
+        listed.contains("open=0") && !listed.contains("open=1") && !listed.contains("open=2"),
+        "{listed}"
+    );
+    for held in &mut tcp {
+        ensure!(held.ask().is_err(), "a deleted connection goes on");
+    }
+
+    ensure_eq!(count(&["--delete", &doomed.name])?, 4);
+    ensure_eq!(count(&[&doomed.name])?, 0);
+    udp.iter_mut().try_for_each(|held| held.ask().map(drop))?;
+    Held::check_all(&mut others)
+}

@@ -1,0 +1,77 @@
+//! `explain NAMESPACE/NAME[:PORT]`.
+
+use crate::support::*;
+
+matrix!(once: a_service_is_explained_by_its_name);
+
+fn a_service_is_explained_by_its_name(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
+    let name = format!("default/{}", service.name);
+    let asked = |port: &str, flags: &[&str]| -> Result<Vec<String>> {
+        let text = node.cli(
+            &[
+                &["explain", &format!("{name}{port}"), "--output=json"],
+                flags,
+            ]
+            .concat(),
+        )?;
+        let told: Vec<Value> = serde_json::from_str(&text)?;
+        ensure!(told.iter().all(|it| it["outcome"] == "served"), "{text}");
+        let word = |it: &Value, key: &str| it[key].as_str().unwrap_or_default().to_owned();
+        Ok(told
+            .iter()
+            .map(|it| {
+                ["client", "destination", "protocol"]
+                    .map(|key| word(it, key))
+                    .join(" ")
+            })
+            .collect())
+    };
+    let tcp = Family::V4.tcp();
+    let [cluster_ip, node_port] =
+        [service.on_cluster_ip(tcp), service.on_node(node, tcp)].map(|it| it.to);
+    let [pod, outside] =
+        [&node.pods[0], &lab.outside].map(|it| format!("--from={}", it.ip[Family::V4]));
+    ensure_eq!(
+        asked("", &[])?.len(),
+        8,
+        "for two clients, families and protocols"
+    );
+    ensure_eq!(asked(":tcp", &[&pod])?, [format!("pod {cluster_ip} TCP")]);
+    ensure_eq!(
+        asked(":80", &[&pod, "--protocol=udp"])?,
+        [format!("pod {cluster_ip} UDP")]
+    );
+    ensure_eq!(
+        asked(":tcp", &[&outside])?,
+        [format!("outside {node_port} TCP")]
+    );
+    let by_node_port = asked(&format!(":{}", node_port.port()), &[&pod, "--protocol=tcp"])?;
+    ensure_eq!(by_node_port, [format!("pod {node_port} TCP")]);
+
+    for (target, words) in [
+        (format!("{name}:81"), "80/TCP"),
+        ("default/none".into(), "headless"),
+    ] {
+        ensure_mentions(
+            &complaint(node, &mut node.cli_command(&["explain", &target]))?,
+            &[words],
+        )?;
+    }
+
+    node.sysctl("ipv4/ip_forward", 0)?;
+    let text = node.cli(&["explain", &name])?;
+    let [.., cause, fix] = text.lines().collect::<Vec<_>>()[..] else {
+        anyhow::bail!("{text}");
+    };
+    ensure!(
+        cause.starts_with("Cause") && cause.contains("forwarding is off"),
+        "{text}"
+    );
+    ensure!(
+        fix.starts_with("Fix") && fix.contains("net.ipv4.ip_forward=1"),
+        "{text}"
+    );
+    Ok(())
+}
