@@ -55,6 +55,10 @@ fn it_tells_of_the_node_with_the_agent_up_or_down(lab: &Lab) -> Result<()> {
     ensure_mentions(&status(node, false)?.0, &["forwarding is off"])?;
     node.sysctl("ipv4/ip_forward", 1)?;
 
+    node.sh("iptables -t nat -N KUBE-SERVICES; iptables -t nat -A KUBE-SERVICES -j RETURN")?;
+    ensure_mentions(&status(node, false)?.0, &["kube-proxy has rules"])?;
+    node.sh("iptables -t nat -F KUBE-SERVICES; iptables -t nat -X KUBE-SERVICES")?;
+
     node.stop_proxy(Signal::KILL)?;
     let (text, _) = status(node, false)?;
     ensure_mentions(&text, &always)?;

@@ -19,6 +19,7 @@ use crate::datapath::host::tunables;
 use crate::datapath::{Counters, Table, read_counters};
 use crate::events::OpenProblem;
 use crate::model::Reason;
+use crate::takeover::handback;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -141,6 +142,10 @@ impl Report {
 
         let settings = Table::<u32, Settings>::open(pin_path, "settings")?.get(&0)?;
         let faults = [
+            (
+                handback::has_rules()?,
+                "kube-proxy has rules here too: stop one of the two; `cleanup --drain=10m` hands the node back",
+            ),
             (
                 settings.is_some_and(|it| it.draining),
                 "the node is draining, and takes no new connection",
