@@ -163,10 +163,10 @@ fn rp_filter(lab: &Lab) -> Result<()> {
         there.namespace()
     ))?;
     node.sh("ip link set side address 02:00:00:00:00:09")?;
-    there.sh(format!(
+    there.sh(
         "ip link set side up; ip neighbour add 169.254.9.9 lladdr 02:00:00:00:00:09 dev side
-        ip route add default via 169.254.9.9 dev side onlink table 9; ip rule add iif pod0 table 9"
-    ))?;
+        ip route add default via 169.254.9.9 dev side onlink table 9; ip rule add iif pod0 table 9",
+    )?;
     is_broken(node, client, request, &["rp_filter has dropped", "replies"])
 }
 

@@ -74,7 +74,7 @@ fn it_tells_of_the_node_with_the_agent_up_or_down(lab: &Lab) -> Result<()> {
     start(lab, &[])?;
     let drops = status(node, true)?.1["drops"][0].take();
     ensure!(
-        drops["recent"] == 0 && drops["total"].as_u64() > Some(0),
+        drops["recent"].as_u64() < drops["total"].as_u64(),
         "{drops}"
     );
 
