@@ -147,6 +147,16 @@ fn rp_filter(lab: &Lab) -> Result<()> {
     node.sysctl("ipv4/conf/all/rp_filter", 1)?;
     works(node, client, request)?;
 
+    let unseen = |more: &[&str]| {
+        let (to, from) = (request.to.to_string(), "--from=198.18.0.9");
+        node.cli(&[&["explain", &to, from, "--protocol=tcp"], more].concat())
+    };
+    ensure_mentions(&unseen(&[])?, &["unverified", "--device"])?;
+    ensure_mentions(
+        &unseen(&["--device=pod1"])?,
+        &["failing", "rp_filter drops"],
+    )?;
+
     let address = client.ip[Family::V4];
     node.sh(format!("ip route replace {address} dev pod1"))?;
     is_broken(

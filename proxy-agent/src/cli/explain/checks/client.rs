@@ -17,6 +17,8 @@ pub struct Arrival {
     /// Where our programs belong: that device, or the bridge's ports that the client may be behind.
     pub edges: Vec<u32>,
     pub way_back: Option<Way>,
+    /// Only routes tell of it, and not as of a pod behind its own device or bridge.
+    pub is_guessed: bool,
 }
 
 impl Arrival {
@@ -40,19 +42,20 @@ impl Node<'_> {
             .filter(|(range, _)| range.prefix_len() != 0 && range.contains(&client));
         let on_link =
             ranges.max_by_key(|&(range, device)| (range.prefix_len(), Some(device) == routed));
-        let guesses = [
+        let signs = [
             given,
             match client {
                 IpAddr::V4(_) => self.device_of_newest_flow::<V4>(client)?,
                 IpAddr::V6(_) => self.device_of_newest_flow::<V6>(client)?,
             },
             neighbour.map(|it| it.device),
-            on_link.map(|(_, device)| device),
-            routed,
         ];
+        let guesses = signs
+            .into_iter()
+            .chain([on_link.map(|(_, device)| device), routed]);
         let interfaces = &self.hooks.inventory.interfaces;
         let known = |device| Some((device, interfaces.get(&device).filter(|it| !it.is_ours())?));
-        let Some((found, interface)) = guesses.into_iter().flatten().find_map(known) else {
+        let Some((found, interface)) = guesses.flatten().find_map(known) else {
             return Ok(None);
         };
         let mut edges = vec![found];
@@ -74,6 +77,9 @@ impl Node<'_> {
             device: interface.bridge.unwrap_or(found),
             edges,
             way_back,
+            is_guessed: !signs.contains(&Some(found))
+                && !interface.is_pod_veth()
+                && interface.bridge.is_none(),
         }))
     }
 

@@ -108,6 +108,9 @@ impl Node<'_> {
             Some(way) if !is_admitted && mode == STRICT && way.device != arrival.device => {
                 format!("the route back leaves by {}", self.hooks.name(way.device))
             }
+            _ if mode == STRICT && arrival.is_guessed => {
+                return RpFilter.unchecked(format!("rp_filter admits {client} on {name} alone, and nothing shows that it comes in there: name its --device"));
+            }
             _ => return RpFilter.ok(format!("{name} admits {client}")),
         };
         RpFilter.failed(
