@@ -1,5 +1,6 @@
 //! Retrying a handshake, ejecting a backend that fails, slow start and drain.
 
+use crate::tunnel::Forwarding;
 use crate::{Address, COUNTER_SLOTS, TraceEvent, hash_address, seconds_to_ticks};
 
 /// How many backends one connection tries.
@@ -43,7 +44,9 @@ stored! {
         pub drain_timeout: u32,
         pub drains: bool,
         pub no_failover: bool,
-        pub _pad: [u8; 2],
+        pub forwarding: Forwarding,
+        /// `sh` and `mh` stand for `sh-port` and `mh-port`.
+        pub hashes_port: bool,
     }
 
     /// Each CPU's value of `service_totals`.
@@ -123,6 +126,8 @@ stored! {
     pub struct TraceRecord {
         pub event: TraceEvent,
         pub failure: Failure,
+        pub forwarding: Forwarding,
+        pub _pad: [u8; 3],
     }
 }
 

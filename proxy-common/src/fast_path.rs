@@ -12,6 +12,8 @@ pub const PEER: u8 = 1 << 2;
 pub const TCP: u8 = 1 << 3;
 /// Only for the tools: somebody else has a TC program or filter here.
 pub const IS_SHARED: u8 = 1 << 4;
+/// A pod's veth. Whatever `--detect-local-mode` says, its flows are not for the tunnel.
+pub const IS_PODS: u8 = 1 << 5;
 
 /// In `skb->priority`: conntrack has a helper for this connection, which must see every packet.
 pub const HAS_HELPER: u32 = 0x0ebb_0000;

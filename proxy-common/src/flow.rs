@@ -207,6 +207,27 @@ pub mod entry_flags {
     pub const SECOND_PASS: u8 = 1 << 1;
     /// It only leads the fast path to the entry for the client's side, and rewrites nothing.
     pub const ALIAS: u8 = 1 << 2;
+    /// Its packets may be for the tunnel: requests on an entry node, and replies on a backend's.
+    pub const TUNNEL: u8 = 1 << 3;
+    /// As the bits of these names in [`super::State`].
+    pub const DIRECT: u8 = 1 << 4;
+    pub const ADMITTED: u8 = 1 << 5;
+    /// The entry node is to be told of the next reply.
+    pub const UNTOLD: u8 = 1 << 6;
+}
+
+/// The released layout has no other room for it than what was padding.
+impl<A> NatEntry<A> {
+    /// The other end of the tunnel.
+    #[inline(always)]
+    pub fn peer(&self) -> &A {
+        &self._pad
+    }
+
+    #[inline(always)]
+    pub fn set_peer(&mut self, peer: A) {
+        self._pad = peer;
+    }
 }
 
 impl Hop {
@@ -268,6 +289,18 @@ impl State {
     pub const RETRY: u32 = 1 << 18;
     /// Its backend's drain timeout is up, so whatever either end still sends is reset.
     pub const DRAINED: u32 = 1 << 19;
+    /// This is its entry node, and its requests go into the tunnel.
+    pub const TUNNELLED: u32 = 1 << 20;
+    /// This is its backend's node, and its requests come out of the tunnel.
+    pub const FROM_TUNNEL: u32 = 1 << 21;
+    /// Its replies go straight from the backend's node to the client.
+    pub const DIRECT: u32 = 1 << 22;
+    /// The entry node's firewall has let a request through, so the others need not take its stack.
+    pub const ADMITTED: u32 = 1 << 23;
+    /// The client has spoken again. That may come before word of the reply does.
+    pub const ACKNOWLEDGED: u32 = 1 << 24;
+    /// It would have been tunnelled, but its backend is on this node.
+    pub const SKIPS_TUNNEL: u32 = 1 << 25;
 
     pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
     pub const ENDING: u32 = Self::BOTH_FINS | Self::RESET;

@@ -5,6 +5,7 @@
 //! the flows again, for expiry and eviction.
 
 use crate::failover::Attempts;
+use crate::tunnel::{self, Forwarding};
 use crate::{
     Address, BackendKey, Hop, NatEntry, Path, Phase, Role, ServiceId, Side, State, Tuple, bpf_timer,
 };
@@ -45,6 +46,8 @@ stored! {
         pub same_bridge: bool,
         pub _pad: [u8; 6],
         pub attempts: Attempts<A>,
+        /// The other end of the tunnel, as [`Address::words`].
+        pub peer: [u32; 4],
     }
 
     /// Value of `flow_slots_v*`.
@@ -127,6 +130,25 @@ impl<A: Address> Flow<A> {
             (Role::FromBackend, Path::Stack) => self.inside.reply(Side::Ingress),
             (Role::FromBackend | Role::ToClient, _) => key.reply(Side::Egress),
         }
+    }
+
+    #[inline(always)]
+    pub fn forwarding(&self) -> Forwarding {
+        if self.state.has(State::DIRECT) {
+            Forwarding::Direct
+        } else if self
+            .state
+            .has(State::TUNNELLED | State::FROM_TUNNEL | State::SKIPS_TUNNEL)
+        {
+            Forwarding::Tunnel
+        } else {
+            Forwarding::Nat
+        }
+    }
+
+    #[inline(always)]
+    pub fn backend_id(&self) -> u32 {
+        tunnel::backend_id(&self.inside.destination, self.inside.destination_port)
     }
 
     #[inline(always)]

@@ -60,6 +60,7 @@ pub mod second_pass;
 mod service;
 mod stored;
 mod trace;
+pub mod tunnel;
 
 pub use address::*;
 pub use counter::*;

@@ -113,6 +113,12 @@ impl Scheduler {
             .find(|scheduler| scheduler.name() == name)
     }
 
+    /// Whether all nodes pick the same backend for a client.
+    #[inline(always)]
+    pub fn is_hashing(self) -> bool {
+        matches!(self, Self::SourceHash | Self::Maglev)
+    }
+
     pub fn is_weighted(self) -> bool {
         !matches!(
             self,

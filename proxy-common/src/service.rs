@@ -223,9 +223,7 @@ impl Service {
     /// Whether a pick needs the client's address or the connection's end. A socket hook has neither.
     #[inline(always)]
     pub fn needs_packets(&self) -> bool {
-        self.counts_connections()
-            || self.affinity_seconds != 0
-            || matches!(self.scheduler, Scheduler::SourceHash | Scheduler::Maglev)
+        self.counts_connections() || self.affinity_seconds != 0 || self.scheduler.is_hashing()
     }
 }
 

@@ -10,6 +10,7 @@ use aya_ebpf::programs::XdpContext;
 
 /// Where the benchmark's backends would listen.
 const SINK_PORT: u16 = 9000;
+const TUNNEL_PORT: u16 = 4790;
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
 const UDP: u8 = 17;
@@ -25,7 +26,7 @@ struct Headers {
     rest: [[u8; 2]; 22],
 }
 
-/// Counts and drops what has reached a backend's port.
+/// Counts and drops what has reached a backend's port, or is on its way there in the tunnel.
 #[xdp]
 fn sink(context: XdpContext) -> u32 {
     if for_backend(&context).is_none() {
@@ -62,7 +63,8 @@ fn for_backend(context: &XdpContext) -> Option<*mut Headers> {
         IPV6 => (headers.rest[3][0], headers.rest[21]),
         _ => return None,
     };
-    (protocol == UDP && u16::from_be_bytes(port) == SINK_PORT).then_some(pointer)
+    (protocol == UDP && matches!(u16::from_be_bytes(port), SINK_PORT | TUNNEL_PORT))
+        .then_some(pointer)
 }
 
 #[unsafe(link_section = "license")]

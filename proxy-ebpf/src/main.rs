@@ -1,6 +1,6 @@
 //! The programs. A packet enters by `hooks`; `service` finds its frontend and picks a backend,
 //! `flow` remembers that, and `nat` rewrites and sends it, with what `packet` has read of it.
-//! `docs/architecture.md` follows one through.
+//! `tunnel` takes some to their backend's node. `docs/architecture.md` follows one through.
 
 #![no_std]
 #![no_main]
@@ -16,6 +16,7 @@ mod flow;
 mod nat;
 mod packet;
 mod service;
+mod tunnel;
 
 mod fib;
 mod global;

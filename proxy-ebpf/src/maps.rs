@@ -9,6 +9,7 @@ use aya_ebpf::btf_maps::{
 use aya_ebpf::macros::btf_map;
 use proxy_common::failover::{Health, ServiceOptions, ServiceTotals, TraceRecord};
 use proxy_common::flow_table::{FlowCursor, FlowEntry, FlowSlot, Sweeper};
+use proxy_common::tunnel::{LocalBackendKey, Peer, Tunnel};
 use proxy_common::*;
 
 const SIZED_BY_AGENT: usize = 1;
@@ -98,6 +99,17 @@ pub struct Probe<A> {
     pub is_reply: bool,
 }
 
+/// What a request from the tunnel may open a flow with.
+#[repr(C)]
+pub struct Arrival<A> {
+    /// Its `service` is zero if it may not.
+    pub frontend: Frontend,
+    pub backend: Slot<A>,
+    pub entry_node: A,
+    /// The flow's first [`State`].
+    pub state: u32,
+}
+
 /// A map's type that is the same in both families. An alias must use its parameter.
 type Either<A, Map> = <A as Ignored>::For<Map>;
 
@@ -164,6 +176,13 @@ per_family! {
     ipvs_tuples("ipvs_tuples_v4", "ipvs_tuples_v6"): Table<Tuple<A>, u32>;
     /// The probe that this CPU has last sent into the stack.
     probes("probes_v4", "probes_v6"): PerCpuArray<Probe<A>, 1>;
+    nodes("nodes_v4", "nodes_v6"): Table<A, Peer<A>>;
+    /// The node of each backend that the tunnel may be used for. It is unspecified for this node.
+    backend_nodes("backend_nodes_v4", "backend_nodes_v6"): Table<A, A>;
+    /// Where a request from the tunnel may go.
+    local_backends("local_backends_v4", "local_backends_v6"): Table<LocalBackendKey, Slot<A>>;
+    /// For the packet that this CPU has last taken from the tunnel.
+    arrivals("arrivals_v4", "arrivals_v6"): PerCpuArray<Arrival<A>, 1>;
     /// UDP replies to a frontend's port that the node or a pod waits for, and when it last asked.
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, SIZED_BY_AGENT>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, SIZED_BY_AGENT>;
@@ -215,6 +234,9 @@ pub static NAMES: Table<ServiceId, ServiceName> = Table::new();
 
 #[btf_map(name = "devices")]
 pub static DEVICES: Table<u32, Device, 16384> = Table::new();
+
+#[btf_map(name = "tunnel")]
+pub static TUNNEL: Array<Tunnel, 1> = Array::new();
 
 #[btf_map(name = "settings")]
 pub static SETTINGS: Array<Settings, 1> = Array::new();

@@ -5,7 +5,8 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_log_ebpf::debug;
 use proxy_common::failover::{Failure, ServiceTotals, TraceRecord};
 use proxy_common::flow_table::Flow;
-use proxy_common::{Address, Counter, Family, Path, Rule, ServiceId, Tuple, V4, V6};
+use proxy_common::tunnel::Forwarding;
+use proxy_common::{Address, Counter, Family, Path, Rule, ServiceId, State, Tuple, V4, V6};
 
 use crate::global::once;
 use crate::kernel;
@@ -64,12 +65,25 @@ pub struct Decision {
     pub outcome: Counter,
     pub rule: Rule,
     pub path: Path,
+    pub forwarding: Forwarding,
 }
 
 /// A packet was dropped or refused.
 #[inline(always)]
 pub fn dropped<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter) {
     count(reason);
+    announce_drop(tuple, service, reason);
+}
+
+/// The same for a reason that has its own `index` in `counters`. `trace` shows the nearest.
+#[inline(always)]
+pub fn dropped_as<A: Address>(tuple: &Tuple<A>, nearest: Counter, index: u32) {
+    count_at(index);
+    announce_drop(tuple, 0, nearest);
+}
+
+#[inline(always)]
+fn announce_drop<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter) {
     announce(
         tuple,
         tuple,
@@ -78,6 +92,7 @@ pub fn dropped<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter
             outcome: reason,
             rule: Rule::ClusterPolicy,
             path: Path::Stack,
+            forwarding: Forwarding::Nat,
         },
     );
 }
@@ -86,6 +101,7 @@ pub fn dropped<A: Address>(tuple: &Tuple<A>, service: ServiceId, reason: Counter
 pub fn opened<A: Address>(key: &Tuple<A>, onward: &Tuple<A>, flow: &Flow<A>, rule: Rule) {
     count(Counter::FlowsOpened);
     if flow.attempts.count() == 0
+        && !flow.state.has(State::FROM_TUNNEL)
         && let Some(totals) = totals(flow.service)
     {
         totals.connections += 1;
@@ -98,6 +114,7 @@ pub fn opened<A: Address>(key: &Tuple<A>, onward: &Tuple<A>, flow: &Flow<A>, rul
             outcome: Counter::FlowsOpened,
             rule,
             path: flow.path,
+            forwarding: flow.forwarding(),
         },
     );
 }
@@ -117,6 +134,7 @@ pub fn failed<A: Address>(key: &Tuple<A>, onward: &Tuple<A>, service: ServiceId,
         outcome: Counter::PortClosed,
         rule: Rule::ClusterPolicy,
         path: Path::Stack,
+        forwarding: Forwarding::Nat,
     };
     let (decision, failure) = (&decision, &failure);
     once!(trace_failure, A, fn(key: &Tuple<A>, onward: &Tuple<A>, decision: &Decision, failure: &Failure) -> bool {
@@ -153,6 +171,7 @@ fn submit<A: Address>(
         outcome,
         rule,
         path,
+        forwarding,
     } = decision;
     let Some(tracing) = TRACE_FILTER.find(&0) else {
         return false;
@@ -170,10 +189,13 @@ fn submit<A: Address>(
     let TraceRecord {
         event: room,
         failure: noted,
+        forwarding: mode,
+        _pad: pad,
     } = unsafe { event.assume_init_mut() };
     (*noted, room.service, room.family, room.protocol) =
         (*failure, service, A::FAMILY, tuple.protocol);
     (room.client_port, room.frontend_port) = (tuple.source_port, tuple.destination_port);
+    (*mode, *pad) = (forwarding, [0; 3]);
     (room.backend_port, room._pad) = (onward.destination_port, 0);
     (room.outcome, room.rule, room.path) = (outcome, rule, path);
     widen(&mut room.client, &tuple.source);

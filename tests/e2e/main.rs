@@ -22,6 +22,7 @@ mod families;
 mod fast_path;
 mod files;
 mod flows;
+mod forwarding;
 mod growth;
 mod guest;
 mod health;

@@ -33,6 +33,7 @@ recipes! {
     "drained" => a_pod_is_drained(lab()),
     "same pod" => any_node_gives_the_same_pod(lab().proxies(3)),
     "costs too much" => traffic_stays_local_while_there_is_room(lab()),
+    "client's address" => backends_see_the_client(lab().proxies(2)),
     "only pass it on" => nodes_without_backends_close(lab().proxies(3)),
     "edge nodes" => only_edge_nodes_open(lab().proxies(3)),
     "other pools" => only_the_pods_pool_opens(cluster().proxies(3)),
@@ -159,6 +160,20 @@ fn traffic_stays_local_while_there_is_room(lab: &Lab, recipe: Recipe) -> Result<
         [[50, 0], [0, 10]]
     );
     Ok(())
+}
+
+fn backends_see_the_client(lab: &Lab, recipe: Recipe) -> Result<()> {
+    let service = Service::load_balancer().backends(&[&lab.nodes[1].pods[0]]);
+    let request = lab
+        .create(service.with(recipe.patch("Service")?))?
+        .on_balancer(Family::V4.tcp());
+    eventually(|| {
+        ensure_eq!(
+            lab.outside.answer(request)?.client.ip(),
+            lab.outside.ip[Family::V4]
+        );
+        Ok(())
+    })
 }
 
 fn nodes_without_backends_close(lab: &Lab, recipe: Recipe) -> Result<()> {

@@ -52,8 +52,8 @@ impl Driver {
         if let Err(error) = programmer.reserve(|family| model.size(family)) {
             tracing::warn!("the maps will have to grow as they fill: {error:#}");
         }
-        self.engine.sync();
-        self.engine.failover.maps.start_draining()?;
+        self.sync().await?;
+        self.engine.more.failover.start_draining()?;
         tracing::info!("serving");
         memory::release();
 
@@ -64,9 +64,10 @@ impl Driver {
             let owed_before = self.engine.programmer.owes();
             tokio::select! {
                 update = self.updates.recv() => match update {
-                    Some(update) => self.receive(update),
+                    Some(update) => self.receive(update).await?,
                     None => return Ok(()),
                 },
+                changed = self.engine.more.tunnel.follow_nodes() => changed.map(|()| self.engine.sync())?,
                 Some(job) = jobs.recv() => job(&mut self.engine),
                 Some(query) = self.queries.recv() => query.answer(&self.engine.model),
                 _ = flow_checks.tick() => self.check_flows(&mut refused_flows),
@@ -81,23 +82,30 @@ impl Driver {
     }
 
     /// Also takes what has queued up behind the update, but waits for nothing more.
-    fn receive(&mut self, update: Update) {
+    async fn receive(&mut self, update: Update) -> Result<()> {
         self.engine.receive(update);
         for _ in 0..self.updates.len() {
             if let Ok(update) = self.updates.try_recv() {
                 self.engine.receive(update);
             }
         }
-        self.engine.sync();
+        self.sync().await
     }
 
-    /// Reports a full flow table for as long as the datapath goes on refusing flows.
+    async fn sync(&mut self) -> Result<()> {
+        self.engine.more.tunnel.start().await?;
+        self.engine.sync();
+        Ok(())
+    }
+
+    /// Reports a full flow table for as long as the datapath goes on refusing flows, and the
+    /// tunnel's problems.
     fn check_flows(&mut self, last: &mut Option<u64>) {
         let refused = match datapath::read_counters(&self.pin_path) {
             Ok(counters) => counters.get(Counter::FlowTableFull),
             Err(error) => return tracing::warn!("cannot read the datapath's counters: {error:#}"),
         };
-        let mut problems = Vec::new();
+        let mut problems = self.engine.more.tunnel.problems();
         if last.replace(refused).is_some_and(|before| refused > before) {
             let message = "the flow table is full, so new connections fail: raise --max-flows";
             problems.push(Reason::TableFull.because(message));

@@ -1,6 +1,6 @@
 //! Carries each update through the model into the maps, and tells health and metrics of it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,24 +12,30 @@ use tokio::sync::watch;
 use super::metrics::Metrics;
 use crate::config::Config;
 use crate::datapath::reconcile::failover::FailoverMaps;
+use crate::datapath::reconcile::tunnel::Tunnel;
 use crate::datapath::{NodeNetwork, Programmer};
 use crate::events::{Report, Reporter, Subject};
 use crate::health::Health;
 use crate::model::{
-    Change, Defaults, Failover, Model, Node, ObjectName, PortName, Problem, Reason, ServicePort,
+    Change, Defaults, Model, MoreSteering, Node, NodeId, ObjectName, PortName, Problem, Reason,
+    ServicePort,
 };
-use crate::source::{Doubt, FailoverByService, Update};
+use crate::source::{Doubt, Extras, Update};
 
-pub struct FailoverParts {
-    pub is_on: bool,
-    pub annotations: FailoverByService,
-    pub maps: FailoverMaps,
+type Placed = HashMap<IpAddr, NodeId>;
+
+/// For what the released types have no room for.
+pub struct MoreParts {
+    pub defaults: MoreSteering,
+    pub extras: Arc<Extras>,
+    pub failover: FailoverMaps,
+    pub tunnel: Tunnel,
 }
 
 pub struct Engine {
     pub model: Model,
     pub programmer: Programmer,
-    pub failover: FailoverParts,
+    pub more: MoreParts,
     pub reporter: Reporter,
     pub health: Health,
     metrics: Metrics,
@@ -48,7 +54,7 @@ impl Engine {
     pub fn new(
         config: &Config,
         programmer: Programmer,
-        failover: FailoverParts,
+        more: MoreParts,
         reporter: Reporter,
         health: Health,
         registry: &mut Registry,
@@ -58,9 +64,9 @@ impl Engine {
             prefer_local: config.prefer_local,
         };
         Self {
-            model: Model::new(&config.node_name, defaults).with_failover(failover.is_on),
+            model: Model::new(&config.node_name, defaults).with_more_defaults(more.defaults),
             programmer,
-            failover,
+            more,
             reporter,
             health,
             metrics: Metrics::register(registry),
@@ -104,7 +110,16 @@ impl Engine {
         if let Change::Service(name, _) = &change {
             differs |= self
                 .model
-                .set_failover(name, self.failover.annotations.get(name));
+                .set_more_steering(name, self.more.extras.steering(name));
+            if self.forwards(name) {
+                self.more.tunnel.want();
+            }
+        }
+        // The model does not know when only an endpoint's node has changed.
+        if let Change::Slice(_, Some(slice)) = &change
+            && self.forwards(&slice.service)
+        {
+            self.due.insert(slice.service.clone());
         }
         match change {
             Change::Service(..) if differs => self.metrics.services.count(),
@@ -168,6 +183,7 @@ impl Engine {
         let mut problems: BTreeMap<ObjectName, Vec<Problem>> = BTreeMap::new();
         let mut healths = Vec::with_capacity(names.len());
         let mut annotated = Vec::new();
+        let mut forwarded = self.place_backends(&names);
         let applied = self.programmer.apply(names.iter().map(|name| {
             let evaluation = self.model.view(name).map(|view| view.evaluate());
             healths.push(evaluation.as_ref().map(|evaluation| evaluation.health));
@@ -177,18 +193,25 @@ impl Engine {
             if !found.is_empty() {
                 problems.insert(name.clone(), found);
             }
-            if self.model.failover(name) != Failover::default() || self.failover.maps.holds(name) {
+            if self.model.more_steering(name) != MoreSteering::default()
+                || self.more.failover.holds(name)
+                || forwarded.contains_key(name)
+            {
                 annotated.push((name, ports.clone()));
             }
             self.metrics.count_ports(name, &ports);
             (name.clone(), ports)
         }));
         for (name, ports) in annotated {
-            if let Err(error) = self.apply_failover(name, &ports) {
+            if let Err(error) = self.apply_more(name, &ports, forwarded.remove(name)) {
                 self.programmer.owe(name.clone());
                 let problem = Reason::WriteFailed.because(format!("{error:#}"));
                 problems.entry(name.clone()).or_default().push(problem);
             }
+        }
+        let tunnel = &mut self.more.tunnel;
+        if let Err(error) = tunnel.flush().and(tunnel.backends.drop_inherited()) {
+            tracing::warn!("some backends are reached with SNAT until a later sync: {error:#}");
         }
         let (took, writes) = (started.elapsed(), applied.writes);
         self.metrics.synced(took, !self.has_synced);
@@ -220,15 +243,51 @@ impl Engine {
         self.health.applied();
     }
 
-    fn apply_failover(&mut self, name: &ObjectName, ports: &[ServicePort]) -> anyhow::Result<()> {
+    fn forwards(&self, service: &ObjectName) -> bool {
+        self.model.more_steering(service).forwarding.is_some()
+    }
+
+    /// Returns the endpoints' nodes, for each of these Services that uses the tunnel or has done so.
+    fn place_backends(&mut self, names: &BTreeSet<ObjectName>) -> BTreeMap<ObjectName, Placed> {
+        let mut all = BTreeMap::new();
+        for name in names {
+            let mut placed = Placed::new();
+            if self.forwards(name) {
+                for (slice_name, slice) in self.model.slices_of(name) {
+                    let nodes = self.more.extras.endpoint_nodes(slice_name);
+                    let pairs = slice.endpoints.iter().zip(nodes.iter());
+                    placed.extend(
+                        pairs.filter_map(|(endpoint, &node)| Some((endpoint.address, node?))),
+                    );
+                }
+            } else if !self.more.tunnel.backends.holds(name) {
+                continue;
+            }
+            self.more.tunnel.backends.add(name, &placed);
+            all.insert(name.clone(), placed);
+        }
+        // What fails is tried again, and reported, at the end of the sync.
+        let _ = self.more.tunnel.flush();
+        all
+    }
+
+    fn apply_more(
+        &mut self,
+        name: &ObjectName,
+        ports: &[ServicePort],
+        placed: Option<Placed>,
+    ) -> anyhow::Result<()> {
         let serving = |(name, id): (&PortName, _)| {
             let port = ports.iter().find(|port| port.name == *name)?;
             Some((id, &port.serving[..]))
         };
         let wanted: Vec<_> = self.programmer.port_ids(name).filter_map(serving).collect();
-        self.failover
-            .maps
-            .apply(name, self.model.failover(name), &wanted)
+        if let Some(placed) = placed {
+            self.more.tunnel.backends.settle(name, &placed, &wanted)?;
+        }
+        self.more
+            .failover
+            .apply(name, self.model.more_steering(name), &wanted)
     }
 
     fn take_due(&mut self) -> BTreeSet<ObjectName> {

@@ -19,12 +19,13 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
 
 use self::driver::Driver;
-use self::engine::{Engine, FailoverParts};
+use self::engine::{Engine, MoreParts};
 use self::query::status::{Api, Status};
 use crate::config::{Config, MoreConfig, Source};
 use crate::datapath::reconcile::failover::FailoverMaps;
 use crate::datapath::reconcile::follow::follow;
 use crate::datapath::reconcile::growth::SharedDatapath;
+use crate::datapath::reconcile::tunnel::Tunnel;
 use crate::datapath::reconcile::{Reconciler, health_ports, on_link};
 use crate::datapath::{self, Datapath, Programmer};
 use crate::events::{Outbox, Reporter};
@@ -47,7 +48,7 @@ pub async fn run(config: &Config) -> Result<Infallible> {
 pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infallible> {
     let pin_path = &config.datapath.pin_path;
     let (sink, updates) = source::channel();
-    let annotations = sink.failover.clone();
+    let extras = sink.extras.clone();
     let mut registry = Registry::default();
     let (source, outbox, api) =
         open_source(config, sink.with_gates(more.gates), &mut registry).await?;
@@ -71,10 +72,17 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
         problems: reporter.open.clone(),
         api,
     };
-    let failover = FailoverParts {
-        is_on: more.datapath.failover,
-        annotations,
-        maps: FailoverMaps::open(datapath.clone(), &programmer)?,
+    let more_parts = MoreParts {
+        defaults: more.steering,
+        failover: FailoverMaps::open(datapath.clone(), &programmer)?,
+        tunnel: Tunnel::open(
+            datapath.clone(),
+            &more.datapath,
+            &config.node_name,
+            (extras.nodes.subscribe(), extras.wants_nodes.clone()),
+            Reconciler::new(config.sync_period, repairs.clone()),
+        )?,
+        extras,
     };
     if more.datapath.service_metrics {
         tracing::info!("--service-metrics leaves every socket to TC, which can count its packets");
@@ -83,7 +91,7 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
     let engine = Engine::new(
         config,
         programmer,
-        failover,
+        more_parts,
         reporter,
         health.clone(),
         &mut registry,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -55,6 +55,9 @@ struct Row {
     seen_as: Option<SocketAddr>,
     state: String,
     path: String,
+    forwarding: &'static str,
+    /// The backend's node, or on that node, the entry node.
+    tunnel_peer: Option<IpAddr>,
     age_seconds: u64,
     idle_seconds: u64,
     /// How long it may stay idle in its state.
@@ -142,6 +145,12 @@ impl<'a> Listing<'a> {
             let service = names.get(&flow.service);
             let [client, frontend] = ends(&key);
             let [source, backend] = ends(&flow.outside);
+            // The backend's node gets the client's own port.
+            let source = if flow.state.has(State::TUNNELLED) {
+                client
+            } else {
+                source
+            };
             let seen_as = masqueraded
                 .get(&(source, backend, key.protocol))
                 .copied()
@@ -153,9 +162,16 @@ impl<'a> Listing<'a> {
                     .admits_traffic(key.protocol, [client, frontend, seen_as, backend])
             {
                 let is_fast = |entry: &NatEntry<A>| entry.fits != 0 && entry.fast_hooks != 0;
+                let tunnel_peer =
+                    Some(A::from_words(flow.peer).to_ip()).filter(|peer| !peer.is_unspecified());
+                let next = tunnel_peer.filter(|_| flow.state.has(State::TUNNELLED));
                 let slow_because = match flow.path {
                     Path::Stack => obstacles
-                        .between(Some(flow.client.device), backend.ip(), key.protocol)
+                        .between(
+                            Some(flow.client.device),
+                            next.unwrap_or(backend.ip()),
+                            key.protocol,
+                        )
                         .or_else(|| {
                             let has_learnt = original.is_some_and(is_fast);
                             (!has_learnt).then_some("it is new or ending, or has IPsec or a helper")
@@ -181,6 +197,8 @@ impl<'a> Listing<'a> {
                     seen_as: Some(seen_as).filter(|&seen_as| seen_as != client),
                     state: state(key.protocol, flow.state),
                     path: word(flow.path),
+                    forwarding: flow.forwarding().name(),
+                    tunnel_peer,
                     age_seconds: clock::from_ticks(now.saturating_sub(flow.opened)).as_secs(),
                     idle_seconds: clock::from_ticks(now.saturating_sub(flow.last_seen)).as_secs(),
                     timeout_seconds: timeouts.idle_seconds(key.protocol, flow.state),
@@ -208,7 +226,9 @@ impl Row {
             self.backend.to_string(),
             or_empty(self.seen_as),
             self.state.clone(),
-            self.path.clone(),
+            self.tunnel_peer.map_or(self.path.clone(), |peer| {
+                format!("{}({peer})", self.forwarding)
+            }),
             duration(self.age_seconds),
             duration(self.idle_seconds),
             self.slow_because

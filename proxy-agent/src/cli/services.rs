@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use clap::Args;
 use proxy_common::failover::ServiceOptions;
+use proxy_common::tunnel::Forwarding;
 use proxy_common::{BackendKey, ServiceId, SetKind, V4, V6};
 use serde::Serialize;
 
@@ -17,6 +18,7 @@ use super::filter::{Filter, in_datapath};
 use super::output::{Output, frontend_type, or_empty, word, write_json};
 use crate::datapath::bpf::clock;
 use crate::datapath::{PinnedMaps, StoredAddress, Table};
+use crate::model::scheduler_name;
 use crate::plan::{Planner, PortView};
 
 const EXAMPLES: &str = "\
@@ -48,6 +50,7 @@ struct Port {
     family: String,
     id: ServiceId,
     scheduler: &'static str,
+    forwarding: &'static str,
     prefer_local: bool,
     local_max_connections: Option<u32>,
     affinity_seconds: Option<u32>,
@@ -199,7 +202,8 @@ impl Port {
             protocol: port.name.protocol.name(),
             family: format!("IPv{}", port.name.family as u8),
             id: view.id,
-            scheduler: port.scheduler.name(),
+            scheduler: scheduler_name(port.scheduler, options.hashes_port),
+            forwarding: options.forwarding.name(),
             prefer_local: port.prefer_local,
             local_max_connections: Some(port.local_max_connections).filter(|&limit| limit != 0),
             affinity_seconds: Some(port.affinity_seconds).filter(|&seconds| seconds != 0),
@@ -240,6 +244,8 @@ impl Port {
         let has = |flag: fn(&Frontend) -> bool| frontend.is_some_and(flag);
         join([
             has(|it| it.local_policy).then(|| "policy=Local".to_owned()),
+            (self.forwarding != Forwarding::Nat.name())
+                .then(|| format!("forwarding={}", self.forwarding)),
             has(|it| it.closed).then(|| "closed".to_owned()),
             has(|it| it.restricted).then(|| format!("source-ranges={}", self.source_ranges.len())),
             self.prefer_local.then(|| "prefer-local".to_owned()),

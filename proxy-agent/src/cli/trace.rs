@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::{Map, MapData, RingBuf};
 use clap::Args;
 use proxy_common::failover::{Cause, Failure, Scope, TraceRecord};
+use proxy_common::tunnel::Forwarding;
 use proxy_common::{
     Address, Counter, Family, ServiceId, TRACED_SERVICES, TraceEvent, TraceFilter, Tracing, V4, V6,
     seconds_to_ticks,
@@ -83,6 +84,7 @@ struct Event {
     backend: Option<SocketAddr>,
     seen_as: Option<IpAddr>,
     path: Option<String>,
+    forwarding: Option<&'static str>,
     /// After a failure.
     ejected: Option<Ejection>,
 }
@@ -153,7 +155,13 @@ impl Trace {
             let service = names.get(raw.service)?;
             let mut event = Event::new(&raw, service.as_ref().map(ToString::to_string));
             // Format 1's records end with the event.
-            if let Ok(TraceRecord { failure, .. }) = TraceRecord::try_read_from_bytes(&record) {
+            if let Ok(TraceRecord {
+                failure,
+                forwarding,
+                ..
+            }) = TraceRecord::try_read_from_bytes(&record)
+            {
+                event.forwarding = event.backend.map(|_| forwarding.name());
                 event.add_failure(&raw, failure);
             }
             // The kernel's filter is coarser: it knows few ids, and no address's family.
@@ -260,6 +268,7 @@ impl Event {
             backend: opened.then(|| SocketAddr::new(ip(raw.backend), raw.backend_port)),
             seen_as: (opened && raw.seen_as != raw.client).then(|| ip(raw.seen_as)),
             path: opened.then(|| word(raw.path)),
+            forwarding: opened.then_some(Forwarding::Nat.name()),
             ejected: None,
         }
     }
@@ -290,6 +299,10 @@ impl Event {
         }
         let clock = self.time.split(['T', 'Z']).nth(1);
         let seen_as = self.seen_as.map(|address| format!(" from {address}"));
+        let mode = self
+            .forwarding
+            .filter(|&mode| mode != Forwarding::Nat.name());
+        let seen_as = seen_as.or(mode.map(|mode| format!(" by {mode}")));
         let ejected = self
             .ejected
             .as_ref()

@@ -26,7 +26,7 @@ pub use self::table::DEFAULT_PIN_PATH;
 pub(crate) use self::watch::any_changed;
 pub use self::watch::changed;
 use crate::datapath::host::sysctls;
-use crate::model::FeatureGates;
+use crate::model::{FeatureGates, MoreSteering};
 use crate::{datapath, logging};
 
 /// What the flags and the file ask of this process.
@@ -45,6 +45,8 @@ pub struct Startup {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct MoreConfig {
     pub gates: FeatureGates,
+    /// For Services with no annotation.
+    pub steering: MoreSteering,
     pub datapath: datapath::MoreOptions,
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use proxy_common::Scheduler;
+use proxy_common::tunnel::Forwarding;
 
 use super::render::render;
 use super::setting::Setting;
@@ -16,6 +17,7 @@ use crate::datapath::{
     self, Limits, MoreOptions, NodePortAddresses, PodDetection, SocketLb, XdpMode,
 };
 use crate::logging;
+use crate::model::{Failover, MoreSteering};
 
 /// kube-proxy's mode. It changes nothing in the datapath, but says which settings apply.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,7 +68,7 @@ impl Flags {
             node_address: Some(bind_address).filter(|ip| !ip.is_unspecified() && !ip.is_loopback()),
             source: source(&values),
             datapath: datapath(&values, mode, &logging)?,
-            scheduler: scheduler(&values, mode)?,
+            scheduler: scheduler(&values, mode)?.0,
             prefer_local: values.switch(&PREFER_LOCAL),
             sync_period: sync_period(&values, mode)?,
             remove_kube_proxy_rules: values.switch(&REMOVE_RULES),
@@ -75,6 +77,7 @@ impl Flags {
         let more = MoreConfig {
             gates: gates::resolve(&values, &mut notes)?,
             datapath: more_options(&values)?,
+            steering: more_steering(&values, mode)?,
         };
         notes.extend(advice(&values, mode));
         let startup = Startup {
@@ -197,6 +200,7 @@ fn more_options(values: &Values) -> Result<MoreOptions> {
         })?,
         failover: values.switch(&FAILOVER),
         service_metrics: values.switch(&SERVICE_METRICS),
+        tunnel_port: values.integer(&TUNNEL_PORT)?,
         replies_follow_routes: values.switch(&REPLY_BY_ROUTES),
         node_ports_on_primary: parse::list(values.text(&NODE_PORT_ADDRESSES)).any(is_primary),
     })
@@ -226,16 +230,25 @@ fn node_port_addresses(text: &str) -> Result<NodePortAddresses, String> {
     })
 }
 
-fn scheduler(values: &Values, mode: Mode) -> Result<Scheduler> {
-    let inherited = mode == Mode::Ipvs && !values.is_given(&SCHEDULER);
-    values.parse(
-        if inherited {
-            &IPVS_SCHEDULER
-        } else {
-            &SCHEDULER
+/// Also says whether it hashes the client's port, as kube-proxy's `mh` does.
+fn scheduler(values: &Values, mode: Mode) -> Result<(Scheduler, bool)> {
+    if mode != Mode::Ipvs || values.is_given(&SCHEDULER) {
+        return values.parse(&SCHEDULER, parse::scheduler_and_port);
+    }
+    let (scheduler, hashes_port) = values.parse(&IPVS_SCHEDULER, parse::scheduler_and_port)?;
+    Ok((scheduler, hashes_port || scheduler == Scheduler::Maglev))
+}
+
+fn more_steering(values: &Values, mode: Mode) -> Result<MoreSteering> {
+    let modes = Forwarding::ALL.map(|mode| (mode.name(), mode));
+    Ok(MoreSteering {
+        failover: Failover {
+            is_off: !values.switch(&FAILOVER),
+            ..Failover::default()
         },
-        parse::scheduler,
-    )
+        forwarding: Some(values.parse(&FORWARDING, |text| parse::one_of(&modes, text))?),
+        hashes_port: scheduler(values, mode)?.1,
+    })
 }
 
 fn sync_period(values: &Values, mode: Mode) -> Result<Duration> {

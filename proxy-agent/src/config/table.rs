@@ -45,7 +45,11 @@ settings! {
     SOCKET_LB = flag("socket-lb", Text("MODE"))
         .help("Send sockets straight to a backend: off, host (the default where `check` finds it safe), or all, which adds pods' TCP and hides Service addresses from sidecars");
     SCHEDULER = flag("scheduler", Text("NAME")).default("random")
-        .help("For Services with no annotation: random, rr, wrr, lc, wlc, sed, nq, sh or mh");
+        .help("For Services with no annotation: random, rr, wrr, lc, wlc, sed, nq, sh, mh, sh-port or mh-port");
+    FORWARDING = flag("forwarding", Text("MODE")).default("nat")
+        .help("For Services with no annotation, how outside clients reach other nodes' backends: nat, or with their own address by tunnel or direct");
+    TUNNEL_PORT = flag("tunnel-port", Integer(1, 65_535)).default("4790")
+        .help("The UDP port of the tunnel between nodes, the same on all of them");
     PREFER_LOCAL = flag("prefer-local", Switch)
         .help("For Services with no annotation: use this node's backends when it has any");
     FAILOVER = flag("failover", Switch).default("true")
@@ -104,7 +108,7 @@ settings! {
         .help("kube-proxy's feature gates, like AllowServiceExternalIPs=false");
     IPVS_SCHEDULER = flag("ipvs-scheduler", Text("NAME")).field("ipvs.scheduler").default("rr")
         .spellings(&["rr", "wrr", "lc", "wlc", "sed", "nq", "sh", "mh"])
-        .help("In ipvs mode, the default of --scheduler");
+        .help("In ipvs mode, the default of --scheduler, where mh means mh-port");
     IPVS_SYNC_PERIOD = flag("ipvs-sync-period", Duration).field("ipvs.syncPeriod").default("30s")
         .help("In ipvs mode, the default of --sync-period");
     IPTABLES_SYNC_PERIOD = flag("iptables-sync-period", Duration).field("iptables.syncPeriod").default("30s")

@@ -205,6 +205,32 @@ fn a_choice_reads_the_same_in_any_letter_case() {
 }
 
 #[test]
+fn only_kube_proxys_mh_hashes_the_port_by_itself() {
+    for (line, expected) in [
+        (
+            "--proxy-mode=ipvs --ipvs-scheduler=mh",
+            (Scheduler::Maglev, true),
+        ),
+        (
+            "--proxy-mode=ipvs --ipvs-scheduler=sh",
+            (Scheduler::SourceHash, false),
+        ),
+        (
+            "--proxy-mode=ipvs --ipvs-scheduler=mh --scheduler=mh",
+            (Scheduler::Maglev, false),
+        ),
+        ("--scheduler=SH-port", (Scheduler::SourceHash, true)),
+    ] {
+        let (startup, more, _) = flags(line).resolve_all().unwrap();
+        assert_eq!(
+            (startup.config.scheduler, more.steering.hashes_port),
+            expected,
+            "{line}"
+        );
+    }
+}
+
+#[test]
 fn a_gate_is_read_from_a_flag_or_a_file_and_written_back() {
     let external_ips = |line: &str| {
         let resolved = flags(line).resolve_all();

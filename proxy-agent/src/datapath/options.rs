@@ -38,6 +38,7 @@ pub(crate) struct MoreOptions {
     pub fast_path: bool,
     pub failover: bool,
     pub service_metrics: bool,
+    pub tunnel_port: u16,
     /// Beside the ranges of [`NodePortAddresses::Within`].
     pub node_ports_on_primary: bool,
 }
@@ -62,6 +63,7 @@ impl Default for MoreOptions {
             fast_path: true,
             failover: true,
             service_metrics: false,
+            tunnel_port: proxy_common::tunnel::DEFAULT_PORT,
             node_ports_on_primary: false,
         }
     }

@@ -8,7 +8,7 @@ use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use proxy_common::failover::{EJECTIONS, RETRIES};
-use proxy_common::{Counter, Family};
+use proxy_common::{Counter, Family, tunnel};
 use tracing::warn;
 
 use super::{labelled, single};
@@ -54,7 +54,9 @@ impl Collector for Datapath {
             "hook",
             hooks,
         )?;
-        let drops = Counter::DROPS.map(|(counter, reason)| (reason, count(counter)));
+        let drops = counters
+            .drops()
+            .map(|(reason, total)| (reason, ConstCounter::new(total)));
         labelled(
             encoder,
             "ebpf_proxy_drops",
@@ -94,6 +96,16 @@ impl Collector for Datapath {
                 EJECTIONS,
                 "ebpf_proxy_ejections",
                 "Times that a backend was ejected, for one client or for all",
+            ),
+            (
+                tunnel::SENT,
+                "ebpf_proxy_tunnel_packets",
+                "Packets sent into the tunnel between nodes",
+            ),
+            (
+                tunnel::FALLBACKS,
+                "ebpf_proxy_tunnel_fallbacks",
+                "Flows that use nat, though their Service asks for tunnel or direct",
             ),
         ] {
             single(encoder, name, help, ConstCounter::new(counters.at(index)))?;

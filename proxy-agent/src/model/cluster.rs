@@ -7,7 +7,9 @@ use std::sync::Arc;
 use proxy_common::{Family, Scheduler};
 
 use super::claims::Claims;
-use super::{Change, EntryNodes, Failover, Node, ObjectName, Pods, Service, Slice, View};
+use super::{
+    Change, EntryNodes, Failover, MoreSteering, Node, ObjectName, Pods, Service, Slice, View,
+};
 
 /// For Services with no annotation.
 #[derive(Clone, Copy, Debug)]
@@ -25,8 +27,9 @@ pub struct Model {
     owners: HashMap<ObjectName, ObjectName>,
     pods: HashMap<ObjectName, Pods>,
     /// Only what is not the default.
-    failover: HashMap<ObjectName, Failover>,
-    node_has_failover: bool,
+    more_steering: HashMap<ObjectName, MoreSteering>,
+    /// What the flags say.
+    more_defaults: MoreSteering,
     claims: Claims,
     touched: BTreeSet<ObjectName>,
 }
@@ -50,34 +53,55 @@ impl Model {
             groups: HashMap::new(),
             owners: HashMap::new(),
             pods: HashMap::new(),
-            failover: HashMap::new(),
-            node_has_failover: false,
+            more_steering: HashMap::new(),
+            more_defaults: MoreSteering {
+                failover: Failover {
+                    is_off: true,
+                    ..Failover::default()
+                },
+                ..MoreSteering::default()
+            },
             claims: Claims::default(),
             touched: BTreeSet::new(),
         }
     }
 
-    pub(crate) fn with_failover(self, node_has_failover: bool) -> Self {
+    pub(crate) fn with_more_defaults(self, more_defaults: MoreSteering) -> Self {
         Self {
-            node_has_failover,
+            more_defaults,
             ..self
         }
     }
 
-    pub(crate) fn failover(&self, service: &ObjectName) -> Failover {
-        self.failover.get(service).copied().unwrap_or_default()
+    /// What is in force. It is the default for a Service that is gone.
+    pub(crate) fn more_steering(&self, name: &ObjectName) -> MoreSteering {
+        let service = self
+            .groups
+            .get(name)
+            .and_then(|group| group.service.as_ref());
+        service.map_or_else(MoreSteering::default, |service| {
+            self.annotated(name).in_force(self.more_defaults, service)
+        })
+    }
+
+    fn annotated(&self, service: &ObjectName) -> MoreSteering {
+        self.more_steering.get(service).copied().unwrap_or_default()
     }
 
     /// Returns whether it differs from before.
-    pub(crate) fn set_failover(&mut self, service: &ObjectName, new: Failover) -> bool {
-        if self.failover(service) == new {
+    pub(crate) fn set_more_steering(&mut self, service: &ObjectName, new: MoreSteering) -> bool {
+        if self.annotated(service) == new {
             return false;
         }
-        self.failover.remove(service);
-        self.failover
-            .extend((new != Failover::default()).then(|| (service.clone(), new)));
+        self.more_steering.remove(service);
+        self.more_steering
+            .extend((new != MoreSteering::default()).then(|| (service.clone(), new)));
         self.touched.insert(service.clone());
         true
+    }
+
+    pub(crate) fn slices_of(&self, service: &ObjectName) -> &[(ObjectName, Arc<Slice>)] {
+        self.groups.get(service).map_or(&[], |group| &group.slices)
     }
 
     /// Returns whether anything differs from before.
@@ -131,7 +155,8 @@ impl Model {
             node: &self.node,
             claims: &self.claims,
             defaults: self.defaults,
-            spills_over: self.node_has_failover && !self.failover(name).is_off,
+            spills_over: !self.more_defaults.failover.is_off
+                && !self.annotated(name).failover.is_off,
         })
     }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use proxy_common::Scheduler;
 
-use super::{Labels, Problem, Reason, Selector};
+use super::{Labels, Problem, Reason, Selector, schedulers};
 
 const PREFIX: &str = "ebpf-proxy/";
 const MAX_WEIGHT: u16 = 1000;
@@ -57,13 +57,11 @@ impl Steering {
         let choice = value.to_ascii_lowercase();
         match name {
             "scheduler" => {
-                let choices = || {
-                    format!(
-                        "use one of {}",
-                        Scheduler::ALL.map(Scheduler::name).join(", ")
-                    )
-                };
-                self.scheduler = Some(Scheduler::from_name(&choice).ok_or_else(choices)?);
+                let chosen = schedulers().into_iter().find(|(name, _)| *name == choice);
+                let names = || Vec::from_iter(schedulers().into_iter().map(|(name, _)| name));
+                let (_, (scheduler, _)) =
+                    chosen.ok_or_else(|| format!("use one of {}", names().join(", ")))?;
+                self.scheduler = Some(scheduler);
             }
             "prefer-local" => {
                 self.prefer_local = Some(choice.parse().or(Err("use true or false"))?);
@@ -87,8 +85,8 @@ impl Steering {
                 self.entry_nodes = EntryNodes::Selector(value.parse()?);
             }
             "entry-node-selector" => Err("it needs ebpf-proxy/entry-nodes: selector")?,
-            // They are read into a `Failover`.
-            "failover" | "slow-start" | "drain-timeout" => {}
+            // They are read into a `MoreSteering`.
+            "failover" | "slow-start" | "drain-timeout" | "forwarding" => {}
             "weight" => Err("it belongs on an EndpointSlice or a Pod")?,
             _ => Err("there is no such annotation")?,
         }

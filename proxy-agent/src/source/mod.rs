@@ -1,17 +1,19 @@
 //! Where objects come from: the API server, or a directory of manifests.
 
 pub mod api;
+mod extras;
 pub mod files;
 mod wire;
 
-use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::mpsc;
 
+pub(crate) use self::extras::Extras;
 use crate::events::Report;
-use crate::model::{Change, Failover, FeatureGates, ObjectName};
+use crate::model::{Change, FeatureGates, ObjectName};
 
 #[derive(Debug)]
 pub enum Update {
@@ -37,35 +39,17 @@ pub enum Doubt {
 pub struct Sink {
     sender: mpsc::Sender<Update>,
     gates: FeatureGates,
-    pub(crate) failover: FailoverByService,
-}
-
-/// What goes with each [`Change::Service`], which is released and has no room for it. It is set before
-/// that is sent.
-#[derive(Clone, Default)]
-pub(crate) struct FailoverByService(Arc<Mutex<HashMap<ObjectName, Failover>>>);
-
-impl FailoverByService {
-    pub fn get(&self, service: &ObjectName) -> Failover {
-        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        all.get(service).copied().unwrap_or_default()
-    }
-
-    fn set(&self, service: &ObjectName, failover: Failover) {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        all.remove(service);
-        all.extend((failover != Failover::default()).then(|| (service.clone(), failover)));
-    }
+    pub(crate) extras: Arc<Extras>,
 }
 
 pub fn channel() -> (Sink, mpsc::Receiver<Update>) {
     let (sender, receiver) = mpsc::channel(256);
-    let (gates, failover) = Default::default();
+    let (gates, extras) = Default::default();
     (
         Sink {
             sender,
             gates,
-            failover,
+            extras,
         },
         receiver,
     )

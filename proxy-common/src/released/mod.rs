@@ -60,6 +60,7 @@ impl Role {
 impl<A: Address> Flow<A> {
     pub fn upgraded(&self) -> flow_table::Flow<A> {
         flow_table::Flow {
+            peer: [0; 4],
             inside: self.inside,
             outside: self.outside,
             client: self.client,

@@ -19,6 +19,8 @@ pub use filter::may_have_entry;
 pub use find::find_entry;
 pub use inherit::{adopt, inherit_by_entry, is_inheriting};
 pub use open::{Opening, may_matter, may_open, open};
-pub use stray::{is_served_here, is_stray};
-pub use table::{end_by_key, learn_outside};
-pub use track::{Tracking, drain, is_tracked, track, track_in_entry};
+pub use stray::{is_served_here, is_stray, may_have_moved};
+pub use table::{end, end_by_key, learn_outside};
+pub use track::{
+    Tracking, drain, hear_of_reply, is_tracked, renew_reply_entry, track, track_in_entry,
+};

@@ -10,19 +10,27 @@ use crate::maps::{DEVICES, Lookup, SETTINGS};
 use crate::packet::{Context, Ip, Kind, Packet, Signal, Skb};
 use crate::service::is_frontend_port;
 
+/// Whether it may belong to a connection that has begun on another entry node.
 #[inline(always)]
-pub fn is_stray<A: Ip>(packet: &Packet<Skb, A>) -> bool {
+pub fn may_have_moved<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     let tuple = &packet.tuple;
-    tuple.protocol == Protocol::Tcp
+    let is_segment = tuple.protocol == Protocol::Tcp
         && packet.kind == Kind::Transport
-        && matches!(packet.signal, Signal::None | Signal::Fin)
+        && matches!(packet.signal, Signal::None | Signal::Fin | Signal::Reset);
+    (is_segment || packet.kind == Kind::IcmpError)
         && !packet.is_routed()
         && is_frontend_port(tuple.destination_port)
         && A::frontends().holds(&FrontendKey::new(
             tuple.destination,
             tuple.destination_port,
-            Protocol::Tcp,
+            tuple.protocol,
         ))
+}
+
+/// For a packet that [`may_have_moved`], and that we cannot take to its backend.
+#[inline(always)]
+pub fn is_stray<A: Ip>(packet: &Packet<Skb, A>) -> bool {
+    packet.kind == Kind::Transport && packet.signal != Signal::Reset
 }
 
 /// Whether a SYN in this packet's place would have opened a flow.

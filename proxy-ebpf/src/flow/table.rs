@@ -55,16 +55,22 @@ pub fn fill_entry<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role, room: &mu
     room.flags = flags(flow, role);
     room.next_hop = flow.client;
     (room.probed, room.fits, room.fast_hooks, room.checked) = (kernel::jiffies(), 0, 0, 0);
-    (room.seen_as, room._pad, room.seen_as_port, room.arrives_on) =
-        (A::UNSPECIFIED, A::UNSPECIFIED, 0, 0);
+    (room.seen_as, room.seen_as_port, room.arrives_on) = (A::UNSPECIFIED, 0, 0);
+    room.set_peer(A::from_words(flow.peer));
     (room.service, room.role, room.path, room.same_bridge) =
         (flow.service, role, flow.path, flow.same_bridge);
     (room.reported, room.sequence, room.has_sequence) = (0, 0, false);
 }
 
 #[inline(always)]
-fn flags<A>(flow: &Flow<A>, role: Role) -> u8 {
+pub fn flags<A>(flow: &Flow<A>, role: Role) -> u8 {
+    let like = |state: u32, flag: u8| u8::from(flow.state.has(state)) * flag;
+    let tunnel = || entry_flags::TUNNEL | like(State::DIRECT, entry_flags::DIRECT);
     match role {
+        Role::FromClient if flow.state.has(State::TUNNELLED) => {
+            tunnel() | like(State::ADMITTED, entry_flags::ADMITTED)
+        }
+        Role::ToClient if flow.state.has(State::FROM_TUNNEL) => tunnel() | entry_flags::UNTOLD,
         Role::FromClient if flow.state.has(State::SECOND_PASS) => entry_flags::SECOND_PASS,
         Role::FromClient if flow.state.has(State::MASQUERADED) => entry_flags::MASQUERADE,
         Role::FromBackend if flow.state.has(State::LEARNT) && !flow.same_bridge => {

@@ -2,14 +2,15 @@
 //! few seconds.
 
 use proxy_common::flow_table::{Flow, FlowEntry};
+use proxy_common::tunnel::{Message, Vni};
 use proxy_common::{BackendKey, NatEntry, Path, Protocol, Role, State, Tuple};
 
 use super::tcp::{self, Transition};
 use super::{failover, slots, table};
-use crate::kernel;
 use crate::maps::Lookup;
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
 use crate::service::{find_frontend, health};
+use crate::{kernel, tunnel};
 
 /// Notes a packet in its entry if that is enough. If not, it changes nothing, and needs [`track`].
 #[inline(always)]
@@ -117,7 +118,8 @@ fn note_progress<A: Ip>(
     } else if flow.attempts.count() != 0
         && flow.state.phase().is_live()
         // Only a client that has got the answer knows its number.
-        && reply_entry(key, flow).is_some_and(|reply| reply.sequence as u16 == packet.acknowledged)
+        && (flow.state.has(State::DIRECT)
+            || reply_entry(key, flow).is_some_and(|reply| reply.sequence as u16 == packet.acknowledged))
     {
         return failover::confirm(&key.source, flow);
     }
@@ -137,17 +139,56 @@ pub fn drain<A: Ip>(
     Some(reply.sequence)
 }
 
+/// Under `direct`, the backend's node tells the entry node what it would have seen of the replies.
+#[inline(never)]
+pub fn hear_of_reply<A: Ip>(FlowEntry { original, flow }: &mut FlowEntry<A>, vni: Vni) -> bool {
+    let (mut set, mut clear) = (State::REPLIED, 0);
+    if vni.is(Message::Reset) {
+        set |= State::RESET;
+    } else if vni.is(Message::Finished) {
+        set |= State::BACKEND_FIN;
+    } else if flow.state.has(State::NEW_SYN) {
+        // A new connection, on the tuple of one whose end we missed.
+        (original.has_sequence, clear) = (false, State::ENDING | State::NEW_SYN);
+    }
+    if flow.state.has(State::ACKNOWLEDGED) {
+        set |= State::CONFIRMED;
+    }
+    if !flow.state.has(State::REPLIED) && flow.attempts.limit != 0 {
+        health::note_success(&flow.backend());
+    }
+    (original.reported, flow.last_seen) = (0, kernel::now());
+    change_state(flow, set, clear)
+}
+
+/// For a flow from the tunnel whose entry node is another now, or waits to hear of a reply.
+#[inline(always)]
+pub fn renew_reply_entry<A: Ip>(key: &Tuple<A>, flow: &Flow<A>) {
+    if let Some(entry) = reply_entry(key, flow) {
+        entry.set_peer(A::from_words(flow.peer));
+        (entry.flags, entry.fits) = (table::flags(flow, Role::ToClient), 0);
+    }
+}
+
 /// Whether a request belongs to a new flow on this one's tuple.
 #[inline(always)]
 fn is_superseded<A: Ip>(packet: &Headers<A>, entry: &NatEntry<A>, flow: &Flow<A>) -> bool {
     if packet.tuple.protocol == Protocol::Udp {
         let owner = || find_frontend(&packet.tuple).map(|frontend| frontend.service);
-        let has_frontend = flow.service != 0 && !flow.state.has(State::MOVED);
+        let has_frontend = flow.service != 0 && !flow.state.has(State::MOVED | State::FROM_TUNNEL);
         return flow.state.has(State::RETRY)
             || has_lost_backend(entry)
+            || has_lost_tunnel(flow)
             || (has_frontend && owner() != Some(flow.service));
     }
-    packet.signal == Signal::Open && tcp::supersedes(packet, flow)
+    packet.signal == Signal::Open
+        && (tcp::supersedes(packet, flow)
+            || (!flow.state.has(State::REPLIED) && has_lost_tunnel(flow)))
+}
+
+#[inline(always)]
+fn has_lost_tunnel<A: Ip>(flow: &Flow<A>) -> bool {
+    flow.state.has(State::TUNNELLED) && !tunnel::answers(&A::from_words(flow.peer))
 }
 
 /// Returns whether the packet counts.
@@ -192,6 +233,12 @@ fn report<A: Ip>(
     }
     if is_original && !is_open && flow.state.has(State::REPLIED) {
         set |= State::CONFIRMED;
+    } else if is_original
+        && !is_open
+        && packet.tuple.protocol == Protocol::Tcp
+        && flow.state.has(State::DIRECT)
+    {
+        set |= State::ACKNOWLEDGED;
     }
     if !is_open || !flow.state.has(State::CONFIRMED) {
         flow.last_seen = kernel::now();

@@ -4,4 +4,5 @@ mod agent;
 mod socket;
 mod stages;
 mod tc;
+mod tunnel;
 mod xdp;

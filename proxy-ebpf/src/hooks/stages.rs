@@ -6,6 +6,7 @@ use crate::flow::{self, Opening, Tracking};
 use crate::global::once;
 use crate::nat::{self, fast_path, fragment, probe, retry};
 use crate::packet::{Headers, Ip, Packet, Skb};
+use crate::tunnel;
 
 /// For a packet that cannot be read in place. Fails for one that is none of our business.
 #[inline(always)]
@@ -62,6 +63,14 @@ pub fn track<A: Ip>(
 pub fn open<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>) -> Opening {
     once!(open, A, fn(context: Skb, headers: &Headers<A>) -> Opening {
         flow::open(&Packet { context, headers })
+    })
+}
+
+/// Returns [`nat::NEXT`] unless the packet goes to the tunnel's device.
+#[inline(always)]
+pub fn divert<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, entry: &NatEntry<A>) -> i32 {
+    once!(divert, A, fn(context: Skb, headers: &Headers<A>, entry: &NatEntry<A>) -> i32 {
+        tunnel::divert::divert(&Packet { context, headers }, entry)
     })
 }
 

@@ -14,6 +14,7 @@ use crate::nat::{
 use crate::packet::{
     Attachment, Context, ETHERNET_LEN, Headers, InPlace, Ip, Kind, Packet, Skb, TcIndex,
 };
+use crate::tunnel;
 
 #[classifier]
 fn tc_ingress(context: TcContext) -> i32 {
@@ -59,6 +60,9 @@ fn tc_serve(context: TcContext) -> i32 {
     if verdict == NEXT && attachment.is_second_pass {
         return second_pass::finish(skb, attachment.side);
     }
+    if verdict == NEXT && attachment.is_from_tunnel {
+        return tunnel::receive::finish(skb);
+    }
     verdict
 }
 
@@ -71,6 +75,12 @@ fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
         (TcIndex::INJECTED, Side::Ingress) => {
             skb.set_tc_index(TcIndex::TRANSLATED);
             return NEXT;
+        }
+        (index, _) if index & !TcIndex::PROBE_NUMBER == TcIndex::INJECTED_PROBE => {
+            skb.set_tc_index(TcIndex::PROBE | (index & TcIndex::PROBE_NUMBER));
+            if side == Side::Ingress {
+                return NEXT;
+            }
         }
         (TcIndex::LOOPING, Side::Ingress) => return redirect::deliver_locally(skb),
         // It was injected where we have no program.
@@ -93,6 +103,7 @@ fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
             link_len,
             device: skb.device(),
             is_second_pass: false,
+            is_from_tunnel: false,
         },
     );
     NEXT
@@ -128,7 +139,7 @@ fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
     };
     flow::may_have_entry(&packet.tuple)
         || flow::may_matter(&packet)
-        || flow::is_stray(&packet)
+        || flow::may_have_moved(&packet)
         || retry::may_be_failure(&packet)
 }
 
@@ -187,6 +198,14 @@ fn serve<A: Ip>(skb: Skb, side: Side, link_len: u32) -> i32 {
     if fast_path::is_on() && side == Side::Egress && skb.is_probe() {
         stages::learn(&packet);
     }
+    if let Ok(entry) = entry
+        && entry.flags & entry_flags::TUNNEL != 0
+    {
+        let verdict = stages::divert(&packet, entry);
+        if verdict != NEXT {
+            return verdict;
+        }
+    }
     match entry {
         Ok(entry) if translate::is_simple(&packet, entry) => translate::in_place(&packet, entry),
         Ok(entry) => stages::translate(&packet, entry),
@@ -210,13 +229,7 @@ fn track_or_open<A: Ip>(
             Tracking::Over => {}
         }
     }
-    if !flow::may_open(packet) {
-        if flow::is_stray(packet) {
-            second_pass::leave_alone(packet.context);
-            if flow::is_served_here(packet) {
-                masquerade::mark(packet.context);
-            }
-        }
+    if !flow::may_open(packet) && !flow::may_have_moved(packet) {
         return Err(NEXT);
     }
     match stages::open(packet) {
@@ -225,6 +238,15 @@ fn track_or_open<A: Ip>(
             (track(packet, entry) == Tracking::Followed)
                 .then_some(&*entry)
                 .ok_or(DROP)
+        }
+        _ if !flow::may_open(packet) => {
+            if flow::is_stray(packet) {
+                second_pass::leave_alone(packet.context);
+                if flow::is_served_here(packet) {
+                    masquerade::mark(packet.context);
+                }
+            }
+            Err(NEXT)
         }
         Opening::NoFrontend => Err(NEXT),
         Opening::NotOurs => {

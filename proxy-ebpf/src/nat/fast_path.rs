@@ -7,13 +7,15 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_TX};
 use aya_ebpf::{Global, helpers};
 use proxy_common::checksum::Sum;
 use proxy_common::fast_path::{PACKETS, PEER, TC, XDP};
-use proxy_common::{Counter, Family, NatEntry, Path, Protocol, Role, Side, Tuple};
+use proxy_common::{Counter, Family, NatEntry, Path, Protocol, Role, Side, Tuple, entry_flags};
 
 use super::probe;
 use super::redirect::{DROP, NEXT, redirect};
 use crate::maps::Lookup;
-use crate::packet::{Bytes, Context, Frame, Headers, InPlace, Ip, Packet, Skb, TcIndex};
-use crate::{flow, report};
+use crate::packet::{
+    Bytes, Context, Encapsulate, Frame, Headers, InPlace, Ip, Packet, Skb, TcIndex,
+};
+use crate::{flow, report, tunnel};
 
 /// When it is off, the verifier removes all of it.
 #[unsafe(no_mangle)]
@@ -35,7 +37,12 @@ pub fn in_xdp<A: Ip>(packet: &Packet<Frame, A>, entry: &'static mut NatEntry<A>)
     if !may_go {
         return None;
     }
-    if !rewrite(packet, frame, entry) {
+    let is_done = if is_tunnelled(entry) {
+        frame.make_room::<A>().is_some() && tunnel::fast_path::write_headers(packet, frame, entry)
+    } else {
+        rewrite(packet, frame, entry)
+    };
+    if !is_done {
         return Some(XDP_DROP);
     }
     report::count(Counter::Xdp);
@@ -59,16 +66,22 @@ pub fn in_tc<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
         return NEXT;
     }
     if entry.fast_hooks & TC == 0
-        || !packet.can_write_in_place()
+        || !(is_tunnelled(entry) || packet.can_write_in_place())
         || !flow::track_in_entry(packet, entry)
     {
         return NEXT;
     }
-    if !rewrite(packet, InPlace(skb), entry) {
+    if is_tunnelled(entry) {
+        if !tunnel::fast_path::has_room(packet) || skb.make_room::<A>().is_none() {
+            return NEXT;
+        }
+        if !tunnel::fast_path::write_headers(packet, skb, entry) {
+            return DROP;
+        }
+    } else if !rewrite(packet, InPlace(skb), entry) {
         return DROP;
-    }
-    // IPv6 has no header checksum to make up for the hop limit, in the sum that a NIC has taken.
-    if A::FAMILY == Family::V6 {
+    } else if A::FAMILY == Family::V6 {
+        // IPv6 has no header checksum to make up for the hop limit, in the sum that a NIC has taken.
         skb.take_from_packet_sum(Sum::default().plus(u16::from_ne_bytes([0, 1]).into()));
     }
     report::count(Counter::TcIngress);
@@ -98,6 +111,12 @@ fn learner<'a, A: Ip>(
         Role::FromClient => Some(entry),
         _ => A::nat_entries().find(&entry.to.on(Side::Egress)),
     }
+}
+
+/// Whether it is a request that goes into the tunnel. Replies that do are never on the fast path.
+#[inline(always)]
+fn is_tunnelled<A>(entry: &NatEntry<A>) -> bool {
+    entry.flags & entry_flags::TUNNEL != 0 && entry.role == Role::FromClient
 }
 
 #[inline(always)]

@@ -17,6 +17,11 @@ pub fn mark(skb: Skb) {
 }
 
 #[inline(always)]
+pub fn is_marked(skb: Skb) -> bool {
+    skb.mark() & MASQUERADE_MARK.load() != 0
+}
+
+#[inline(always)]
 pub fn unmark(skb: Skb) {
     skb.set_mark(skb.mark() & !MASQUERADE_MARK.load());
 }

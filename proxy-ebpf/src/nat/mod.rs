@@ -8,7 +8,7 @@ pub mod probe;
 pub mod redirect;
 pub mod reject;
 pub mod retry;
-mod rewrite;
+pub mod rewrite;
 pub mod second_pass;
 pub mod translate;
 

@@ -9,14 +9,14 @@ use aya_ebpf::bindings::bpf_xfrm_state;
 use aya_ebpf::{Global, helpers};
 use proxy_common::fast_path::{HAS_HELPER, PEER, TC, TCP, XDP};
 use proxy_common::flow_table::FlowEntry;
-use proxy_common::{Hop, NatEntry, Protocol, Role};
+use proxy_common::{Hop, NatEntry, Protocol, Role, State};
 
 use crate::fib::replies_follow_routes;
-use crate::flow;
 use crate::kernel::{self, PACE};
 use crate::maps::{FAST_DEVICES, Lookup};
 use crate::packet::{Bytes, Context, Ip, Packet, Signal, Skb, TcIndex};
 use crate::spill::copy;
+use crate::{flow, tunnel};
 
 /// A kernel without IPsec lacks the helper.
 #[unsafe(no_mangle)]
@@ -77,7 +77,8 @@ fn was_encrypted(skb: Skb) -> bool {
         && unsafe { helpers::bpf_skb_get_xfrm_state(skb.0, 0, state.as_mut_ptr(), size, 0) } == 0
 }
 
-/// For a probe on egress, before any rewrite there. An IPsec or tunnel header makes it another packet.
+/// For a probe on egress, before any rewrite there. An IPsec header, or that of another's tunnel,
+/// makes it another packet.
 #[inline(always)]
 pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> Option<()> {
     let (skb, tuple) = (packet.context, &packet.tuple);
@@ -87,22 +88,36 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> Option<()> {
         .find(&0)
         .filter(|probe| probe.number == number)?;
     let FlowEntry { original, flow } = A::flows().find(&probe.key)?;
-    let hooks = hooks_between(probe.device, skb.device(), tuple.protocol);
+    let hooks = hooks_between(probe.device, skb.device(), flow.inside.protocol);
+    let is_outer = flow.state.has(State::TUNNELLED);
     let is_steady = flow.inside.protocol == Protocol::Udp || flow.state.phase().is_live();
     if hooks == 0
         || skb.priority() == HAS_HELPER
         || !is_steady
-        || tuple.protocol != flow.inside.protocol
+        || tuple.protocol
+            != if is_outer {
+                Protocol::Udp
+            } else {
+                flow.inside.protocol
+            }
         || !packet.in_place
         || !packet.has_ethernet()
         || flow.has_entry(Role::ToBackend)
     {
         return None;
     }
-    let entry = if probe.is_reply {
+    let mut len = packet.wire_len().try_into().ok()?;
+    let entry = if is_outer {
+        let is_to_peer =
+            tuple.destination.is(original.peer()) && tuple.destination_port == tunnel::port();
+        len = A::nodes().find(original.peer()).filter(|_| is_to_peer)?.mtu;
+        (original.seen_as, original.seen_as_port) = (tuple.source, tuple.source_port);
+        original
+    } else if probe.is_reply {
+        let is_for_tunnel = flow.state.has(State::FROM_TUNNEL) && !flow.state.has(State::DIRECT);
         let entry = A::nat_entries()
             .find(&{ *tuple })
-            .filter(|entry| entry.flow.is(&probe.key))?;
+            .filter(|entry| entry.flow.is(&probe.key) && !is_for_tunnel)?;
         (replies_follow_routes() || entry.next_hop.device == skb.device()).then_some(())?;
         (entry.seen_as, entry.seen_as_port) = (entry.to.source, entry.to.source_port);
         entry
@@ -119,7 +134,7 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> Option<()> {
         macs: skb.read(0)?,
     };
     (entry.arrives_on, entry.fast_hooks) = (probe.device, hooks);
-    entry.fits = entry.fits.max(packet.wire_len().try_into().ok()?);
+    entry.fits = entry.fits.max(len);
     Some(())
 }
 

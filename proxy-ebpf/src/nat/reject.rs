@@ -72,63 +72,67 @@ fn reset<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
     write().map_or(DROP, |()| send_back(packet))
 }
 
-/// `detail` is the header's second word: for a packet that is too big, the MTU.
 #[inline(never)]
-pub fn error<A: Ip>(packet: &Packet<Skb, A>, [icmp_type, code]: [u8; 2], detail: u32) -> i32 {
-    let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
-    let write = || {
-        // Written so that Linux 6.1's verifier sees that it is not zero, which it forgets of a spilled one.
-        let quote_len =
-            || core::hint::black_box((ip.len() as usize).wrapping_sub(1)).min(QUOTE_LEN - 1) + 1;
-        // SAFETY: it is cleared at once, and a flow is never being opened while a packet is answered.
-        let quote = unsafe { maps::scratch::<[u64; QUOTE_LEN / 8]>() }?;
-        spill::clear(quote);
-        // SAFETY: `quote` holds `QUOTE_LEN` bytes, and no more are copied.
-        let quoted = unsafe {
-            context.copy_out(ip.start, quote.as_mut_ptr().cast(), quote_len() as u32)?;
-            helpers::bpf_csum_diff(
-                ptr::null_mut(),
-                0,
-                quote.as_mut_ptr().cast(),
-                QUOTE_LEN as u32,
-                0,
-            )
-        };
-        let len = quote_len() as u32;
-        let payload_len = ICMP_HEADER_LEN + len;
-        let mut header = [u32::from_ne_bytes([icmp_type, code, 0, 0]), detail.to_be()];
-        let mut sum = Sum::of(&header).plus(quoted as u32);
-        if A::ICMP_HAS_PSEUDO_HEADER {
-            sum = sum.and(Sum::pseudo_header(
-                &tuple.source,
-                &tuple.destination,
-                A::ICMP,
-                payload_len,
-            ));
-        }
-        let [high, low] = (!sum.to_u16()).to_ne_bytes();
-        header[0] = u32::from_ne_bytes([icmp_type, code, high, low]);
+pub fn error<A: Ip>(packet: &Packet<Skb, A>, kind: [u8; 2], detail: u32) -> i32 {
+    become_error(packet, kind, detail).map_or(DROP, |()| send_back(packet))
+}
 
-        // A device would still finish the quoted packet's checksum, and so spoil ours. The kernel
-        // forgets that it is to do so only when the place of that checksum's start is cut off.
-        let (cut, quote_start) = (ip.transport + 8, ip.start + A::HEADER_LEN + ICMP_HEADER_LEN);
-        context.resize(cut + quote_start + len)?;
-        context.cut_after_link_header(cut)?;
-        write_ip_header(
-            context,
-            ip.start,
-            &[tuple.destination, tuple.source],
+/// `detail` is the header's second word: for a packet that is too big, the MTU.
+#[inline(always)]
+pub fn become_error<A: Ip>(
+    packet: &Packet<Skb, A>,
+    [icmp_type, code]: [u8; 2],
+    detail: u32,
+) -> Option<()> {
+    let (context, Headers { tuple, ip, .. }) = (packet.context, packet.headers);
+    // An error is never sent about another, nor about each fragment.
+    (packet.kind == Kind::Transport).then_some(())?;
+    // Written so that Linux 6.1's verifier sees that it is not zero, which it forgets of a spilled one.
+    let quote_len =
+        || core::hint::black_box((ip.len() as usize).wrapping_sub(1)).min(QUOTE_LEN - 1) + 1;
+    // SAFETY: it is cleared at once, and a flow is never being opened while a packet is answered.
+    let quote = unsafe { maps::scratch::<[u64; QUOTE_LEN / 8]>() }?;
+    spill::clear(quote);
+    // SAFETY: `quote` holds `QUOTE_LEN` bytes, and no more are copied.
+    let quoted = unsafe {
+        context.copy_out(ip.start, quote.as_mut_ptr().cast(), quote_len() as u32)?;
+        helpers::bpf_csum_diff(
+            ptr::null_mut(),
+            0,
+            quote.as_mut_ptr().cast(),
+            QUOTE_LEN as u32,
+            0,
+        )
+    };
+    let len = quote_len() as u32;
+    let payload_len = ICMP_HEADER_LEN + len;
+    let mut header = [u32::from_ne_bytes([icmp_type, code, 0, 0]), detail.to_be()];
+    let mut sum = Sum::of(&header).plus(quoted as u32);
+    if A::ICMP_HAS_PSEUDO_HEADER {
+        sum = sum.and(Sum::pseudo_header(
+            &tuple.source,
+            &tuple.destination,
             A::ICMP,
             payload_len,
-        )?;
-        context.write(ip.start + A::HEADER_LEN, &header)?;
-        context.write_bytes(quote_start, quote.as_bytes().get(..quote_len())?)
-    };
-    // An error is never sent about another, nor about each fragment.
-    if packet.kind != Kind::Transport {
-        return DROP;
+        ));
     }
-    write().map_or(DROP, |()| send_back(packet))
+    let [high, low] = (!sum.to_u16()).to_ne_bytes();
+    header[0] = u32::from_ne_bytes([icmp_type, code, high, low]);
+
+    // A device would still finish the quoted packet's checksum, and so spoil ours. The kernel
+    // forgets that it is to do so only when the place of that checksum's start is cut off.
+    let (cut, quote_start) = (ip.transport + 8, ip.start + A::HEADER_LEN + ICMP_HEADER_LEN);
+    context.resize(cut + quote_start + len)?;
+    context.cut_after_link_header(cut)?;
+    write_ip_header(
+        context,
+        ip.start,
+        &[tuple.destination, tuple.source],
+        A::ICMP,
+        payload_len,
+    )?;
+    context.write(ip.start + A::HEADER_LEN, &header)?;
+    context.write_bytes(quote_start, quote.as_bytes().get(..quote_len())?)
 }
 
 #[inline(never)]

@@ -15,6 +15,7 @@ use crate::packet::{
     Bytes, Context, ICMP_HEADER_LEN, Ip, IpHeader, Kind, Packet, Signal, Skb, TcIndex,
 };
 use crate::service::{health, placed};
+use crate::tunnel;
 
 /// False if [`handle`] would certainly do nothing.
 #[inline(always)]
@@ -165,6 +166,9 @@ fn origin<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>) -> Origin {
             true => Origin::Backend,
             false => Origin::Elsewhere,
         };
+    }
+    if flow.state.has(State::TUNNELLED) && arrival == tunnel::device() {
+        return Origin::Backend;
     }
     let routed = |device| {
         DEVICES

@@ -54,6 +54,7 @@ pub fn begin(skb: Skb) -> Attachment {
         device,
         link_len: ETHERNET_LEN,
         is_second_pass: true,
+        is_from_tunnel: false,
     }
 }
 

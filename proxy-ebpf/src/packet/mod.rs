@@ -1,6 +1,7 @@
 //! Reading and writing packets, in either family and either hook.
 
 mod context;
+mod encapsulation;
 mod family;
 mod frame;
 mod headers;
@@ -12,6 +13,7 @@ mod sock_addr;
 mod window;
 
 pub use context::{Bytes, Change, Context, ETHERNET_LEN, patched};
+pub use encapsulation::{Encapsulate, Label};
 pub use family::Ip;
 pub use frame::Frame;
 pub use headers::{Headers, Kind, Packet, Signal};

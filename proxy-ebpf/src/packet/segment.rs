@@ -1,10 +1,10 @@
-//! Keeping a SYN's header, and writing a TCP segment with no data in a packet's place.
+//! Keeping a SYN's header, clamping its MSS, and writing a TCP segment with no data in a packet's place.
 
 use proxy_common::checksum::Sum;
 use proxy_common::failover::Syn;
 use proxy_common::{Protocol, Tuple};
 
-use super::context::Bytes;
+use super::context::{Bytes, Change};
 use super::family::Ip;
 use super::headers::Packet;
 use super::ip::{HOP_LIMIT, write_ip_header_like};
@@ -32,6 +32,45 @@ impl<A: Ip> Packet<'_, Skb, A> {
         // SAFETY: no more is copied than `tcp` holds.
         last < size_of_val(&syn.tcp)
             && unsafe { self.context.copy_out(offset, to, last as u32 + 1) }.is_some()
+    }
+}
+
+impl<A: Ip> Packet<'_, Skb, A> {
+    /// Lowers the MSS of a SYN so that the other end's segments fit `mtu`. Returns whether it had to.
+    #[inline(never)]
+    pub fn clamp_mss(&self, mtu: u16) -> bool {
+        const END: u8 = 0;
+        const NOTHING: u8 = 1;
+        const MSS: u8 = 2;
+        /// Every stack puts it first, or nearly.
+        const OPTIONS_LOOKED_AT: u32 = 8;
+        let (skb, tcp) = (self.context, self.ip.transport);
+        let most = mtu.saturating_sub(A::HEADER_LEN as u16 + 20);
+        let mut offset = 20;
+        let mut clamp = || {
+            for _ in 0..OPTIONS_LOOKED_AT {
+                (offset + 4 <= self.transport_len).then_some(())?;
+                let [kind, len, old @ ..] = skb.read::<[u8; 4]>(tcp + offset)?;
+                match kind {
+                    END => return None,
+                    MSS => return (u16::from_be_bytes(old) > most).then_some(old),
+                    NOTHING => offset += 1,
+                    _ => offset += u32::from(len),
+                }
+            }
+            None
+        };
+        let Some(old) = clamp() else { return false };
+        // At an odd offset, the bytes count in the other halves of the sum.
+        let term = |bytes| u32::from(u16::from_ne_bytes(bytes)) << (8 * (offset & 1));
+        let change = Change {
+            pseudo_header: Sum::default(),
+            ports: Sum::default().replacing(term(old), term(most.to_be_bytes())),
+            has_ip_checksum: false,
+            protocol: Protocol::Tcp,
+        };
+        skb.write(tcp + offset + 2, &most.to_be()).is_some()
+            && skb.patch_checksum(tcp + 16, 0, &change).is_some()
     }
 }
 

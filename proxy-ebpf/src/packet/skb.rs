@@ -57,8 +57,16 @@ impl TcIndex {
     pub const RESENT: u32 = 0xeaf4;
     /// Translated, and on its way through the stack.
     pub const TRANSLATED: u32 = 0xeaf5;
-    /// The same, and the fast path learns from it. Its number is in the low bits.
+    /// On its way to the tunnel's device, with its other end and its VNI set.
+    pub const KEYED: u32 = 0xeaf6;
+    /// A clone of a reply, which is to become word of it for the entry node.
+    pub const NOTICE: u32 = 0xeaf7;
+    /// A request that its backend's node has sent back. It is not for the tunnel again.
+    pub const REFUSED: u32 = 0xeaf8;
+    /// Like `TRANSLATED`, and the fast path learns from it. Its number is in the low bits.
     pub const PROBE: u32 = 0xd000;
+    /// Like `INJECTED`, for such a packet.
+    pub const INJECTED_PROBE: u32 = 0xc000;
     pub const PROBE_NUMBER: u32 = 0x0fff;
     /// A clone that is to become the held fragment whose index is in the low byte.
     pub const REPLAY: u32 = 0xeb00;
@@ -72,6 +80,8 @@ pub struct Attachment {
     pub device: u32,
     /// It is on our own device, and the other fields say where we would have met it.
     pub is_second_pass: bool,
+    /// It is on the tunnel's device, and `device` is the one that leads to its client.
+    pub is_from_tunnel: bool,
 }
 
 impl Skb {
@@ -165,12 +175,16 @@ impl Skb {
             },
             link_len: word >> 8 & 0xff,
             is_second_pass: word & 2 != 0,
+            is_from_tunnel: word & 4 != 0,
         }
     }
 
     #[inline(always)]
     pub fn set_attachment(self, at: Attachment) {
-        let word = at.link_len << 8 | u32::from(at.is_second_pass) << 1 | at.side as u32;
+        let word = at.link_len << 8
+            | u32::from(at.is_from_tunnel) << 2
+            | u32::from(at.is_second_pass) << 1
+            | at.side as u32;
         // SAFETY: the context is valid while the program runs, and TC may write this field.
         unsafe {
             (&raw mut (*self.0).cb[3]).write_volatile(at.device);

@@ -48,6 +48,7 @@ pub fn connect<S: Address, A: Ip>(
         return Connection::Unchanged;
     }
     let mut decision = Decision {
+        forwarding: tunnel::Forwarding::Nat,
         service: frontend.service,
         outcome: Counter::FlowsOpened,
         rule: Rule::ClusterPolicy,

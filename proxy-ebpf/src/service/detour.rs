@@ -4,7 +4,7 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use proxy_common::failover::{self, Attempts, FULL_SHARE, MAX_ATTEMPTS};
-use proxy_common::{BackendKey, Protocol, Rule, Scheduler, SetKind, Slot, hash_address, mix};
+use proxy_common::{BackendKey, Protocol, Rule, SetKind, Slot, hash_address, mix};
 
 use super::health;
 use super::pick::Pick;
@@ -102,13 +102,10 @@ impl<A: Maps> Detour<A> {
     #[inline(always)]
     fn start(&mut self, pick: &Pick<A>, attempts: &Attempts<A>) {
         self.client = id(&pick.client, 0);
-        let is_sticky = pick.service.affinity_seconds != 0
-            || matches!(
-                pick.service.scheduler,
-                Scheduler::SourceHash | Scheduler::Maglev
-            );
-        self.seed = if is_sticky {
+        self.seed = if pick.service.affinity_seconds != 0 {
             self.client
+        } else if pick.service.scheduler.is_hashing() {
+            pick.hash()
         } else {
             kernel::random()
         }

@@ -14,6 +14,8 @@ pub struct Pick<A> {
     /// A copy: the agent may replace the entry at any time.
     pub service: Service,
     pub client: A,
+    /// Zero unless the scheduler hashes it too.
+    pub client_port: u16,
     /// May change, when local backends overflow.
     pub set: SetKind,
     pub backend: Slot<A>,
@@ -135,12 +137,20 @@ impl<A: Maps> Pick<A> {
         let count = self.members().count.max(1);
         let index = match self.service.scheduler {
             _ if count == 1 => 0,
-            Scheduler::SourceHash => hash_address(&self.client) % count,
+            Scheduler::SourceHash => self.hash() % count,
             Scheduler::Maglev => self.maglev(),
             scheduler if scheduler.is_least_loaded() => return self.least_loaded(scheduler),
             _ => self.by_turn(),
         };
         self.take(index)
+    }
+
+    #[inline(never)]
+    pub fn hash(&self) -> u32 {
+        match self.client_port {
+            0 => hash_address(&self.client),
+            port => tunnel::hash_with_port(&self.client, port),
+        }
     }
 
     #[inline(never)]
@@ -199,7 +209,7 @@ impl<A: Maps> Pick<A> {
 
     #[inline(always)]
     fn maglev(&self) -> u32 {
-        let entry = hash_address(&self.client) % MAGLEV_SIZE;
+        let entry = self.hash() % MAGLEV_SIZE;
         let chunk = MAGLEV.find(&self.key(entry / MAGLEV_CHUNK));
         // Hidden from the compiler, which would drop the bounds check that the verifier needs.
         let offset = core::hint::black_box(entry % MAGLEV_CHUNK) as usize;

@@ -13,7 +13,6 @@ use hyper::Request;
 use jiff::Timestamp;
 use kube::Client;
 use kube::client::Body;
-use proxy_common::Counter;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -47,7 +46,7 @@ pub struct Summary {
     pub earlier_drops: Drops,
 }
 
-/// The counters of [`Counter::DROPS`], at one time.
+/// The counters of drops, at one time.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Drops {
     pub at: Timestamp,
@@ -190,9 +189,7 @@ impl Status {
         }
         samples.push_back(Drops {
             at: Timestamp::now(),
-            totals: Counter::DROPS
-                .map(|(counter, _)| counters.get(counter))
-                .into(),
+            totals: counters.drops().map(|(_, total)| total).collect(),
         });
         let summary = Summary {
             version: env!("CARGO_PKG_VERSION").into(),

@@ -4,12 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use proxy_common::failover::ServiceOptions;
+use proxy_common::tunnel::Forwarding;
 use proxy_common::{
     Client, Frontend, FrontendKey, FrontendKind, LocalAddress, Outcome, Protocol, Rule, Scheduler,
     Service, ServiceId, ServiceName, SetKind, Settings, SourceRangeKey, decide,
 };
 
 use super::explanation::{Explanation, LeftOut, Verdict, describe_exclusion, describe_rule};
+use super::forwarding;
 use super::pick::Picker;
 use crate::agent::query;
 use crate::cli::fast_path::{FROM_THE_NODE, Obstacles};
@@ -75,13 +78,26 @@ impl Connection<'_> {
             Outcome::Refuse => (Verdict::Refused, SetKind::Cluster),
             Outcome::Drop => (Verdict::Dropped, SetKind::Local),
             Outcome::Serve { set, source_nat } => {
-                let picker = Picker::open(self.pin_path, frontend.service, service, source)?;
+                let options = self.options(frontend.service)?;
+                let picker = Picker::open(
+                    self.pin_path,
+                    frontend.service,
+                    service,
+                    source,
+                    options.hashes_port,
+                )?;
                 let set = picker.pick(set, rule == Rule::PreferLocal, &mut story)?;
                 let stays_local = rule == Rule::PreferLocal && set == SetKind::Local;
                 let hairpin = story
                     .backend
                     .is_some_and(|backend| backend.ip() == self.source);
                 story.source_nat = Some((source_nat && !stays_local) || hairpin);
+                story.forwarding = Some(Forwarding::Nat.name());
+                let is_external =
+                    client == Client::Outside && frontend.kind != FrontendKind::ClusterIp;
+                if is_external && options.forwarding != Forwarding::Nat {
+                    forwarding::explain::<A>(self.pin_path, options.forwarding, &mut story)?;
+                }
                 story.slow_because = self.obstacle(client, &story)?;
                 story.fast_path = Some(story.slow_because.is_none());
                 (Verdict::Served, set)
@@ -90,6 +106,16 @@ impl Connection<'_> {
         story.conclude(verdict, &word(rule), describe_rule(rule));
         self.ask_agent(&name, &port, set, rule, &mut story);
         Ok(story)
+    }
+
+    fn options(&self, id: ServiceId) -> Result<ServiceOptions> {
+        // The first release has no such map.
+        if !self.pin_path.join("service_options").exists() {
+            return Ok(ServiceOptions::default());
+        }
+        Ok(Table::open(self.pin_path, "service_options")?
+            .get(&id)?
+            .unwrap_or_default())
     }
 
     /// What keeps it off the fast path, whichever backend it gets.
@@ -185,6 +211,7 @@ impl Connection<'_> {
             reason: "no Service has this address and port on this node".to_owned(),
             set: None,
             scheduler: None,
+            forwarding: None,
             source_nat: None,
             fast_path: None,
             slow_because: None,
@@ -195,6 +222,7 @@ impl Connection<'_> {
             checks: vec![],
             cause: None,
             fix: None,
+            tunnels: vec![],
             transport: self.protocol,
             kind_of_client: client,
             is_for_socket_hooks: false,

@@ -27,6 +27,8 @@ pub struct Explanation {
     pub reason: String,
     pub set: Option<String>,
     pub scheduler: Option<&'static str>,
+    /// For some backend at least. The notes name the others.
+    pub forwarding: Option<&'static str>,
     pub source_nat: Option<bool>,
     /// Whether its established packets may take the fast path, and if not, why.
     pub fast_path: Option<bool>,
@@ -40,6 +42,9 @@ pub struct Explanation {
     /// The likeliest, if anything is wrong.
     pub cause: Option<String>,
     pub fix: Option<String>,
+    /// The backends that are reached through the tunnel, each with its node.
+    #[serde(skip)]
+    pub tunnels: Vec<(SocketAddr, IpAddr)>,
     #[serde(skip)]
     pub transport: Protocol,
     #[serde(skip)]

@@ -7,6 +7,7 @@ mod checks;
 mod decision;
 mod explanation;
 mod finding;
+mod forwarding;
 mod pick;
 mod probe;
 mod target;

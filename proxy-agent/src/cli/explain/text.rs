@@ -65,6 +65,7 @@ impl Explanation {
             ("Outcome", Some(word(self.outcome))),
             ("Rule", Some(format!("{}: {}", self.rule, self.reason))),
             ("Scheduler", self.scheduler.map(str::to_owned)),
+            ("Forwarding", self.forwarding.map(str::to_owned)),
             (
                 "Source NAT",
                 self.source_nat

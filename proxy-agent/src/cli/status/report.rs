@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use proxy_common::{Counter, Family, Settings};
+use proxy_common::{Family, Settings};
 use serde::Serialize;
 
 use super::tables::{self, Fill};
@@ -224,8 +224,7 @@ impl Report {
     fn add_drops(&mut self, counters: &Counters, view: &View) {
         let earlier = view.summary.as_ref().map(|summary| &summary.earlier_drops);
         self.recent_seconds = earlier.map(|earlier| seconds_since(earlier.at));
-        for (index, (counter, reason)) in Counter::DROPS.into_iter().enumerate() {
-            let total = counters.get(counter);
+        for (index, (reason, total)) in counters.drops().enumerate() {
             let before = earlier.and_then(|earlier| earlier.totals.get(index));
             let recent = total.saturating_sub(before.copied().unwrap_or(0));
             if total != 0 {

@@ -27,7 +27,8 @@ use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 5] = [
+const UNPINNED: [&str; 6] = [
+    "arrivals",
     "scratch",
     "fragments_held",
     "probes",

@@ -37,6 +37,8 @@ pub const FLOWS: Group = &[
     ("health", 4096),
 ];
 pub const TIMES: Group = &[("joined", 32_768), ("draining", 32_768)];
+pub const TUNNEL: Group = &[("backend_nodes", 32_768), ("local_backends", 32_768)];
+pub const NODES: Group = &[("nodes", 16_384)];
 pub const AFFINITY: Group = &[("affinity", 65_536)];
 
 /// What is not in use yet has this part of its size.
@@ -67,6 +69,8 @@ impl Sizes {
                 (FLOWS, is_used(family)),
                 (AFFINITY, false),
                 (TIMES, false),
+                (TUNNEL, false),
+                (NODES, false),
             ]
             .map(|(group, is_used)| (group, Some(family), is_used))
         };
@@ -105,13 +109,15 @@ impl Sizes {
             "slots" => limits.endpoints,
             // Only ports that are UDP or have affinity have members, and one serves all their sets.
             "members" => (limits.endpoints / 2).max(limits.endpoints.min(65_536)),
-            "joined" | "draining" => (limits.endpoints / 4).max(limits.endpoints.min(65_536)),
+            "joined" | "draining" | "backend_nodes" | "local_backends" => {
+                (limits.endpoints / 4).max(limits.endpoints.min(65_536))
+            }
             "cursors" | "connections" => COUNTS,
             "health" => 4096,
             "maglev" => (limits.endpoints / 8).max(1024),
             "flows" | "flow_slots" | "ipvs_tuples" => limits.flows,
             "legs" => limits.flows.saturating_mul(4),
-            "affinity" => 65_536,
+            "affinity" | "nodes" => 65_536,
             "expected" | "datagrams" => 16_384,
             _ => return None,
         })

@@ -32,6 +32,14 @@ impl Counters {
         self.totals[index as usize]
     }
 
+    /// Packets dropped or refused, by the reason's label.
+    pub(crate) fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        let released = Counter::DROPS.map(|(counter, reason)| (reason, self.get(counter)));
+        released
+            .into_iter()
+            .chain([("tunnel_refused", self.at(proxy_common::tunnel::REFUSED))])
+    }
+
     pub fn flows(&self, family: Family) -> u64 {
         self.flows[family.index() as usize]
     }

@@ -9,6 +9,8 @@ pub const IPVS_DEVICE: &str = "kube-ipvs0";
 /// Ours, for the second pass, and its other end, which only gives it a carrier.
 pub const OWN_DEVICE: &str = "ebpf-proxy";
 pub const OWN_DEVICE_PEER: &str = "ebpf-proxy-peer";
+/// Ours too, from the first Service that needs it.
+pub const TUNNEL_DEVICE: &str = "ebpf-proxy-gpe";
 
 /// Each with its device's name.
 pub fn addresses() -> io::Result<Vec<(String, IpAddr)>> {

@@ -14,7 +14,7 @@ use rtnetlink::packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
 use rtnetlink::packet_route::address::{AddressHeader, AddressHeaderFlags, AddressScope};
 use rtnetlink::packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
 
-use super::interfaces::{IPVS_DEVICE, OWN_DEVICE, OWN_DEVICE_PEER};
+use super::interfaces::{IPVS_DEVICE, OWN_DEVICE, OWN_DEVICE_PEER, TUNNEL_DEVICE};
 use super::netlink::{Attributes, Netlink};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -120,6 +120,10 @@ impl Interface {
 
     pub fn is_ours(&self) -> bool {
         [OWN_DEVICE, OWN_DEVICE_PEER].contains(&&*self.name)
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        self.name == TUNNEL_DEVICE
     }
 
     pub fn is_pod_veth(&self) -> bool {

@@ -170,6 +170,11 @@ impl Datapath {
         Ok(Outcome::InSync { desired, writes })
     }
 
+    /// For a device of ours that must not come up without its programs.
+    pub(super) fn attach_to_new_devices(&mut self) -> Result<()> {
+        self.write().map(drop)
+    }
+
     pub(super) fn rules(&self) -> Rules {
         Rules::new(self.more.masquerade_mark)
     }

@@ -1,12 +1,11 @@
-//! The maps behind the annotations `failover`, `slow-start` and `drain-timeout`. Only ports that have
+//! The maps behind a [`MoreSteering`], which is mostly about failover. Only ports that have
 //! one are in them. `joined_v*` lists such a port's backends, so a restart finds who has come or gone.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use prometheus_client::metrics::counter::Counter;
 use proxy_common::failover::ServiceOptions;
 use proxy_common::{BackendKey, Family, ServiceId, V4, V6};
@@ -15,10 +14,11 @@ use super::drains::Drains;
 use super::growth::SharedDatapath;
 use super::programmer::Programmer;
 use super::reconciler::{Handle, Reconciler};
+use super::writer::Writer;
 use crate::datapath::bpf::clock;
-use crate::datapath::bpf::sizes::{Group, OPTIONS, TIMES};
-use crate::datapath::bpf::table::{Entry, StoredAddress, Table};
-use crate::model::{Failover, ObjectName};
+use crate::datapath::bpf::sizes::{OPTIONS, TIMES};
+use crate::datapath::bpf::table::{StoredAddress, Table};
+use crate::model::{MoreSteering, ObjectName};
 
 pub struct FailoverMaps {
     writer: Writer,
@@ -33,15 +33,9 @@ struct Port {
     backends: HashSet<SocketAddr>,
 }
 
-struct Writer {
-    pin_path: PathBuf,
-    datapath: SharedDatapath,
-}
-
 impl FailoverMaps {
     pub fn open(datapath: SharedDatapath, programmer: &Programmer) -> Result<Self> {
-        let pin_path = datapath.lock().options.pin_path.clone();
-        let writer = Writer { pin_path, datapath };
+        let writer = Writer::new(datapath);
         let mut ports = HashMap::<_, Port>::new();
         Table::open(&writer.pin_path, "service_options")?
             .scan(|id, options| ports.entry(id).or_default().options = Some(options))?;
@@ -74,7 +68,11 @@ impl FailoverMaps {
     pub fn apply(
         &mut self,
         service: &ObjectName,
-        failover: Failover,
+        MoreSteering {
+            failover,
+            forwarding,
+            hashes_port,
+        }: MoreSteering,
         wanted: &[(ServiceId, &[SocketAddr])],
     ) -> Result<()> {
         let options = ServiceOptions {
@@ -82,7 +80,8 @@ impl FailoverMaps {
             drain_timeout: failover.drain_timeout.map_or(0, clock::to_ticks),
             drains: failover.drain_timeout.is_some(),
             no_failover: failover.is_off,
-            _pad: [0; 2],
+            forwarding: forwarding.unwrap_or_default(),
+            hashes_port,
         };
         let ports = self.services.entry(service.clone()).or_default();
         for &(id, serving) in wanted {
@@ -216,11 +215,10 @@ impl Writer {
         time: Option<u32>,
     ) -> Result<()> {
         let family = Family::of(backend.ip());
-        let (name, group) = (format!("{stem}_v{}", family as u8), (TIMES, Some(family)));
+        let map = (stem, TIMES, family);
         match backend {
-            SocketAddr::V4(at) => self.set(
-                &name,
-                group,
+            SocketAddr::V4(at) => self.set_in(
+                map,
                 BackendKey::new(
                     id,
                     V4 {
@@ -230,9 +228,8 @@ impl Writer {
                 ),
                 time,
             ),
-            SocketAddr::V6(at) => self.set(
-                &name,
-                group,
+            SocketAddr::V6(at) => self.set_in(
+                map,
                 BackendKey::new(
                     id,
                     V6 {
@@ -242,30 +239,6 @@ impl Writer {
                 ),
                 time,
             ),
-        }
-    }
-
-    /// `None` deletes. A map that is full grows, and so is opened each time.
-    fn set<K: Entry, V: Entry>(
-        &self,
-        name: &str,
-        (group, family): (Group, Option<Family>),
-        key: K,
-        value: Option<V>,
-    ) -> Result<()> {
-        loop {
-            let table = Table::open(&self.pin_path, name)?;
-            match value.map_or_else(|| table.delete(&key), |value| table.put(&key, &value)) {
-                Err(error) if error.raw_os_error() == Some(libc::E2BIG) => {
-                    if !self.datapath.lock().grow(group, family)? {
-                        bail!(
-                            "the map {name} is full: raise --max-{}",
-                            family.map_or("services", |_| "endpoints")
-                        );
-                    }
-                }
-                written => return written.with_context(|| format!("cannot write the map {name}")),
-            }
         }
     }
 }

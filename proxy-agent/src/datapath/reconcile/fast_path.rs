@@ -1,10 +1,9 @@
 //! Where the fast path may start and end.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use proxy_common::fast_path::{IS_SHARED, PEER, TC, TCP, XDP};
+use proxy_common::fast_path::{IS_PODS, IS_SHARED, PEER, TC, TCP, XDP};
 use tracing::warn;
 
 use super::hooks::Hooks;
@@ -36,18 +35,20 @@ impl FastPath {
 
     /// Returns the number of writes.
     pub fn update(&mut self, inventory: &Inventory, hooks: &Hooks) -> Result<u64> {
-        let mut wanted = HashMap::new();
-        if self.in_tc || !hooks.xdp_devices().is_empty() {
-            let tcp = if self.takes_tcp() { TCP } else { 0 };
-            let devices = inventory.interfaces.iter().filter(|(_, interface)| {
-                !interface.is_ours()
-                    && (interface.framing == Some(Framing::Ethernet) || interface.bridge.is_some())
-            });
-            wanted.extend(devices.map(|(&device, interface)| {
-                (device, self.hooks_at(device, interface, hooks) | tcp)
-            }));
-        }
-        make_equal(&self.devices, wanted)
+        let is_on = self.in_tc || !hooks.xdp_devices().is_empty();
+        let tcp = bit(TCP, is_on && self.takes_tcp());
+        let devices = inventory.interfaces.iter().filter(|(_, interface)| {
+            let has_ethernet =
+                interface.framing == Some(Framing::Ethernet) || interface.bridge.is_some();
+            // What comes out of the tunnel is given an Ethernet header.
+            !interface.is_ours() && (has_ethernet || interface.is_tunnel())
+        });
+        let wanted = devices.filter_map(|(&device, interface)| {
+            let hooks = bit(self.hooks_at(device, interface, hooks) | tcp, is_on);
+            let is_pods = interface.is_pod_veth();
+            (is_on || is_pods).then_some((device, hooks | bit(IS_PODS, is_pods)))
+        });
+        make_equal(&self.devices, wanted.collect())
     }
 
     fn hooks_at(&self, device: u32, interface: &Interface, hooks: &Hooks) -> u8 {
@@ -57,7 +58,6 @@ impl FastPath {
         if [own.on, bridge.on] != [[Classifiers::None; 2]; 2] || bridge.is_shaped {
             return IS_SHARED;
         }
-        let bit = |bit, is_set| if is_set { bit } else { 0 };
         bit(TC, self.in_tc)
             | bit(PEER, interface.is_pod_veth() && !own.has_root_qdisc)
             | bit(XDP, hooks.xdp_devices().contains(&device) && !own.is_shaped)
@@ -73,4 +73,8 @@ impl FastPath {
         self.has_warned = outcome.is_err();
         outcome.is_ok()
     }
+}
+
+fn bit(bit: u8, is_set: bool) -> u8 {
+    if is_set { bit } else { 0 }
 }

@@ -159,6 +159,12 @@ fn tc_program(interface: &Interface, side: Side) -> Option<&'static str> {
     if interface.is_ours() {
         return (interface.name == OWN_DEVICE && side == Side::Egress).then_some("tc_second_pass");
     }
+    if interface.is_tunnel() {
+        return Some(match side {
+            Side::Ingress => "tc_tunnel_in",
+            Side::Egress => "tc_tunnel_out",
+        });
+    }
     let program = match (interface.framing?, side) {
         // What leaves by loopback comes in by it.
         (Framing::Loopback, Side::Egress) => None,

@@ -23,5 +23,7 @@ mod second_pass;
 mod skipped_veths;
 mod socket_hooks;
 pub mod sysctl_notes;
+pub mod tunnel;
+mod writer;
 
 pub use reconciler::{Cause, Outcome, Reconciler, Resource, retry};

@@ -27,7 +27,7 @@ use self::watch::{Seen, State, Watch};
 use self::watched::Kind;
 use super::wire::{self, PROXY_NAME_LABEL};
 use super::{Doubt, Sink, Update};
-use crate::model::Change;
+use crate::model::{Change, NodeId, Nodes};
 
 /// How long Services wait for the Node and the Pods, which refine them but may never come.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -94,6 +94,7 @@ pub(crate) async fn measured_follow(
         context.services(essential.clone(), optional.clone()),
         context.slices(essential),
         context.node(optional),
+        context.all_nodes(),
         announce,
     );
     watches.0
@@ -112,8 +113,10 @@ impl Context {
         loop {
             let mut changes = Vec::new();
             for (name, state) in next_states(&mut watch).await {
-                let (service, failover) = state.as_deref().cloned().unzip();
-                self.sink.failover.set(&name, failover.unwrap_or_default());
+                let (service, more) = state.as_deref().cloned().unzip();
+                self.sink
+                    .extras
+                    .set_steering(&name, more.unwrap_or_default());
                 let pending = pending.as_ref().map(|(_, pods)| pods);
                 changes.extend(pods.follow(&name, service.as_deref(), pending).await);
                 changes.push(Change::Service(name, service));
@@ -131,9 +134,37 @@ impl Context {
         let mut pending = Some(listing);
         loop {
             let states = next_states(&mut watch).await.into_iter();
-            let changes = states.map(|(name, slice)| Change::Slice(name, slice));
+            let changes = states.map(|(name, state)| {
+                let (slice, nodes) = state.as_deref().cloned().unzip();
+                self.sink.extras.set_endpoint_nodes(&name, nodes);
+                Change::Slice(name, slice)
+            });
             self.sink.changes(changes.collect(), watch.arrived).await;
             drop(pending.take());
+        }
+    }
+
+    /// Most updates of a Node leave its addresses as they were, and wake nobody.
+    async fn all_nodes(&self) -> Infallible {
+        let extras = &self.sink.extras;
+        let _ = extras
+            .wants_nodes
+            .subscribe()
+            .wait_for(|&is_wanted| is_wanted)
+            .await;
+        let mut watch = self.watch_all::<wire::AnyNode>(WatchParams::default());
+        loop {
+            let states = next_states(&mut watch).await;
+            extras.nodes.send_if_modified(|nodes| {
+                let mut differs = nodes.is_none();
+                let Nodes(nodes) = nodes.get_or_insert_default();
+                for (name, addresses) in states {
+                    let (node, new) = (NodeId::of(name.name()), addresses.as_deref());
+                    differs |= nodes.remove(&node).as_ref() != new;
+                    nodes.extend(new.map(|addresses| (node, addresses.clone())));
+                }
+                differs
+            });
         }
     }
 

@@ -26,6 +26,10 @@ impl Kind for wire::Node {
     type Api = core::v1::Node;
 }
 
+impl Kind for wire::AnyNode {
+    type Api = core::v1::Node;
+}
+
 impl Kind for wire::Pod {
     type Api = core::v1::Pod;
 }

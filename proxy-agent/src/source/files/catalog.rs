@@ -5,12 +5,12 @@ use std::mem;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::content::{Content, Key, Object};
+use super::content::{Content, Extra, Key, Object};
 use crate::events::{Report, Subject};
-use crate::model::{Change, Failover, Labels, ObjectName, Pod, Reason, selects};
+use crate::model::{Change, Labels, ObjectName, Pod, Reason, selects};
 use crate::source::wire::{self, Convert};
 
-type Version = (Object, Failover);
+type Version = (Object, Extra);
 
 #[derive(Default)]
 pub struct Catalog {
@@ -28,22 +28,22 @@ pub struct Catalog {
 impl Catalog {
     /// Replaces what `path` holds.
     pub fn set(&mut self, path: &Arc<Path>, content: Content) {
-        self.set_with_failover(path, content, &HashMap::new());
+        self.set_with_extras(path, content, HashMap::new());
     }
 
-    pub(super) fn failover(&self, service: &ObjectName) -> Failover {
-        let versions = self.versions.get(&(wire::Service::KIND, service.clone()));
-        versions
-            .and_then(|all| all.last())
-            .map(|&(_, (_, failover))| failover)
+    pub(super) fn extra(&self, kind: &'static str, name: &ObjectName) -> Extra {
+        let versions = self.versions.get(&(kind, name.clone()));
+        let counted = versions.and_then(|all| all.last());
+        counted
+            .map(|(_, (_, extra))| extra.clone())
             .unwrap_or_default()
     }
 
-    pub(super) fn set_with_failover(
+    pub(super) fn set_with_extras(
         &mut self,
         path: &Arc<Path>,
         content: Content,
-        failover: &HashMap<ObjectName, Failover>,
+        mut extras: HashMap<Key, Extra>,
     ) {
         self.reports.push(Report::new(
             Subject::File(path.clone()),
@@ -60,10 +60,11 @@ impl Catalog {
         }
         for (key, object) in content.objects {
             let Some(object) = object else { continue };
-            let failover = failover
-                .get(&key.1)
-                .filter(|_| key.0 == wire::Service::KIND);
-            self.insert(path, &key, (object, failover.copied().unwrap_or_default()));
+            self.insert(
+                path,
+                &key,
+                (object, extras.remove(&key).unwrap_or_default()),
+            );
             keys.push(key);
         }
         if !keys.is_empty() {

@@ -7,9 +7,9 @@ use std::{panic, thread};
 
 use super::salvage::salvage;
 use crate::document::{self, Fault, Text};
-use crate::model::{self, Failover, ObjectName, Problem, Reason};
+use crate::model::{self, EndpointNodes, MoreSteering, NodeId, Nodes, ObjectName, Problem, Reason};
 use crate::source::Doubt;
-use crate::source::wire::{Convert, Item, Manifest, Service, unknown_fields};
+use crate::source::wire::{Convert, Item, Manifest, Service, Slice, unknown_fields};
 
 pub const MAX_FILE_MIB: u64 = 256;
 /// Each is a line in the log.
@@ -35,16 +35,28 @@ pub struct Content {
     pub problems: Vec<Problem>,
 }
 
+/// What [`Object`] has no room for.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Extra {
+    pub steering: MoreSteering,
+    pub endpoint_nodes: Option<EndpointNodes>,
+}
+
+/// What [`Content`] has no room for.
+#[derive(Default)]
+pub(super) struct MoreContent {
+    pub extras: HashMap<Key, Extra>,
+    /// Every node, and not only this one.
+    pub nodes: Nodes,
+}
+
 impl Content {
     pub fn read(path: &Path, node_name: &str) -> Self {
-        Self::read_with_failover(path, node_name).0
+        Self::read_all(path, node_name).0
     }
 
-    pub(super) fn read_with_failover(
-        path: &Path,
-        node_name: &str,
-    ) -> (Self, HashMap<ObjectName, Failover>) {
-        let (mut content, mut failover) = (Self::default(), HashMap::new());
+    pub(super) fn read_all(path: &Path, node_name: &str) -> (Self, MoreContent) {
+        let (mut content, mut more) = (Self::default(), MoreContent::default());
         let manifests = document::load(path, MAX_FILE_MIB)
             .and_then(|bytes| Ok(content.parse(&Text::new(&bytes)?)))
             .unwrap_or_else(|fault| {
@@ -55,15 +67,29 @@ impl Content {
         for item in manifests.into_iter().flat_map(|Manifest(items)| items) {
             match item {
                 Item::Service(service) => {
-                    content.add(*service, node_name, |name, (service, its)| {
-                        failover.insert(name.clone(), its);
+                    content.add(*service, node_name, |name, (service, steering)| {
+                        let extra = Extra {
+                            steering,
+                            ..Extra::default()
+                        };
+                        more.extras.insert((Service::KIND, name.clone()), extra);
                         Object::Service(service)
                     })
                 }
-                Item::Slice(slice) => {
-                    content.add(*slice, node_name, |_, it| Object::Slice(it.into()))
+                Item::Slice(slice) => content.add(*slice, node_name, |name, (slice, nodes)| {
+                    let extra = Extra {
+                        endpoint_nodes: Some(nodes),
+                        ..Extra::default()
+                    };
+                    more.extras.insert((Slice::KIND, name.clone()), extra);
+                    Object::Slice(slice)
+                }),
+                Item::Node(node) => {
+                    more.nodes
+                        .0
+                        .insert(NodeId::of(node.metadata().name()), node.primary_addresses());
+                    content.add(*node, node_name, |_, it| Object::Node(it.into()))
                 }
-                Item::Node(node) => content.add(*node, node_name, |_, it| Object::Node(it.into())),
                 Item::Pod(pod) => content.add(*pod, node_name, |_, it| Object::Pod(it.into())),
                 Item::Other(kind) if kind == "Endpoints" => {
                     let message = "ignoring an Endpoints object: write it as an EndpointSlice";
@@ -75,7 +101,7 @@ impl Content {
         if !skipped.is_empty() {
             tracing::info!("{}: skipping the kinds {skipped:?}", path.display());
         }
-        (content, failover)
+        (content, more)
     }
 
     fn parse(&mut self, text: &Text) -> Vec<Manifest> {

@@ -2,8 +2,8 @@
 //!
 //! Any field may be absent or `null`, and then gets the default that the API server would give it.
 
-mod failover;
 mod manifest;
+mod more_steering;
 mod node;
 mod pod;
 mod schema;
@@ -20,7 +20,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
 
 pub use self::manifest::{Item, Manifest};
-pub use self::node::Node;
+pub use self::node::{AnyNode, Node};
 pub use self::pod::Pod;
 pub use self::service::Service;
 pub use self::slice::Slice;

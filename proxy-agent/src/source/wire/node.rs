@@ -2,6 +2,7 @@ use std::net::IpAddr;
 
 use proxy_common::Family;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{Cidr, Convert, Metadata, Object, unicast};
 use crate::document::{Scalar, or_default};
@@ -53,16 +54,43 @@ impl Convert for Node {
             taints: spec.taints,
             cordoned: spec.unschedulable == Some(Scalar(true)),
             deleting: metadata.deletion_timestamp.is_some(),
-            primary_addresses: Family::ALL
-                .into_iter()
-                .filter_map(|f| self.status.primary(f))
-                .collect(),
+            primary_addresses: self.status.primary_addresses(),
             pod_cidrs: pod_cidrs.into_iter().map(|cidr| cidr.0.0).collect(),
         }))
     }
 }
 
+/// Any node of the cluster, of which only the addresses are read.
+pub type AnyNode = Object<IgnoredAny, Status>;
+
+impl Convert for AnyNode {
+    type Model = Vec<IpAddr>;
+
+    const KIND: &str = "Node";
+
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn convert(self, _: &str) -> Result<Option<Vec<IpAddr>>, String> {
+        Ok(Some(self.status.primary_addresses()))
+    }
+}
+
+impl Node {
+    pub fn primary_addresses(&self) -> Vec<IpAddr> {
+        self.status.primary_addresses()
+    }
+}
+
 impl Status {
+    fn primary_addresses(&self) -> Vec<IpAddr> {
+        Family::ALL
+            .into_iter()
+            .filter_map(|family| self.primary(family))
+            .collect()
+    }
+
     fn primary(&self, family: Family) -> Option<IpAddr> {
         let of_type = |wanted| {
             self.addresses

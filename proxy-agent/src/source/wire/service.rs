@@ -7,11 +7,11 @@ use proxy_common::Family;
 use serde::Deserialize;
 
 use super::{
-    Cidr, Convert, Metadata, Object, PROXY_NAME_LABEL, PortNumber, Protocol, failover, labels,
+    Cidr, Convert, Metadata, Object, PROXY_NAME_LABEL, PortNumber, Protocol, labels, more_steering,
     port_number, unicast,
 };
 use crate::document::{Scalar, optional_choice, or_default};
-use crate::model::{self, Failover, Labels, Problem, Reason, Steering};
+use crate::model::{self, Labels, MoreSteering, Problem, Reason, Steering};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
@@ -130,7 +130,7 @@ impl FromStr for ClusterIp {
 }
 
 impl Convert for Service {
-    type Model = (Arc<model::Service>, Failover);
+    type Model = (Arc<model::Service>, MoreSteering);
 
     const KIND: &str = "Service";
 
@@ -152,7 +152,7 @@ impl Convert for Service {
         let mut problems = Vec::new();
         let external_policy_local = spec.external_traffic_policy == Some(Policy::Local);
         let is_checked = external_policy_local && spec.r#type == Some(Type::LoadBalancer);
-        let failover = failover::read(&metadata.annotations, &mut problems);
+        let more = more_steering::read(&metadata.annotations, &mut problems);
         let service = model::Service {
             uid: metadata.uid.unwrap_or_default().into(),
             created: metadata
@@ -174,7 +174,7 @@ impl Convert for Service {
             steering: Steering::read(&metadata.annotations, spec.selector, &mut problems),
             problems: problems.into(),
         };
-        Ok(Some((service.into(), failover)))
+        Ok(Some((service.into(), more)))
     }
 }
 

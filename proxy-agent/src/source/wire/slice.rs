@@ -1,4 +1,5 @@
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use proxy_common::Family;
@@ -6,7 +7,7 @@ use serde::Deserialize;
 
 use super::{Convert, Metadata, PROXY_NAME_LABEL, PortNumber, Protocol, port_number, unicast};
 use crate::document::{Scalar, optional_choice, or_default};
-use crate::model::{self, ObjectName, PodId, Reason};
+use crate::model::{self, EndpointNodes, NodeId, ObjectName, PodId, Reason};
 
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
@@ -81,7 +82,7 @@ impl Slice {
 }
 
 impl Convert for Slice {
-    type Model = model::Slice;
+    type Model = (Arc<model::Slice>, EndpointNodes);
 
     const KIND: &str = "EndpointSlice";
 
@@ -89,7 +90,7 @@ impl Convert for Slice {
         &self.metadata
     }
 
-    fn convert(self, node_name: &str) -> Result<Option<model::Slice>, String> {
+    fn convert(self, node_name: &str) -> Result<Option<Self::Model>, String> {
         let Metadata {
             labels,
             annotations,
@@ -113,9 +114,14 @@ impl Convert for Slice {
 
         let written = self.endpoints.unwrap_or_default();
         let (mut endpoints, mut first_bad) = (Vec::with_capacity(written.len()), None);
+        let mut nodes = Vec::with_capacity(written.len());
         for endpoint in written {
+            let node = endpoint.node_name.as_deref().map(NodeId::of);
             match endpoint.convert(family, node_name) {
-                Ok(endpoint) => endpoints.push(endpoint),
+                Ok(endpoint) => {
+                    endpoints.push(endpoint);
+                    nodes.push(node);
+                }
                 Err(address) => first_bad = first_bad.or(Some(address)),
             }
         }
@@ -125,7 +131,7 @@ impl Convert for Slice {
                 .because(format!("ignoring endpoint {address:?} of {title}: {cause}"))
         }));
         let triggered = annotations.get(TRIGGER_TIME_ANNOTATION);
-        Ok(Some(model::Slice {
+        let slice = model::Slice {
             service: ObjectName::new(self.metadata.namespace(), service),
             family,
             ports: self
@@ -140,7 +146,8 @@ impl Convert for Slice {
                 .and_then(|text| text.parse::<Timestamp>().ok())
                 .map(Into::into),
             problems: problems.into(),
-        }))
+        };
+        Ok(Some((slice.into(), nodes.into())))
     }
 }
 

@@ -6,20 +6,15 @@ use super::draft::{self, Draft, Opening};
 use crate::flow::clash;
 use crate::global::once;
 use crate::kernel::{self, LOOPBACK, OWN_NETNS, Socket};
-use crate::maps::{self, Lookup, SERVICES};
-use crate::packet::{Context, Ip, Packet, Skb};
+use crate::maps::{self, Lookup, SERVICES, SETTINGS};
+use crate::packet::{Context, Ip, Packet, Signal, Skb};
 use crate::service::is_in_source_ranges;
 use crate::spill::copy;
 
 impl<A: Ip> Draft<A> {
-    #[inline(never)]
-    pub fn choose_backend(
-        &mut self,
-        packet: &Packet<Skb, A>,
-        frontend: &Frontend,
-        settings: &Settings,
-    ) -> Opening {
-        let (tuple, frontend) = (&packet.tuple, *frontend);
+    #[inline(always)]
+    fn choose_backend(&mut self, packet: &Packet<Skb, A>, settings: &Settings) -> Opening {
+        let (tuple, frontend) = (&packet.tuple, self.frontend);
         if clash::is_expected_reply(tuple)
             || (frontend.kind == FrontendKind::ClusterIp && has_local_listener(packet))
         {
@@ -30,11 +25,20 @@ impl<A: Ip> Draft<A> {
         };
         self.new.flow.service = frontend.service;
         self.pick.begin(frontend.service, service);
+        if packet.context.attachment().is_from_tunnel {
+            return if self.take_arrival() {
+                Opening::Opened
+            } else {
+                Opening::NotOurs
+            };
+        }
         if frontend.restricted && !is_in_source_ranges(frontend.service, &tuple.source) {
             self.failure = Counter::SourceNotAllowed;
             return Opening::Drop;
         }
-        let opening = self.apply_policy(self.classify(packet), &frontend, settings);
+        let client = self.classify(packet);
+        self.read_options(packet, &frontend, client);
+        let opening = self.apply_policy(client, &frontend, settings);
         if opening != Opening::Opened {
             return opening;
         }
@@ -49,13 +53,16 @@ impl<A: Ip> Draft<A> {
     #[inline(always)]
     fn settle_backend(&mut self, protocol: Protocol) {
         let flow = &mut self.new.flow;
-        if !self
-            .detour
-            .begin(&self.pick, &mut flow.attempts, self.rule, protocol)
+        // Failover and affinity are the entry node's.
+        let is_ours = !flow.state.has(State::FROM_TUNNEL);
+        if is_ours
+            && !self
+                .detour
+                .begin(&self.pick, &mut flow.attempts, self.rule, protocol)
         {
             self.detour.take(&mut self.pick, &flow.attempts);
         }
-        if self.pick.service.affinity_seconds != 0 {
+        if is_ours && self.pick.service.affinity_seconds != 0 {
             self.pick.remember();
         }
         if self.rule == Rule::PreferLocal && self.pick.set == SetKind::Local {
@@ -71,7 +78,7 @@ impl<A: Ip> Draft<A> {
         let attempts = &mut self.new.flow.attempts;
         if attempts.limit > 1
             && packet.tuple.protocol == Protocol::Tcp
-            && !packet.save_syn(&mut attempts.syn)
+            && !(packet.signal == Signal::Open && packet.save_syn(&mut attempts.syn))
         {
             attempts.limit = 1;
         }
@@ -123,8 +130,22 @@ impl<A: Ip> Draft<A> {
     }
 }
 
-/// Settles on the draft's pick, or on a better one. It looks the draft up anew, since the verifier
-/// takes keys from it only as a map's value.
+/// For a draft that has its frontend. It is looked up anew, since the verifier takes keys from it only
+/// as a map's value.
+#[inline(always)]
+pub fn choose<A: Ip>(context: Skb) -> Opening {
+    once!(choose_for_flow, A, fn(context: Skb) -> Opening {
+        // SAFETY: the caller has filled it, and does not touch it until this returns.
+        match (unsafe { draft::room::<A>() }, SETTINGS.find(&0)) {
+            (Some((headers, draft)), Some(settings)) if !settings.draining => {
+                draft.choose_backend(&Packet { context, headers }, settings)
+            }
+            _ => Opening::NotOurs,
+        }
+    })
+}
+
+/// Settles on the draft's pick, or on a better one.
 #[inline(always)]
 pub fn settle<A: Ip>() -> bool {
     once!(settle, A, fn() -> bool {

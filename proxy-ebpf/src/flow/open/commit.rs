@@ -1,19 +1,22 @@
 //! Putting a new flow and its NAT entries in the maps.
 
-use proxy_common::{Counter, Role, Settings, State, Tuple};
+use proxy_common::{Counter, Role, State, Tuple};
 
-use super::draft::Draft;
+use super::draft::{self, Draft};
 use crate::flow::table::{self, Admission};
 use crate::flow::{admit, slots};
-use crate::maps::Caller;
+use crate::global::once;
+use crate::maps::{Caller, Lookup, SETTINGS};
 use crate::packet::{Ip, Packet, Skb};
 use crate::report;
 
 impl<A: Ip> Draft<A> {
     #[inline(always)]
-    pub fn make_room(&mut self, key: &Tuple<A>, settings: &Settings) -> bool {
+    pub fn make_room(&mut self, key: &Tuple<A>) -> bool {
         self.failure = Counter::FlowTableFull;
-        admit::make_room::<A>(settings.max_flows)
+        SETTINGS
+            .find(&0)
+            .is_some_and(|settings| admit::make_room::<A>(settings.max_flows))
             && slots::assign(key, &mut self.new.flow, Caller::Packet).is_some()
     }
 
@@ -29,8 +32,8 @@ impl<A: Ip> Draft<A> {
     }
 
     /// Enters the flow, the entries of its replies first, or gives its slot back.
-    #[inline(never)]
-    pub fn commit(&mut self, packet: &Packet<Skb, A>) -> bool {
+    #[inline(always)]
+    fn commit(&mut self, packet: &Packet<Skb, A>) -> bool {
         let key = &packet.tuple;
         if !self.claim_ports(packet) {
             slots::release::<A>(self.new.flow.slot);
@@ -49,4 +52,14 @@ impl<A: Ip> Draft<A> {
         // If another CPU opened the same flow first, this packet joins that one.
         table::find(key).is_some_and(|flow| !flow.state.has(State::ENDED))
     }
+}
+
+/// For a draft that has its slot. It is looked up anew, as in [`super::backend::choose`].
+#[inline(always)]
+pub fn commit<A: Ip>(context: Skb) -> bool {
+    once!(commit, A, fn(context: Skb) -> bool {
+        // SAFETY: the caller has filled it, and does not touch it until this returns.
+        let room = unsafe { draft::room::<A>() };
+        room.is_some_and(|(headers, draft)| draft.commit(&Packet { context, headers }))
+    })
 }

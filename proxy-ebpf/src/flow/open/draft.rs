@@ -1,6 +1,7 @@
 //! A flow in the making, which each step of opening it adds to.
 
 use proxy_common::flow_table::FlowEntry;
+use proxy_common::tunnel::Forwarding;
 use proxy_common::*;
 
 use crate::flow::table::Admission;
@@ -26,6 +27,7 @@ pub enum Opening {
 pub struct Draft<A> {
     pub new: FlowEntry<A>,
     pub entry: NatEntry<A>,
+    pub frontend: Frontend,
     pub pick: Pick<A>,
     pub detour: Detour<A>,
     pub search: PortSearch<A>,
@@ -37,6 +39,8 @@ pub struct Draft<A> {
     /// Where the backend's sockets are, if that is on this node and known.
     pub backend_netns: u64,
     pub rule: Rule,
+    /// What the Service asks for this client.
+    pub forwarding: Forwarding,
     pub snat: bool,
     pub counted: bool,
     /// The packet goes from one port of a bridge to another, and is not routed.
@@ -80,7 +84,7 @@ impl<A: Ip> Draft<A> {
         };
         (flow.same_bridge, flow._pad) = (false, [0; 6]);
         (self.rule, self.snat, self.counted) = (Rule::ClusterPolicy, false, false);
-        self.is_bridged = false;
+        (self.is_bridged, self.forwarding, flow.peer) = (false, Forwarding::Nat, [0; 4]);
         self.backend_netns = NO_NAMESPACE.into();
 
         // Our own device stands in for one that the agent has yet to see.

@@ -3,14 +3,16 @@
 mod backend;
 mod commit;
 mod draft;
+mod forwarding;
 mod path;
 mod ports;
 
+use proxy_common::tunnel::Forwarding;
 use proxy_common::{Counter, Protocol, Side, State};
 
 pub use self::draft::Opening;
 use super::{clash, failover};
-use crate::maps::{Lookup, SETTINGS};
+use crate::maps::Lookup;
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb, TcIndex};
 use crate::report;
 use crate::service::{frontend_at, is_frontend_port, placed};
@@ -47,7 +49,17 @@ fn is_from_a_client<A: Ip>(packet: &Packet<Skb, A>) -> bool {
 pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     let tuple = &packet.tuple;
     let (mut frontend, mut is_moved) = (None, false);
-    if is_from_a_client(packet) {
+    if packet.context.attachment().is_from_tunnel {
+        frontend = A::arrivals().find(&0).map(|arrival| &arrival.frontend);
+        if frontend.is_none_or(|frontend| frontend.service == 0) {
+            return Opening::Drop;
+        }
+    } else if !may_open(packet) {
+        frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
+        if !frontend.is_some_and(forwarding::survives_a_move) {
+            return Opening::NotOurs;
+        }
+    } else if is_from_a_client(packet) {
         frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
         if frontend.is_none() && placed::may_be_from_one(packet) && placed::has_lost_backend(packet)
         {
@@ -63,7 +75,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     }
     // SAFETY: each step below writes the fields that the later ones read.
     let room = unsafe { draft::room::<A>() };
-    let (Some((headers, draft)), Some(settings)) = (room, SETTINGS.find(&0)) else {
+    let Some((headers, draft)) = room else {
         return Opening::NotOurs;
     };
     // Its tuple becomes a map's key: see `global`.
@@ -78,19 +90,27 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     draft.new.flow.state.bits = if is_moved { State::MOVED } else { 0 };
     failover::resume(&packet.tuple, &mut draft.new.flow.attempts);
     let mut opening = match frontend {
-        Some(frontend) if !settings.draining && !draft.is_bridged => {
-            draft.choose_backend(packet, frontend, settings)
+        Some(frontend) if !draft.is_bridged => {
+            draft.frontend = *frontend;
+            backend::choose::<A>(packet.context)
         }
         Some(_) => Opening::NotOurs,
         None => Opening::Opened,
     };
-    if opening == Opening::Opened {
-        if frontend.is_some() {
-            backend::settle::<A>();
-            draft.keep_syn(packet);
+    if opening == Opening::Opened && frontend.is_some() {
+        backend::settle::<A>();
+        draft.keep_syn(packet);
+        if draft.forwarding != Forwarding::Nat {
+            forwarding::choose::<A>(packet.context);
         }
+    }
+    // Only the tunnel takes a connection that has begun elsewhere to its backend.
+    if !may_open(packet) && !draft.new.flow.state.has(State::TUNNELLED) {
+        return Opening::NotOurs;
+    }
+    if opening == Opening::Opened {
         draft.choose_path(packet);
-        if !(draft.make_room(tuple, settings) && draft.commit(packet)) {
+        if !(draft.make_room(&packet.tuple) && commit::commit::<A>(packet.context)) {
             opening = Opening::Drop;
         }
     }

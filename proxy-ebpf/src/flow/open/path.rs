@@ -19,7 +19,7 @@ impl<A: Ip> Draft<A> {
             flow.inside.source = second_pass::node_address();
         }
         flow.outside = flow.inside;
-        if self.is_bridged {
+        if self.is_bridged || flow.state.has(State::TUNNELLED) {
             return false;
         }
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);

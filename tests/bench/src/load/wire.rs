@@ -47,7 +47,12 @@ pub fn attach(name: &str, host: &Host, device: &str) -> Result<Ebpf> {
 pub struct Wire<'a> {
     router: &'a Host,
     port: Device,
-    sink: Ebpf,
+    sink: Sink<'a>,
+}
+
+enum Sink<'a> {
+    OnPort(Box<Ebpf>),
+    InBackend(&'a Host),
 }
 
 impl<'a> Wire<'a> {
@@ -56,7 +61,20 @@ impl<'a> Wire<'a> {
         Ok(Self {
             router,
             port: Device::of(router, &node.name)?,
-            sink: attach("sink", router, &node.name)?,
+            sink: Sink::OnPort(attach("sink", router, &node.name)?.into()),
+        })
+    }
+
+    /// The same, but what counts is what gets to `backend`.
+    pub fn through(node: &Host, router: &'a Host, backend: &'a Host) -> Result<Self> {
+        backend.nft(format!(
+            "table inet sink {{ counter received {{}}; chain in {{ type filter hook prerouting priority raw
+                udp dport {SINK_PORT} counter name received drop; }}; }}"
+        ))?;
+        Ok(Self {
+            router,
+            port: Device::of(router, &node.name)?,
+            sink: Sink::InBackend(backend),
         })
     }
 
@@ -98,7 +116,13 @@ impl<'a> Wire<'a> {
     }
 
     fn received(&self) -> Result<u64> {
-        let map = self.sink.map("received").context("the sink has no map")?;
+        let map = match &self.sink {
+            Sink::OnPort(sink) => sink.map("received").context("the sink has no map")?,
+            Sink::InBackend(backend) => {
+                let script = "nft --json list counter inet sink received | jq '.nftables[1].counter.packets'";
+                return Ok(backend.sh(script)?.trim().parse()?);
+            }
+        };
         Ok(PerCpuArray::<_, u64>::try_from(map)?
             .get(&0, 0)?
             .iter()

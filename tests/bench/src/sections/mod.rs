@@ -2,6 +2,7 @@
 
 mod churn;
 mod failover;
+mod forwarding;
 mod growth;
 mod large;
 mod networks;
@@ -40,6 +41,8 @@ pub enum Section {
     Networks,
     /// A backend that dies and stays listed
     Failover,
+    /// `tunnel` and `direct` beside `nat`
+    Forwarding,
     /// Each program's size and time per packet
     Programs,
     /// What least connections and local preference buy
@@ -59,6 +62,7 @@ impl Section {
             Self::Pods => "Pod traffic",
             Self::Networks => "IPv6 and an overlay",
             Self::Failover => "Failover",
+            Self::Forwarding => "Forwarding",
             Self::Programs => "Programs",
             Self::Steering => "Steering",
             Self::Growth => "Growth",
@@ -73,7 +77,7 @@ impl Section {
             Self::Nodeport => &[Limit, Iptables, Nftables, Tc, Xdp],
             Self::Pods => &[Limit, Iptables, Nftables, Tc, SocketLb],
             Self::Programs => &[Tc, Xdp, SocketLb],
-            Self::Networks | Self::Failover | Self::Growth | Self::Large => &[],
+            Self::Networks | Self::Failover | Self::Forwarding | Self::Growth | Self::Large => &[],
         }
     }
 }
@@ -85,6 +89,9 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     }
     if options.wants(Section::Failover) {
         failover::run(options, report.sheet(Section::Failover))?;
+    }
+    if options.wants(Section::Forwarding) && options.enters(Tc) {
+        forwarding::run(options, report.sheet(Section::Forwarding))?;
     }
     if options.wants(Section::Growth) && options.enters(Tc) {
         growth::run(options, report.sheet(Section::Growth))?;

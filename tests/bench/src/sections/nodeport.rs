@@ -104,7 +104,12 @@ pub fn measure(
     Ok(())
 }
 
-fn frames(station: &Station, router: &Host, service: &Service, flows: u32) -> Result<Vec<Frame>> {
+pub fn frames(
+    station: &Station,
+    router: &Host,
+    service: &Service,
+    flows: u32,
+) -> Result<Vec<Frame>> {
     let (uplink, gateway) = (
         Device::of(&station.node, "eth0")?,
         Device::of(router, "lan")?,

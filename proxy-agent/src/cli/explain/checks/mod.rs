@@ -82,12 +82,14 @@ impl<'a> Node<'a> {
             it.masquerade_mark
         });
         for backend in story.possible_backends() {
+            // It has the mark on its way through the firewall, though it is not masqueraded.
+            let is_tunnelled = story.tunnels.iter().any(|&(it, _)| it == backend);
             let leg = Leg {
                 client: story.from,
                 arrival: arrival.as_ref(),
                 backend,
                 protocol: story.transport,
-                mark: if story.source_nat == Some(true) {
+                mark: if story.source_nat == Some(true) || is_tunnelled {
                     mark
                 } else {
                     0

@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind};
 
 use anyhow::{Context, Result};
 use nix::net::if_::if_nametoindex;
-use proxy_common::Family;
-use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use proxy_common::{Family, tunnel};
+use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::link::{
     AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoKind, InfoVeth, LinkAttribute,
@@ -25,6 +25,7 @@ use crate::datapath::host::routes::{OWNER, netlink_family, route_through, set_de
 const REPLIES: u32 = 0xeb00_0000;
 /// Before a CNI's rules, which may send what is for a pod to the main table.
 const PRIORITY: u32 = 1;
+const IPV6_MINIMUM: u32 = 1280;
 
 pub fn index() -> io::Result<u32> {
     Ok(if_nametoindex(OWN_DEVICE)?)
@@ -32,7 +33,6 @@ pub fn index() -> io::Result<u32> {
 
 /// The smallest of the node's, so that the stack cuts a packet to size before our program sends it on.
 pub fn wanted_mtu(inventory: &Inventory) -> u32 {
-    const IPV6_MINIMUM: u32 = 1280;
     let others = inventory
         .interfaces
         .values()
@@ -52,15 +52,10 @@ pub fn ensure(netlink: &mut Netlink, mtu: u32, reply_mark: u32) -> Result<u64> {
     let device = index()?;
     for family in families() {
         for route in routes(family, device) {
-            writes += match netlink.change(Message::NewRoute(route), NLM_F_CREATE | NLM_F_EXCL) {
-                Ok(()) => 1,
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => 0,
-                // `disable_ipv6` is set for new devices.
-                Err(error) if error.raw_os_error() == Some(libc::EACCES) => 0,
-                Err(error) => {
-                    return Err(error).context(format!("cannot add a route through {OWN_DEVICE}"));
-                }
-            };
+            let added = add_route(netlink, route);
+            writes += u64::from(
+                added.with_context(|| format!("cannot add a route through {OWN_DEVICE}"))?,
+            );
         }
         writes += keep_rule(netlink, family, Some(reply_mark))
             .context("cannot add the routing rule for replies")?;
@@ -95,18 +90,33 @@ fn ensure_link(netlink: &mut Netlink, mtu: u32) -> Result<bool> {
         netlink.change(Message::NewLink(link(OWN_DEVICE, [kind])), NLM_F_CREATE)?;
     }
     for name in [OWN_DEVICE_PEER, OWN_DEVICE] {
-        let no_address = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
-        let no_address = has_ipv6().then(|| LinkAttribute::AfSpecUnspec(vec![no_address]));
-        netlink.change(Message::SetLink(link(name, no_address)), 0)?;
-        let mut up = link(name, [LinkAttribute::Mtu(mtu)]);
-        up.header.flags = LinkFlags::Up | LinkFlags::Noarp;
-        up.header.change_mask = up.header.flags;
-        netlink.change(Message::SetLink(up), 0)?;
+        bring_up(netlink, name, mtu)?;
     }
     Ok(true)
 }
 
-fn link(name: &str, attributes: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {
+/// With no address, and no neighbours to ask for.
+pub fn bring_up(netlink: &mut Netlink, name: &str, mtu: u32) -> io::Result<()> {
+    let no_address = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
+    let no_address = has_ipv6().then(|| LinkAttribute::AfSpecUnspec(vec![no_address]));
+    netlink.change(Message::SetLink(link(name, no_address)), 0)?;
+    let mut up = link(name, [LinkAttribute::Mtu(mtu)]);
+    up.header.flags = LinkFlags::Up | LinkFlags::Noarp;
+    up.header.change_mask = up.header.flags;
+    netlink.change(Message::SetLink(up), 0)
+}
+
+/// Returns whether it was missing.
+pub fn add_route(netlink: &mut Netlink, route: RouteMessage) -> io::Result<bool> {
+    match netlink.change(Message::NewRoute(route), NLM_F_CREATE | NLM_F_EXCL) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        // `disable_ipv6` is set for new devices.
+        Err(error) if error.raw_os_error() == Some(libc::EACCES) => Ok(false),
+        added => added.map(|()| true),
+    }
+}
+
+pub fn link(name: &str, attributes: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {
     let mut link = LinkMessage::default();
     link.attributes.push(LinkAttribute::IfName(name.into()));
     link.attributes.extend(attributes);
@@ -114,15 +124,32 @@ fn link(name: &str, attributes: impl IntoIterator<Item = LinkAttribute>) -> Link
 }
 
 fn routes(family: Family, device: u32) -> [RouteMessage; 2] {
-    const MTU_IS_LOCKED: u32 = 1 << 2;
     // No rule comes before the local table. What takes this route never reaches a wire, and may be any size.
     let mut node = route_through(family, device, libc::RT_TABLE_LOCAL.into());
     set_destination(&mut node, node_address(family));
-    node.attributes.push(RouteAttribute::Metrics(vec![
-        RouteMetric::Lock(MTU_IS_LOCKED),
-        RouteMetric::Mtu(65520),
-    ]));
+    lock_mtu(&mut node, 65520);
     [node, route_through(family, device, REPLIES)]
+}
+
+/// Forwarding heeds a route's MTU only if it is locked.
+fn lock_mtu(route: &mut RouteMessage, mtu: u32) {
+    const MTU_IS_LOCKED: u32 = 1 << 2;
+    let metrics = vec![RouteMetric::Lock(MTU_IS_LOCKED), RouteMetric::Mtu(mtu)];
+    route.attributes.push(RouteAttribute::Metrics(metrics));
+}
+
+/// IPv6 datagrams that go back through the tunnel come this way, to be cut to its size.
+pub fn leave_room_for_tunnel(netlink: &mut Netlink, mtu: u32) -> Result<()> {
+    let mut route = route_through(Family::V6, index()?, REPLIES);
+    lock_mtu(
+        &mut route,
+        (mtu - tunnel::overhead(Family::V6)).max(IPV6_MINIMUM),
+    );
+    match netlink.change(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE) {
+        Err(error) if error.raw_os_error() == Some(libc::EACCES) => Ok(()),
+        replaced => replaced
+            .with_context(|| format!("cannot set the MTU of the route through {OWN_DEVICE}")),
+    }
 }
 
 /// Leaves the rule for this mark alone of ours, and returns the number of writes.

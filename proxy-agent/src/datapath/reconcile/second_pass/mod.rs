@@ -8,10 +8,12 @@ mod rules;
 use anyhow::{Context, Result};
 
 pub use self::device::index;
+pub(super) use self::device::{add_route, bring_up, link};
 pub use self::frontends::{FrontendSets, add_frontends};
+pub(super) use self::rules::{move_there, set_priority, table_family};
 use super::reconciler::{Cause, Outcome, Resource};
-use crate::datapath::host::inventory::Inventory;
-use crate::datapath::host::kernel::families;
+use crate::datapath::host::inventory::{Interface, Inventory};
+use crate::datapath::host::kernel::{families, has_ipv6};
 use crate::datapath::host::netlink::Netlink;
 
 pub struct SecondPass {
@@ -24,8 +26,12 @@ impl Resource for SecondPass {
 
     fn reconcile(&mut self, _: Cause) -> Result<Outcome<u32>> {
         let netlink = &mut Netlink::strict_route()?;
-        let mtu = device::wanted_mtu(&Inventory::read(netlink)?);
+        let inventory = Inventory::read(netlink)?;
+        let mtu = device::wanted_mtu(&inventory);
         let mut writes = device::ensure(netlink, mtu, self.reply_mark)?;
+        if has_ipv6() && inventory.interfaces.values().any(Interface::is_tunnel) {
+            device::leave_room_for_tunnel(netlink, mtu)?;
+        }
         for family in families() {
             let written = rules::ensure(family, self.reply_mark);
             writes += written.context("the second pass needs nf_tables' dup and fib modules, and conntrack's zones and labels")?;

@@ -241,17 +241,17 @@ fn mark_reply(mark: u32) -> Steps {
     .concat()
 }
 
-fn set_priority(priority: u32) -> Steps {
+pub fn set_priority(priority: u32) -> Steps {
     vec![value(&priority.to_ne_bytes()), set_meta(NFT_META_PRIORITY)]
 }
 
 /// By the route to the address that was loaded last.
-fn move_there() -> Steps {
+pub fn move_there() -> Steps {
     const GATEWAY: u16 = 1;
     vec![expression("dup", &[(GATEWAY, NFT_REG_1)]), decide(NF_DROP)]
 }
 
-fn table_family(family: Family) -> NetfilterProtoFamily {
+pub fn table_family(family: Family) -> NetfilterProtoFamily {
     match family {
         Family::V4 => NetfilterProtoFamily::IPv4,
         Family::V6 => NetfilterProtoFamily::IPv6,

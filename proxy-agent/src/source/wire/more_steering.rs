@@ -1,14 +1,30 @@
-//! The annotations `failover`, `slow-start` and `drain-timeout`.
+//! The annotations that make a [`MoreSteering`].
 
 use std::time::Duration;
 
+use proxy_common::tunnel::Forwarding;
+
 use crate::config::parse;
-use crate::model::{Failover, Labels, Problem, ignored};
+use crate::model::{Failover, Labels, MoreSteering, Problem, ignored};
 
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
 /// A bad value is a problem, and leaves its default in force.
-pub fn read(annotations: &Labels, problems: &mut Vec<Problem>) -> Failover {
+pub fn read(annotations: &Labels, problems: &mut Vec<Problem>) -> MoreSteering {
+    let mode = |text: &str| {
+        Forwarding::from_name(&text.to_ascii_lowercase()).ok_or("use one of nat, tunnel, direct")
+    };
+    // `Steering` reports a bad one.
+    let scheduler = annotations.get("ebpf-proxy/scheduler");
+    MoreSteering {
+        failover: failover(annotations, problems),
+        forwarding: value(annotations, "ebpf-proxy/forwarding", mode, problems),
+        hashes_port: scheduler
+            .is_some_and(|name| matches!(parse::scheduler_and_port(name.trim()), Ok((_, true)))),
+    }
+}
+
+fn failover(annotations: &Labels, problems: &mut Vec<Problem>) -> Failover {
     let is_on = |text: &str| {
         text.to_ascii_lowercase()
             .parse()
@@ -45,7 +61,7 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 mod tests {
     use super::*;
 
-    fn read_one(name: &str, text: &str) -> (Failover, Vec<Problem>) {
+    fn read_one(name: &str, text: &str) -> (MoreSteering, Vec<Problem>) {
         let (annotations, mut problems) =
             ([(format!("ebpf-proxy/{name}"), text.into())].into(), vec![]);
         (read(&annotations, &mut problems), problems)
@@ -53,13 +69,19 @@ mod tests {
 
     #[test]
     fn values_are_read_as_people_type_them() {
-        assert!(read_one("failover", " False\n").0.is_off);
+        assert!(read_one("failover", " False\n").0.failover.is_off);
         assert_eq!(
-            read_one("slow-start", "1M30S ").0.slow_start,
+            read_one("forwarding", "Direct ").0.forwarding,
+            Some(Forwarding::Direct)
+        );
+        assert!(read_one("scheduler", " MH-port").0.hashes_port);
+        assert!(!read_one("scheduler", "mh").0.hashes_port);
+        assert_eq!(
+            read_one("slow-start", "1M30S ").0.failover.slow_start,
             Duration::from_secs(90)
         );
         assert_eq!(
-            read_one("drain-timeout", "0").0.drain_timeout,
+            read_one("drain-timeout", "0").0.failover.drain_timeout,
             Some(Duration::ZERO)
         );
     }
@@ -70,9 +92,13 @@ mod tests {
         let cases = durations
             .into_iter()
             .flat_map(|text| [("slow-start", text), ("drain-timeout", text)]);
-        for (name, text) in cases.chain([("failover", "no")]) {
-            let (failover, problems) = read_one(name, text);
-            assert_eq!(failover, Failover::default());
+        for (name, text) in cases.chain([
+            ("failover", "no"),
+            ("forwarding", "dsr"),
+            ("forwarding", ""),
+        ]) {
+            let (steering, problems) = read_one(name, text);
+            assert_eq!(steering, MoreSteering::default());
             assert!(
                 problems[0]
                     .message

@@ -1,0 +1,102 @@
+//! The tunnel between an entry node and a backend's node.
+//!
+//! A VXLAN-GPE device carries it, so that routes, the firewall and IPsec see the outer packets.
+//! [`divert`] takes packets to that device, where [`send`] says where they go and [`receive`] what
+//! becomes of them. On the fast path, [`fast_path`] writes the outer headers itself.
+
+pub mod divert;
+pub mod fast_path;
+pub mod receive;
+pub mod send;
+
+use proxy_common::tunnel::Peer;
+use proxy_common::{Family, Protocol, Side, Tuple};
+
+use crate::fib::{FibLookup, Reach};
+use crate::global::once;
+use crate::kernel::LOOPBACK;
+use crate::maps::{Lookup, TUNNEL};
+use crate::nat::{DROP, redirect, reject};
+use crate::packet::{Bytes, Headers, Ip, Packet, Skb, TcIndex};
+use crate::report;
+
+/// Zero while there is none.
+#[inline(always)]
+pub fn device() -> u32 {
+    TUNNEL.find(&0).map_or(0, |tunnel| tunnel.device)
+}
+
+#[inline(always)]
+pub fn port() -> u16 {
+    TUNNEL.find(&0).map_or(0, |tunnel| tunnel.port)
+}
+
+/// Whether new flows may be tunnelled to this node.
+#[inline(always)]
+pub fn answers<A: Ip>(node: &A) -> bool {
+    A::nodes().find(node).is_some_and(|peer| peer.answers())
+}
+
+/// What may be fragmented always fits, since the outer packet then is.
+#[inline(always)]
+fn fits<A: Ip>(packet: &Packet<Skb, A>, peer: &Peer<A>) -> bool {
+    const DONT_FRAGMENT: u8 = 0x40;
+    let flags = || packet.context.read::<u8>(packet.ip.start + 6);
+    packet.wire_len() <= peer.mtu.into()
+        || (A::FAMILY == Family::V4 && flags().is_some_and(|flags| flags & DONT_FRAGMENT == 0))
+}
+
+#[inline(always)]
+fn rewrite<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
+    once!(tunnel_rewrite, A, fn(context: Skb, headers: &Headers<A>, to: &Tuple<A>) -> bool {
+        Packet { context, headers }.rewrite(to, 0).is_some()
+    })
+}
+
+/// Turns the packet into the ICMP error that says so.
+#[inline(always)]
+fn become_too_big<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, mut mtu: u32) -> bool {
+    report::dropped(&headers.tuple, 0, proxy_common::Counter::TooBig);
+    let mtu = &mut mtu;
+    once!(too_big, A, fn(context: Skb, headers: &Headers<A>, mtu: &mut u32) -> bool {
+        reject::become_error(&Packet { context, headers }, A::TOO_BIG, *mtu).is_some()
+    })
+}
+
+/// Where a packet of `len` bytes for `destination` would leave.
+#[derive(Clone, Copy)]
+struct Route {
+    reach: Reach,
+    mtu: u16,
+    device: u32,
+}
+
+#[inline(always)]
+fn route_to<A: Ip>(skb: Skb, destination: &A, len: u32) -> Route {
+    #[inline(never)]
+    fn ask<A: Ip>(skb: Skb, destination: &A, len: u32, route: &mut Route) {
+        let tuple = Tuple::towards(*destination, 0, Protocol::Tcp).on(Side::Egress);
+        let mut lookup = FibLookup::of(&tuple, LOOPBACK, len);
+        route.reach = lookup.look_up(skb);
+        (route.mtu, route.device) = (lookup.mtu, lookup.device);
+    }
+    let mut route = Route {
+        reach: Reach::Nowhere,
+        mtu: 0,
+        device: 0,
+    };
+    ask(skb, destination, len, &mut route);
+    route
+}
+
+/// Sends on a packet from the tunnel's egress, which no other program of ours is to touch.
+#[inline(always)]
+fn leave_for<A: Ip>(skb: Skb, destination: &A) -> i32 {
+    let route = route_to(skb, destination, 1);
+    skb.set_tc_index(TcIndex::SENT);
+    match skb.add_ethernet() {
+        Some(()) if route.reach.has_device() => redirect::redirect_by_route(route.device),
+        Some(()) if A::addresses().holds(destination) => redirect::deliver_locally(skb),
+        _ => DROP,
+    }
+}

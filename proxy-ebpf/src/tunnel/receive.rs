@@ -1,0 +1,268 @@
+//! The ingress of the tunnel's device. Nothing goes on from here into the stack as it is.
+
+use aya_ebpf::bindings::BPF_F_INGRESS;
+use proxy_common::flow_table::{Flow, FlowEntry};
+use proxy_common::tunnel::{Forwarding, LocalBackendKey, Message, REFUSED, Vni};
+use proxy_common::*;
+
+use super::{become_too_big, rewrite, route_to, send};
+use crate::fib::Reach;
+use crate::maps::{Arrival, DEVICES, Lookup, SERVICE_OPTIONS, SETTINGS};
+use crate::nat::redirect::{redirect, redirect_by_route};
+use crate::nat::{DROP, NEXT, masquerade, retry, second_pass};
+use crate::packet::{
+    Attachment, Bytes, Context, ETHERNET_LEN, Ip, Kind, Label, Packet, Signal, Skb, TcIndex,
+};
+use crate::service::is_in_source_ranges;
+use crate::spill::copy;
+use crate::{flow, kernel, report};
+
+/// Whether it is from a node. Our rules mark an outer packet once they have checked its source.
+#[inline(always)]
+pub fn is_trusted<A: Ip>(skb: Skb, label: &mut Label<A>) -> bool {
+    let is_checked = masquerade::is_marked(skb);
+    skb.set_mark(0);
+    skb.set_tc_index(TcIndex::NONE);
+    skb.read_label(label) && is_checked && A::nodes().holds(&label.sender)
+}
+
+/// `None` unless it is a hello or the answer to one.
+#[inline(always)]
+pub fn greeting<A: Ip>(skb: Skb, label: &Label<A>) -> Option<i32> {
+    if label.vni.is(Message::Hello) {
+        return Some(match is_draining() {
+            true => DROP,
+            false => send_back(skb, label, Message::Answer),
+        });
+    }
+    label.vni.is(Message::Answer).then_some(())?;
+    A::nodes().find(&label.sender)?.unanswered = 0;
+    Some(DROP)
+}
+
+/// [`NEXT`] for a request that is for `tc_serve`.
+#[inline(always)]
+pub fn receive<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> i32 {
+    let vni = label.vni;
+    if vni.is(Message::Request)
+        || vni.is(Message::DirectRequest)
+        || vni.is(Message::UnansweredRequest)
+    {
+        if accept(packet, label) && ready_for_stack::<A>(packet.context, &packet.tuple.source) {
+            // A bridge makes the stack forget how small a reply's fragments were, and IPv6's cannot be
+            // cut later. The route to our own device has an MTU that allows for the tunnel.
+            if A::FAMILY == Family::V6
+                && packet.tuple.protocol == Protocol::Udp
+                && vni.is(Message::Request)
+            {
+                second_pass::mark_as_reply(packet.context);
+            }
+            return NEXT;
+        }
+        report::dropped_as(&packet.tuple, Counter::NoLocalEndpoints, REFUSED);
+        return send_back(packet.context, label, Message::Refusal);
+    }
+    if vni.is(Message::Refusal) {
+        return start_again(packet, label);
+    }
+    // A backend that failover has given up on may still answer.
+    let Some(stored) = flow_of_reply(&packet.tuple).filter(|stored| is_about(label, stored)) else {
+        return DROP;
+    };
+    if vni.is(Message::Reply) {
+        return reply(packet, &stored.flow);
+    }
+    flow::hear_of_reply(stored, vni);
+    DROP
+}
+
+/// Its own frame keeps a tuple off the deepest stack.
+#[inline(never)]
+fn flow_of_reply<A: Ip>(tuple: &Tuple<A>) -> Option<&'static mut FlowEntry<A>> {
+    A::flows().find(&tuple.reply(Side::Ingress))
+}
+
+#[inline(always)]
+fn is_about<A: Ip>(label: &Label<A>, stored: &FlowEntry<A>) -> bool {
+    stored.flow.state.has(State::TUNNELLED)
+        && stored.original.peer().is(&label.sender)
+        && stored.flow.backend_id() == label.vni.backend()
+}
+
+#[inline(always)]
+fn is_draining() -> bool {
+    SETTINGS.find(&0).is_none_or(|settings| settings.draining)
+}
+
+#[inline(always)]
+fn send_back<A: Ip>(skb: Skb, label: &Label<A>, message: Message) -> i32 {
+    let vni = Vni::new(message, label.vni.backend());
+    match A::nodes().find(&label.sender) {
+        Some(peer) if send::go(skb, peer, &label.sender, vni) == NEXT => {
+            skb.set_tc_index(TcIndex::KEYED);
+            redirect(skb.device(), 0)
+        }
+        _ => DROP,
+    }
+}
+
+/// Whether a request may go on: as one of a flow that is here, or to open one.
+#[inline(always)]
+fn accept<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> bool {
+    let Some(arrival) = A::arrivals().find(&0) else {
+        return false;
+    };
+    let direct = if label.vni.is(Message::Request) {
+        0
+    } else {
+        State::DIRECT
+    };
+    arrival.frontend.service = 0;
+    arrival.state = State::FROM_TUNNEL | direct;
+    copy(&mut arrival.entry_node, &label.sender);
+    let Some(FlowEntry { flow, .. }) = A::flows().find(&packet.tuple) else {
+        return flow::may_open(packet) && is_allowed(packet, label, arrival);
+    };
+    // An open connection outlives its Service's annotation, and its backend's readiness.
+    let is_known = flow.state.has(State::FROM_TUNNEL);
+    let is_same = flow.backend_id() == label.vni.backend();
+    if is_known && is_same && packet.signal != Signal::Open {
+        return follow(packet, label, flow);
+    }
+    let is_allowed = is_allowed(packet, label, arrival);
+    let is_connection = packet.tuple.protocol == Protocol::Tcp && flow.state.phase().is_live();
+    if flow::may_open(packet) && !is_connection && !(is_known && is_same && is_allowed) {
+        flow::end(&packet.tuple, flow);
+        return is_allowed;
+    }
+    // A connection that has begun on this very node may have moved to another.
+    (is_known || (is_allowed && flow.state.has(State::SKIPS_TUNNEL))) && follow(packet, label, flow)
+}
+
+/// Whether it is for a frontend that may use the tunnel, and for a backend of that on this node.
+#[inline(never)]
+fn is_allowed<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>, arrival: &mut Arrival<A>) -> bool {
+    let tuple = &packet.tuple;
+    let mut find = || {
+        let mut key = FrontendKey::new(tuple.destination, tuple.destination_port, tuple.protocol);
+        // A NodePort's address is the entry node's.
+        let frontend = A::frontends().find(&key).or_else(|| {
+            key.address = A::UNSPECIFIED;
+            A::frontends().find(&key)
+        })?;
+        let service = frontend.service;
+        let is_open = SERVICE_OPTIONS.find(&service)?.forwarding != Forwarding::Nat
+            && frontend.kind != FrontendKind::ClusterIp
+            && !frontend.local_policy
+            && (!frontend.restricted || is_in_source_ranges(service, &tuple.source))
+            && !A::addresses().holds(&tuple.source)
+            && !is_draining();
+        is_open.then_some(())?;
+        let id = label.vni.backend();
+        copy(
+            &mut arrival.backend,
+            A::local_backends().find(&LocalBackendKey { service, id })?,
+        );
+        arrival.frontend = *frontend;
+        Some(())
+    };
+    find().is_some()
+}
+
+/// Has the replies follow a flow that has moved to another entry node. Always succeeds.
+#[inline(never)]
+fn follow<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>, flow: &mut Flow<A>) -> bool {
+    let has_moved = !A::from_words(flow.peer).is(&label.sender);
+    let is_direct = !label.vni.is(Message::Request);
+    let is_new_mode = packet.signal == Signal::Open && is_direct != flow.state.has(State::DIRECT);
+    // A router may hash an ICMP error to another node than its flow.
+    if packet.kind == Kind::Transport
+        && (has_moved || is_new_mode || label.vni.is(Message::UnansweredRequest))
+    {
+        flow.peer = label.sender.words();
+        kernel::clear_bits(
+            &mut flow.state.bits,
+            if is_direct { 0 } else { State::DIRECT },
+        );
+        let direct = if is_direct { State::DIRECT } else { 0 };
+        kernel::set_bits(&mut flow.state.bits, State::FROM_TUNNEL | direct);
+        flow::renew_reply_entry(&packet.tuple, flow);
+    }
+    true
+}
+
+/// A request enters the stack by the device that leads to its client, as `rp_filter` and zones expect.
+#[inline(always)]
+pub fn ready_for_stack<A: Ip>(skb: Skb, client: &A) -> bool {
+    let route = route_to(skb, client, 1);
+    let Some(device) = DEVICES
+        .find(&route.device)
+        .filter(|_| route.reach.has_device())
+    else {
+        return false;
+    };
+    skb.set_attachment(Attachment {
+        side: Side::Ingress,
+        link_len: ETHERNET_LEN,
+        device: route.device,
+        is_second_pass: false,
+        is_from_tunnel: true,
+    });
+    let macs = Macs {
+        destination: device.mac,
+        source: [0; 6],
+    };
+    skb.write(0, &macs).is_some()
+}
+
+/// The verdict for such a request, once `tc_serve` is done with it.
+#[inline(always)]
+pub fn finish(skb: Skb) -> i32 {
+    if !skb.is_translated() {
+        return DROP;
+    }
+    skb.set_tc_index(match skb.is_probe() {
+        true => TcIndex::INJECTED_PROBE | (skb.tc_index() & TcIndex::PROBE_NUMBER),
+        false => TcIndex::INJECTED,
+    });
+    redirect(skb.attachment().device, BPF_F_INGRESS)
+}
+
+/// It leaves as any reply that the stack has routed, so tracking and failover meet it on the client's device.
+#[inline(always)]
+fn reply<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>) -> i32 {
+    let skb = packet.context;
+    let route = route_to(skb, &packet.tuple.destination, packet.wire_len());
+    if route.reach == Reach::TooBig && become_too_big(packet, route.mtu.into()) {
+        return redirect(skb.device(), 0);
+    }
+    if route.reach.has_device() && rewrite_as_backends(packet, flow) {
+        return redirect_by_route(route.device);
+    }
+    report::dropped(&packet.tuple, flow.service, Counter::NoRoute);
+    DROP
+}
+
+/// Its own frame keeps a tuple off the deepest stack.
+#[inline(never)]
+fn rewrite_as_backends<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>) -> bool {
+    rewrite(packet, &flow.inside.reply(Side::Egress))
+}
+
+/// A request that the backend's node has sent back comes in again, as if it had never met the tunnel.
+#[inline(always)]
+fn start_again<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> i32 {
+    let (skb, key) = (packet.context, &packet.tuple);
+    let Some(stored) = A::flows().find(key) else {
+        return DROP;
+    };
+    let device = retry::address_to_first_hook(skb, key, &stored.flow);
+    if stored.flow.state.has(State::TUNNELLED) {
+        if !is_about(label, stored) {
+            return DROP;
+        }
+        flow::end(key, &mut stored.flow);
+    }
+    skb.set_tc_index(TcIndex::REFUSED);
+    device.map_or(DROP, |device| redirect(device, BPF_F_INGRESS))
+}

@@ -1,0 +1,174 @@
+//! The egress of the tunnel's device. What is not given a node to go to here is dropped.
+
+use proxy_common::flow_table::{Flow, FlowEntry};
+use proxy_common::tunnel::{Message, Peer, REFUSED, SENT, Vni};
+use proxy_common::{Counter, NatEntry, Protocol, Side, State, entry_flags};
+
+use super::{become_too_big, fits, leave_for, rewrite};
+use crate::maps::Lookup;
+use crate::nat::rewrite::ports;
+use crate::nat::{DROP, NEXT};
+use crate::packet::{Bytes, Context, Ip, Kind, Packet, Signal, Skb, TcIndex, write_ip_header};
+use crate::{kernel, report};
+
+#[inline(always)]
+pub fn send<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    let (skb, tuple) = (packet.context, &packet.tuple);
+    let is_tunnelled = |stored: &&mut FlowEntry<A>| stored.flow.state.has(State::TUNNELLED);
+    if skb.tc_index() == TcIndex::NOTICE {
+        return notice(packet);
+    }
+    if let Some(stored) = A::flows().find(tuple).filter(is_tunnelled) {
+        return request(packet, stored);
+    }
+    if let Some(entry) = A::nat_entries().find(&tuple.on(Side::Egress))
+        && entry.flags & entry_flags::TUNNEL != 0
+    {
+        return reply(packet, entry);
+    }
+    if let Some(entry) = A::nat_entries().find(&tuple.reply(Side::Egress))
+        && let Some(stored) = A::flows().find(&entry.flow).filter(is_tunnelled)
+    {
+        return admit(packet, stored);
+    }
+    // Our rules bring here what others send to the tunnel's port, so that it is counted.
+    if tuple.protocol == Protocol::Udp && tuple.destination_port == super::port() {
+        report::dropped_as(tuple, Counter::SourceNotAllowed, REFUSED);
+    }
+    DROP
+}
+
+/// A request that has passed the firewall, as client to backend.
+#[inline(always)]
+fn admit<A: Ip>(packet: &Packet<Skb, A>, stored: &mut FlowEntry<A>) -> i32 {
+    kernel::set_bits(&mut stored.flow.state.bits, State::ADMITTED);
+    stored.original.flags |= entry_flags::ADMITTED;
+    packet.context.set_tc_index(TcIndex::NONE);
+    match A::nodes().find(stored.original.peer()) {
+        Some(peer) if rewrite(packet, &stored.original.flow) => forward(packet, stored, peer),
+        _ => DROP,
+    }
+}
+
+#[inline(always)]
+fn request<A: Ip>(packet: &Packet<Skb, A>, stored: &FlowEntry<A>) -> i32 {
+    match A::nodes().find(stored.original.peer()) {
+        Some(peer) if !fits(packet, peer) => too_big(packet, peer),
+        Some(peer) if stored.flow.state.has(State::ADMITTED) => forward(packet, stored, peer),
+        _ => no_route(packet),
+    }
+}
+
+#[inline(always)]
+fn forward<A: Ip>(packet: &Packet<Skb, A>, stored: &FlowEntry<A>, peer: &Peer<A>) -> i32 {
+    let state = stored.flow.state;
+    let message = if !state.has(State::DIRECT) {
+        if packet.signal == Signal::Open {
+            packet.clamp_mss(peer.mtu);
+        }
+        Message::Request
+    } else if packet.tuple.protocol == Protocol::Tcp && !state.has(State::REPLIED) {
+        Message::UnansweredRequest
+    } else {
+        Message::DirectRequest
+    };
+    let vni = Vni::new(message, stored.flow.backend_id());
+    go(packet.context, peer, stored.original.peer(), vni)
+}
+
+#[inline(always)]
+fn reply<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
+    let skb = packet.context;
+    let Some(FlowEntry { flow, .. }) = A::flows().find(&entry.flow) else {
+        return DROP;
+    };
+    let peer = A::nodes().find(entry.peer());
+    // The entry node can try another backend only if the client never sees the refusal.
+    let is_failure = packet.kind == Kind::IcmpError
+        || (packet.signal == Signal::Reset && !flow.state.has(State::CONFIRMED));
+    let goes_straight = flow.state.has(State::DIRECT) && !is_failure;
+    if let Some(peer) = &peer {
+        if !goes_straight && !fits(packet, peer) {
+            return too_big(packet, peer);
+        }
+        if packet.signal == Signal::Accept {
+            packet.clamp_mss(peer.mtu);
+        }
+    }
+    if !rewrite(packet, &entry.to) {
+        return DROP;
+    }
+    if goes_straight {
+        entry.flags &= !entry_flags::UNTOLD;
+        skb.set_tc_index(TcIndex::NOTICE);
+        skb.clone_to(skb.device(), 0);
+        return leave_for(skb, &entry.to.destination);
+    }
+    let vni = Vni::new(Message::Reply, flow.backend_id());
+    peer.map_or_else(|| no_route(packet), |peer| go(skb, peer, entry.peer(), vni))
+}
+
+/// Cuts the clone of a reply down to its tuple, in a header that will do for TCP and for UDP.
+#[inline(always)]
+fn notice<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    const LEN: u32 = 20;
+    let (skb, tuple) = (packet.context, &packet.tuple);
+    let write = || {
+        let flow = &A::flows().find(&tuple.reply(Side::Ingress))?.flow;
+        let entry_node = &A::from_words(flow.peer);
+        let peer = A::nodes().find(entry_node)?;
+        skb.resize(A::HEADER_LEN + LEN)?;
+        write_ip_header(skb, 0, tuple.addresses(), tuple.protocol as u8, LEN)?;
+        let header = [ports(tuple), (LEN << 16).to_be(), 0, (LEN << 26).to_be(), 0];
+        skb.write(A::HEADER_LEN, &header)?;
+        Some(go(
+            skb,
+            peer,
+            entry_node,
+            Vni::new(news(flow), flow.backend_id()),
+        ))
+    };
+    write().unwrap_or(DROP)
+}
+
+#[inline(always)]
+fn news<A>(flow: &Flow<A>) -> Message {
+    if flow.state.has(State::RESET) {
+        Message::Reset
+    } else if flow.state.has(State::BACKEND_FIN) {
+        Message::Finished
+    } else {
+        Message::Replied
+    }
+}
+
+#[inline(always)]
+fn too_big<A: Ip>(packet: &Packet<Skb, A>, peer: &Peer<A>) -> i32 {
+    match become_too_big(packet, peer.mtu.into()) {
+        true => leave_for(packet.context, &packet.tuple.source),
+        false => DROP,
+    }
+}
+
+/// The node has left the cluster.
+#[inline(always)]
+fn no_route<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
+    report::dropped(&packet.tuple, 0, Counter::NoRoute);
+    DROP
+}
+
+/// The outer packet inherits the mark and `tc_index`.
+#[inline(always)]
+pub fn go<A: Ip>(skb: Skb, peer: &Peer<A>, node: &A, vni: Vni) -> i32 {
+    skb.set_mark(0);
+    if !skb.is_probe() {
+        skb.set_tc_index(TcIndex::SENT);
+    }
+    if !skb.set_tunnel_key(&peer.local, node, vni) {
+        return DROP;
+    }
+    if !vni.is(Message::Answer) {
+        report::count_at(SENT);
+    }
+    NEXT
+}

@@ -1,0 +1,51 @@
+//! Failover and drain, where the entry node picks and the backend's node translates.
+
+use super::*;
+use crate::failover::{await_reset, with_closed};
+
+matrix!(tc_and_xdp: a_failing_backend_loses_nothing_and_a_drained_one_is_reset(two()));
+
+fn a_failing_backend_loses_nothing_and_a_drained_one_is_reset(lab: &Lab) -> Result<()> {
+    let [entry, other, _] = &lab.nodes;
+    let [good, bad] = &other.pods;
+    for mode in MODES {
+        let mut service = create(lab, balancer(mode, &[good]).annotate("drain-timeout", "0s"))?;
+        let in_turn = || balancer(mode, &[good]).annotate("scheduler", "rr");
+        let refusing = lab.create(with_closed(in_turn(), [Endpoint::of(bad)]))?;
+        let closed = lab.create(with_closed(balancer(mode, &[]), [Endpoint::of(bad)]))?;
+        let silent = lab.create(in_turn().backends(&[good, bad]))?;
+        bad.nft(format!("table inet fault {{ chain in {{ type filter hook input priority 0; tcp dport {SERVER_PORT} drop; }}; }}"))?;
+        for family in lab.families() {
+            let retries = entry.metric("ebpf_proxy_retries_total")?;
+            for service in [&refusing, &refusing, &silent, &silent] {
+                ensure_eq!(
+                    sees_client(lab, service.on_balancer(family.tcp()))?.backend,
+                    good.name
+                );
+            }
+            ensure!(entry.metric("ebpf_proxy_retries_total")? >= retries + 2.0);
+            for channel in [family.tcp(), family.udp()] {
+                lab.outside
+                    .fails(closed.on_balancer(channel), Failure::Refused)?;
+            }
+        }
+        bad.sh("nft delete table inet fault")?;
+
+        let paths: Vec<_> = lab
+            .families()
+            .map(|family| (&lab.outside, service.on_balancer(family.tcp())))
+            .collect();
+        let mut held = Held::open_all(&paths)?;
+        (0..40).try_for_each(|_| Held::check_all(&mut held))?;
+        lab.update(&mut service, |service| service.backends(&[bad]))?;
+        held.iter_mut().try_for_each(await_reset).context(mode)?;
+        eventually(|| {
+            ensure_eq!(
+                good.sh(format!("ss -Htn state established sport = {SERVER_PORT}"))?,
+                ""
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
