@@ -98,6 +98,8 @@ pub enum Message {
     Replied = 8,
     Finished = 9,
     Reset = 10,
+    /// From a node that is being cleaned up, in place of an answer or a refusal.
+    Leaving = 11,
 }
 
 const ID_BITS: u32 = 20;

@@ -13,7 +13,7 @@ use clap::{Args, Subcommand};
 
 use super::Pins;
 use crate::config::parse;
-use crate::datapath::reconcile::{detach, sysctl_notes};
+use crate::datapath::reconcile::{detach, sysctl_notes, tunnel};
 use crate::takeover::handback;
 use crate::{datapath, takeover};
 
@@ -113,6 +113,7 @@ fn hand_back(pin_path: &Path, limit: Duration) -> Result<()> {
     let claim = datapath::Claim::claim(pin_path)?;
     datapath::set_draining(pin_path, true)?;
     drain(pin_path, limit)?;
+    tunnel::leave()?;
     handback::release_udp(pin_path)?;
     detach::requests(&claim)?;
     sleep(LAST_ANSWERS);

@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
 use proxy_common::flow_table::{Flow, FlowEntry};
-use proxy_common::tunnel::{Forwarding, LocalBackendKey, Message, REFUSED, Vni};
+use proxy_common::tunnel::{Forwarding, LocalBackendKey, MOST_UNANSWERED, Message, REFUSED, Vni};
 use proxy_common::*;
 
 use super::{become_too_big, rewrite, route_to, send};
@@ -31,9 +31,12 @@ pub fn is_trusted<A: Ip>(skb: Skb, label: &mut Label<A>) -> bool {
 pub fn greeting<A: Ip>(skb: Skb, label: &Label<A>) -> Option<i32> {
     if label.vni.is(Message::Hello) {
         return Some(match is_draining() {
-            true => DROP,
+            true => send_back(skb, label, Message::Leaving),
             false => send_back(skb, label, Message::Answer),
         });
+    }
+    if label.vni.is(Message::Leaving) {
+        A::nodes().find(&label.sender)?.unanswered = MOST_UNANSWERED;
     }
     label.vni.is(Message::Answer).then_some(())?;
     A::nodes().find(&label.sender)?.unanswered = 0;
@@ -60,9 +63,14 @@ pub fn receive<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> i32 {
             return NEXT;
         }
         report::dropped_as(&packet.tuple, Counter::NoLocalEndpoints, REFUSED);
-        return send_back(packet.context, label, Message::Refusal);
+        let refusal = if is_draining() {
+            Message::Leaving
+        } else {
+            Message::Refusal
+        };
+        return send_back(packet.context, label, refusal);
     }
-    if vni.is(Message::Refusal) {
+    if vni.is(Message::Refusal) || vni.is(Message::Leaving) {
         return start_again(packet, label);
     }
     // A backend that failover has given up on may still answer.
@@ -126,7 +134,10 @@ fn accept<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> bool {
     // An open connection outlives its Service's annotation, and its backend's readiness.
     let is_known = flow.state.has(State::FROM_TUNNEL);
     let is_same = flow.backend_id() == label.vni.backend();
-    if is_known && is_same && packet.signal != Signal::Open {
+    // UDP has no end that a drain could wait for.
+    let is_renewed =
+        packet.signal == Signal::Open || (packet.tuple.protocol == Protocol::Udp && is_draining());
+    if is_known && is_same && !is_renewed {
         return follow(packet, label, flow);
     }
     let is_allowed = is_allowed(packet, label, arrival);

@@ -5,6 +5,7 @@ use crate::support::events::await_warnings;
 
 matrix!(once:
     a_node_without_the_tunnel_gets_nat(cluster()),
+    a_node_that_is_handed_back_loses_no_datagram(two()),
     a_node_that_disagrees_or_leaves_loses_nothing(two()),
 );
 
@@ -52,4 +53,28 @@ fn a_node_that_disagrees_or_leaves_loses_nothing(lab: &Lab) -> Result<()> {
     from_outside(lab, &known)
         .into_iter()
         .try_for_each(|(_, request)| eventually(|| sees_a_node(lab, request)))
+}
+
+fn a_node_that_is_handed_back_loses_no_datagram(lab: &Lab) -> Result<()> {
+    let other = &lab.nodes[1];
+    let service = create(lab, balancer("direct", &[&other.pods[0]]))?;
+    let paths = from_outside(lab, &service);
+    let mut held = Held::open_all(&paths)?;
+    held.retain(|held| held.connection.request.transport != Transport::Tcp);
+    other.stop_proxy(Signal::TERM)?;
+    let mut cleanup = other
+        .cli_command(&["cleanup", "--drain=1m"])
+        .stdout(std::process::Stdio::null())
+        .spawn()?;
+    while cleanup.try_wait()?.is_none() {
+        for held in &mut held {
+            held.ask()?;
+        }
+        all_answer(&paths)?;
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    ensure!(cleanup.wait()?.success());
+    paths
+        .iter()
+        .try_for_each(|&(_, request)| sees_a_node(lab, request))
 }

@@ -8,7 +8,7 @@ mod trust;
 
 use crate::support::*;
 
-const MODES: [&str; 2] = ["tunnel", "direct"];
+pub const MODES: [&str; 2] = ["tunnel", "direct"];
 const TUNNEL_PORT: u16 = 4790;
 const REFUSED: &str = "ebpf_proxy_drops_total{reason=\"tunnel_refused\"}";
 
@@ -17,14 +17,14 @@ fn two() -> Builder {
     Lab::builder().proxies(2)
 }
 
-fn balancer(mode: &str, backends: &[&Host]) -> Service {
+pub fn balancer(mode: &str, backends: &[&Host]) -> Service {
     Service::load_balancer()
         .backends(backends)
         .annotate("forwarding", mode)
 }
 
 /// Returns once the backend's node answers the entry node, in both families.
-fn create(lab: &Lab, service: Service) -> Result<Service> {
+pub fn create(lab: &Lab, service: Service) -> Result<Service> {
     let service = lab.create(service)?;
     for family in lab.families() {
         eventually(|| sees_client(lab, service.on_balancer(family.tcp())).map(drop))?;
@@ -32,7 +32,7 @@ fn create(lab: &Lab, service: Service) -> Result<Service> {
     Ok(service)
 }
 
-fn sees_client(lab: &Lab, request: Request) -> Result<Answer> {
+pub fn sees_client(lab: &Lab, request: Request) -> Result<Answer> {
     let answer = lab.outside.answer(request)?;
     ensure_eq!(
         answer.client.ip(),

@@ -228,6 +228,28 @@ fn the_flags_are_the_default(lab: &Lab) -> Result<()> {
         1
     );
 
+    let trace = entry.spawn("trace", &mut entry.cli_command(&["trace", &service.name]))?;
+    eventually(|| {
+        lab.outside.answer(request)?;
+        ensure_mentions(&trace.log()?, &["opened", "by direct"])
+    })?;
+    let (to, from) = (
+        request.to.to_string(),
+        format!("--from={}", lab.outside.ip[Family::V4]),
+    );
+    let story: Value =
+        serde_json::from_str(&entry.cli(&["explain", &to, &from, "--output=json"])?)?;
+    let told = ["forwarding", "scheduler", "sourceNat", "outcome"].map(|key| story[0][key].clone());
+    ensure_eq!(
+        told,
+        [
+            json!("direct"),
+            json!("sh-port"),
+            json!(false),
+            json!("served")
+        ]
+    );
+
     let held = Held::open(&lab.outside, request)?;
     for (node, peer) in [(entry, other), (other, entry)] {
         let flow = flow_of(node, &held)?;

@@ -60,7 +60,9 @@ fn a_node_is_left_as_it_was_found(lab: &Lab) -> Result<()> {
         .families()
         .map(|it| address::LAN.host(200)[it])
         .collect();
-    let service = Service::node_port().spec(json!({"externalIPs": on_link}));
+    let service = Service::node_port()
+        .spec(json!({"externalIPs": on_link}))
+        .annotate("forwarding", "tunnel");
     let service = lab.create(service.backends(&every_kind_of_backend(lab)))?;
     all_answer(&paths(lab, &service))?;
     // What the second agent finds is not what the node had.
@@ -72,6 +74,7 @@ fn a_node_is_left_as_it_was_found(lab: &Lab) -> Result<()> {
             "established:86400",
             "table inet ebpf-proxy",
             "dport 80",
+            "ebpf-proxy-gpe",
         ],
     )?;
     let counters = node.pin_path.join("counters");

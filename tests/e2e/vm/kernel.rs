@@ -10,7 +10,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 use super::only_in_the_guest;
 use crate::guest::second_pass;
 use crate::networks::on_link;
-use crate::takeover;
+use crate::{forwarding, takeover};
 
 const SCTP_TARGET: u16 = 9000;
 
@@ -123,7 +123,7 @@ fn the_bandwidth_plugin_shapes_a_new_pod() -> Result<()> {
 #[ignore = "runs under `cargo xtask test --vm`"]
 fn what_ipsec_covers_crosses_as_esp() -> Result<()> {
     only_in_the_guest()?;
-    lab().flag("--xdp=native").flag("--socket-lb=off").run(|lab| {
+    lab().proxies(2).flag("--xdp=native").flag("--socket-lb=off").run(|lab| {
         let [node, node2, _] = &lab.nodes;
         for (host, directions) in [(node, ["out", "in"]), (node2, ["in", "out"])] {
             for ((from, to), direction) in [(node, node2), (node2, node)].into_iter().zip(directions) {
@@ -140,7 +140,16 @@ fn what_ipsec_covers_crosses_as_esp() -> Result<()> {
         // The second node takes nothing from the first in the clear.
         let service = lab.create(Service::node_port().backends(&[node2]))?;
         let mut held = Held::open_all(&paths(lab, &service))?;
-        (0..20).try_for_each(|_| Held::check_all(&mut held))
+        (0..20).try_for_each(|_| Held::check_all(&mut held))?;
+
+        // So is the tunnel, and ESP's own overhead must not stop full-size packets.
+        for mode in forwarding::MODES {
+            let service = forwarding::create(lab, forwarding::balancer(mode, &[&node2.pods[0]]))?;
+            for channel in lab.channels() {
+                eventually(|| forwarding::sees_client(lab, service.on_balancer(channel).size(20_000).impatient()))?;
+            }
+        }
+        Ok(())
     })
 }
 

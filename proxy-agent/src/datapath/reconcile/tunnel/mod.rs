@@ -28,6 +28,14 @@ use crate::model::{NodeId, Nodes, Problem, Reason};
 /// How long the first Service that needs the tunnel waits for it. After that it is served with SNAT meanwhile.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// For a node that is draining, and so answers each hello with word of that. Others need a moment to hear it.
+pub fn leave() -> Result<()> {
+    if device::index().is_ok() {
+        std::thread::sleep(2 * peers::PERIOD);
+    }
+    remove()
+}
+
 pub struct Tunnel {
     pub backends: Backends,
     nodes: watch::Receiver<Option<Nodes>>,

@@ -23,7 +23,7 @@ pub fn ensure(family: Family, port: u16, mark: u32) -> Result<u64> {
     const HAS_SNAT: u32 = 1 << 4;
     // The FIB's device towards the source, if that is the one that the packet has come in by.
     const REVERSE_PATH: [(u16, i32); 3] = [(1, NFT_REG_1), (2, 1), (3, 1 | 1 << 3)];
-    let is_outer = vec![
+    let is_outer = [
         meta(NFT_META_L4PROTO),
         equals(&[libc::IPPROTO_UDP as u8]),
         destination_port(NFT_REG_1),
