@@ -24,15 +24,6 @@ stored_enum! {
 }
 
 stored! {
-    /// The only value of `tunnel`.
-    #[derive(Default)]
-    pub struct Tunnel {
-        /// Zero until it is ready.
-        pub device: u32,
-        pub port: u16,
-        pub _pad: [u8; 2],
-    }
-
     /// Value of `nodes_v*`, by the address of another node of the cluster.
     pub struct Peer<A> {
         /// This node's own.

@@ -1,4 +1,5 @@
-//! Every map. The agent sets the sizes that are [`SIZED_BY_AGENT`] when it loads the object.
+//! Every map. A program may use 64 of them, so add one only if nothing else will do.
+//! The agent sets the sizes that are [`SIZED_BY_AGENT`] when it loads the object.
 
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
@@ -9,7 +10,7 @@ use aya_ebpf::btf_maps::{
 use aya_ebpf::macros::btf_map;
 use proxy_common::failover::{Health, ServiceOptions, ServiceTotals, TraceRecord};
 use proxy_common::flow_table::{FlowCursor, FlowEntry, FlowSlot, Sweeper};
-use proxy_common::tunnel::{LocalBackendKey, Peer, Tunnel};
+use proxy_common::tunnel::{LocalBackendKey, Peer};
 use proxy_common::*;
 
 const SIZED_BY_AGENT: usize = 1;
@@ -174,15 +175,11 @@ per_family! {
     placed("placed_v4", "placed_v6"): Table<BackendKey<A>, u8, 4096>;
     /// The replies of connections that kube-proxy has left in IPVS, and until when.
     ipvs_tuples("ipvs_tuples_v4", "ipvs_tuples_v6"): Table<Tuple<A>, u32>;
-    /// The probe that this CPU has last sent into the stack.
-    probes("probes_v4", "probes_v6"): PerCpuArray<Probe<A>, 1>;
     nodes("nodes_v4", "nodes_v6"): Table<A, Peer<A>>;
     /// The node of each backend that the tunnel may be used for. It is unspecified for this node.
     backend_nodes("backend_nodes_v4", "backend_nodes_v6"): Table<A, A>;
     /// Where a request from the tunnel may go.
     local_backends("local_backends_v4", "local_backends_v6"): Table<LocalBackendKey, Slot<A>>;
-    /// For the packet that this CPU has last taken from the tunnel.
-    arrivals("arrivals_v4", "arrivals_v6"): PerCpuArray<Arrival<A>, 1>;
     /// UDP replies to a frontend's port that the node or a pod waits for, and when it last asked.
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, SIZED_BY_AGENT>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, SIZED_BY_AGENT>;
@@ -235,9 +232,6 @@ pub static NAMES: Table<ServiceId, ServiceName> = Table::new();
 #[btf_map(name = "devices")]
 pub static DEVICES: Table<u32, Device, 16384> = Table::new();
 
-#[btf_map(name = "tunnel")]
-pub static TUNNEL: Array<Tunnel, 1> = Array::new();
-
 #[btf_map(name = "settings")]
 pub static SETTINGS: Array<Settings, 1> = Array::new();
 
@@ -270,8 +264,23 @@ pub enum Caller {
 
 const SCRATCH_WORDS: usize = 160;
 
+/// A value for each [`Caller`], and then for [`probe`] and [`arrival`] in each family.
 #[btf_map(name = "scratch")]
-static SCRATCH: PerCpuArray<[u64; SCRATCH_WORDS], 2> = PerCpuArray::new();
+static SCRATCH: PerCpuArray<[u64; SCRATCH_WORDS], 6> = PerCpuArray::new();
+
+/// The probe that this CPU has last sent into the stack.
+#[inline(always)]
+pub fn probe<A: Address>() -> Option<&'static mut Probe<A>> {
+    // SAFETY: the value is only ever of this type, which may start as zeros.
+    unsafe { scratch_at(2 + A::FAMILY.index()) }
+}
+
+/// For the packet that this CPU has last taken from the tunnel.
+#[inline(always)]
+pub fn arrival<A: Address>() -> Option<&'static mut Arrival<A>> {
+    // SAFETY: the value is only ever of this type, which may start as zeros.
+    unsafe { scratch_at(4 + A::FAMILY.index()) }
+}
 
 /// Room for what does not fit on the 512-byte stack. It holds what the last user left.
 ///
@@ -290,9 +299,18 @@ pub unsafe fn scratch<T>() -> Option<&'static mut T> {
 /// As for [`scratch`], but any program may call it.
 #[inline(always)]
 pub unsafe fn scratch_of<T>(caller: Caller) -> Option<&'static mut T> {
+    // SAFETY: the caller answers for it.
+    unsafe { scratch_at(caller as u32) }
+}
+
+/// # Safety
+///
+/// What is read must be valid for a `T`.
+#[inline(always)]
+unsafe fn scratch_at<T>(index: u32) -> Option<&'static mut T> {
     const { assert!(size_of::<T>() <= 8 * SCRATCH_WORDS && align_of::<T>() <= 8) };
     // SAFETY: the value is this CPU's own, and large and aligned enough.
     SCRATCH
-        .pointer(&(caller as u32))
+        .pointer(&index)
         .map(|words| unsafe { &mut *words.cast() })
 }

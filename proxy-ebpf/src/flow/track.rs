@@ -188,7 +188,9 @@ fn is_superseded<A: Ip>(packet: &Headers<A>, entry: &NatEntry<A>, flow: &Flow<A>
 
 #[inline(always)]
 fn has_lost_tunnel<A: Ip>(flow: &Flow<A>) -> bool {
-    flow.state.has(State::TUNNELLED) && !tunnel::answers(&A::from_words(flow.peer))
+    tunnel::is_on()
+        && flow.state.has(State::TUNNELLED)
+        && !tunnel::answers(&A::from_words(flow.peer))
 }
 
 /// Returns whether the packet counts.

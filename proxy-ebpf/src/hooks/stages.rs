@@ -42,6 +42,14 @@ pub fn take_fast_path<A: Ip>(
     })
 }
 
+/// The same for a packet that is still in the tunnel.
+#[inline(always)]
+pub fn take_from_tunnel<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>) -> i32 {
+    once!(take_from_tunnel, A, fn(context: Skb, headers: &Headers<A>) -> i32 {
+        tunnel::fast_path::take_out(&Packet { context, headers }).unwrap_or(nat::NEXT)
+    })
+}
+
 #[inline(always)]
 pub fn learn<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>) -> bool {
     once!(learn, A, fn(context: Skb, headers: &Headers<A>) -> bool {

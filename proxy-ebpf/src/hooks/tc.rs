@@ -60,7 +60,7 @@ fn tc_serve(context: TcContext) -> i32 {
     if verdict == NEXT && attachment.is_second_pass {
         return second_pass::finish(skb, attachment.side);
     }
-    if verdict == NEXT && attachment.is_from_tunnel {
+    if verdict == NEXT && tunnel::is_on() && attachment.is_from_tunnel {
         return tunnel::receive::finish(skb);
     }
     verdict
@@ -141,6 +141,7 @@ fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
         || flow::may_matter(&packet)
         || flow::may_have_moved(&packet)
         || retry::may_be_failure(&packet)
+        || tunnel::fast_path::is_outer(&packet)
 }
 
 #[inline(always)]
@@ -184,6 +185,9 @@ fn serve<A: Ip>(skb: Skb, side: Side, link_len: u32) -> i32 {
             return verdict;
         }
     }
+    if tunnel::fast_path::is_outer(&packet) {
+        return stages::take_from_tunnel(&packet);
+    }
     let mut entry = flow::find_entry(&packet.tuple);
     if fast_path::is_on()
         && side == Side::Ingress
@@ -198,7 +202,8 @@ fn serve<A: Ip>(skb: Skb, side: Side, link_len: u32) -> i32 {
     if fast_path::is_on() && side == Side::Egress && skb.is_probe() {
         stages::learn(&packet);
     }
-    if let Ok(entry) = entry
+    if tunnel::is_on()
+        && let Ok(entry) = entry
         && entry.flags & entry_flags::TUNNEL != 0
     {
         let verdict = stages::divert(&packet, entry);

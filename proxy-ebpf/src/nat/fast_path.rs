@@ -61,7 +61,17 @@ pub fn in_tc<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
     let Some(entry) = learner(packet, entry).filter(|_| packet.in_place) else {
         return NEXT;
     };
-    if !is_like_probe(entry, skb.device(), packet.wire_len()) {
+    // What comes out of the tunnel's device has passed its checks, wherever it has come in.
+    let is_from_tunnel = tunnel::is_on() && skb.attachment().is_from_tunnel;
+    if is_from_tunnel && skb.is_probe() {
+        return NEXT;
+    }
+    let device = if is_from_tunnel {
+        entry.arrives_on
+    } else {
+        skb.device()
+    };
+    if !is_like_probe(entry, device, packet.wire_len()) {
         probe::send_if_due(packet, entry);
         return NEXT;
     }
@@ -78,12 +88,27 @@ pub fn in_tc<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
         if !tunnel::fast_path::write_headers(packet, skb, entry) {
             return DROP;
         }
-    } else if !rewrite(packet, InPlace(skb), entry) {
+    } else if !rewrite_in_tc(packet, entry) {
         return DROP;
-    } else if A::FAMILY == Family::V6 {
-        // IPv6 has no header checksum to make up for the hop limit, in the sum that a NIC has taken.
-        skb.take_from_packet_sum(Sum::default().plus(u16::from_ne_bytes([0, 1]).into()));
     }
+    send_on(packet, entry)
+}
+
+#[inline(always)]
+pub fn rewrite_in_tc<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool {
+    let is_done = rewrite(packet, InPlace(packet.context), entry);
+    // IPv6 has no header checksum to make up for the hop limit, in the sum that a NIC has taken.
+    if A::FAMILY == Family::V6 {
+        packet
+            .context
+            .take_from_packet_sum(Sum::default().plus(u16::from_ne_bytes([0, 1]).into()));
+    }
+    is_done
+}
+
+#[inline(always)]
+pub fn send_on<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> i32 {
+    let skb = packet.context;
     report::count(Counter::TcIngress);
     report::count_at(PACKETS);
     report::count_packet(entry.service, packet.ip.len());
@@ -116,11 +141,11 @@ fn learner<'a, A: Ip>(
 /// Whether it is a request that goes into the tunnel. Replies that do are never on the fast path.
 #[inline(always)]
 fn is_tunnelled<A>(entry: &NatEntry<A>) -> bool {
-    entry.flags & entry_flags::TUNNEL != 0 && entry.role == Role::FromClient
+    tunnel::is_on() && entry.flags & entry_flags::TUNNEL != 0 && entry.role == Role::FromClient
 }
 
 #[inline(always)]
-fn is_like_probe<A: Ip>(entry: &NatEntry<A>, device: u32, len: u32) -> bool {
+pub fn is_like_probe<A: Ip>(entry: &NatEntry<A>, device: u32, len: u32) -> bool {
     len <= entry.fits.into() && entry.arrives_on == device && probe::is_recent(entry)
 }
 

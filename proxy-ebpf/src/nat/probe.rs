@@ -13,7 +13,7 @@ use proxy_common::{Hop, NatEntry, Protocol, Role, State};
 
 use crate::fib::replies_follow_routes;
 use crate::kernel::{self, PACE};
-use crate::maps::{FAST_DEVICES, Lookup};
+use crate::maps::{self, FAST_DEVICES, Lookup};
 use crate::packet::{Bytes, Context, Ip, Packet, Signal, Skb, TcIndex};
 use crate::spill::copy;
 use crate::{flow, tunnel};
@@ -55,9 +55,7 @@ pub fn send_if_due<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) {
         // It reports to the flow too, so that no second packet has to leave the fast path for that.
         entry.reported = 0;
     }
-    if let Some(probe) = A::probes()
-        .find(&0)
-        .filter(|_| packet.has_ethernet() && !was_encrypted(skb))
+    if let Some(probe) = maps::probe::<A>().filter(|_| packet.has_ethernet() && !was_encrypted(skb))
     {
         copy(&mut probe.key, &entry.flow);
         probe.device = skb.device();
@@ -84,12 +82,10 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> Option<()> {
     let (skb, tuple) = (packet.context, &packet.tuple);
     let number = skb.tc_index() & TcIndex::PROBE_NUMBER;
     skb.set_tc_index(TcIndex::TRANSLATED);
-    let probe = A::probes()
-        .find(&0)
-        .filter(|probe| probe.number == number)?;
+    let probe = maps::probe::<A>().filter(|probe| probe.number == number)?;
     let FlowEntry { original, flow } = A::flows().find(&probe.key)?;
     let hooks = hooks_between(probe.device, skb.device(), flow.inside.protocol);
-    let is_outer = flow.state.has(State::TUNNELLED);
+    let is_outer = tunnel::is_on() && flow.state.has(State::TUNNELLED);
     let is_steady = flow.inside.protocol == Protocol::Udp || flow.state.phase().is_live();
     if hooks == 0
         || skb.priority() == HAS_HELPER

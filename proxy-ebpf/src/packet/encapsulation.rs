@@ -71,6 +71,12 @@ impl Skb {
         result == 0
     }
 
+    /// Takes out the outer headers, after the Ethernet header. A failure changes nothing.
+    #[inline(always)]
+    pub fn remove_outer<A: Ip>(self) -> Option<()> {
+        self.cut_after_link_header(overhead(A::FAMILY))
+    }
+
     /// Tells the tunnel's device where to send the packet.
     #[inline(never)]
     pub fn set_tunnel_key<A: Ip>(self, local: &A, remote: &A, vni: Vni) -> bool {

@@ -1,10 +1,90 @@
-//! A request on the fast path gets the outer headers that its flow's last probe came out with.
+//! Requests on the fast path skip the tunnel's device. On the entry node they get the outer headers that
+//! their flow's last probe came out with. On the backend's node they lose them, if they come from the node
+//! and by the device that a probe has.
 
+use proxy_common::fast_path::TC;
+use proxy_common::flow_table::FlowEntry;
 use proxy_common::tunnel::{Message, SENT, Vni, backend_id, overhead};
-use proxy_common::{NatEntry, Protocol, entry_flags};
+use proxy_common::{NatEntry, Protocol, Side, State, entry_flags};
 
-use crate::packet::{ETHERNET_LEN, Encapsulate, Headers, Ip, write_ip_header};
-use crate::report;
+use crate::maps::Lookup;
+use crate::nat::{DROP, fast_path, probe};
+use crate::packet::{
+    Bytes, Context, ETHERNET_LEN, Encapsulate, Headers, InPlace, Ip, Packet, Skb, write_ip_header,
+};
+use crate::{flow, report};
+
+/// Whether it has just come in for the tunnel's port, whole and plain. What GRO has joined is left to the device.
+#[inline(always)]
+pub fn is_outer<A: Ip>(packet: &Packet<Skb, A>) -> bool {
+    let (skb, tuple) = (packet.context, &packet.tuple);
+    super::is_on()
+        && fast_path::is_on()
+        && tuple.protocol == Protocol::Udp
+        && tuple.destination_port == super::port()
+        && !packet.is_routed()
+        && packet.ip.transport == ETHERNET_LEN + A::HEADER_LEN
+        && skb.gso_size() == 0
+        && skb.device() != super::device()
+        && A::nodes().holds(&{ tuple.source })
+}
+
+/// `None` for a packet that is to take the stack, perhaps as a probe.
+#[inline(always)]
+pub fn take_out<A: Ip>(outer: &Packet<Skb, A>) -> Option<i32> {
+    let (skb, len) = (outer.context, overhead(A::FAMILY));
+    let mut inner = Headers::<A>::unread(Side::Ingress, ETHERNET_LEN + len);
+    let header = InPlace(skb).read::<[u32; 2]>(ETHERNET_LEN + len - 8)?;
+    inner.in_place = outer.in_place && inner.read(InPlace(skb)).is_some();
+    if !inner.can_write_in_place() || inner.ip.end != outer.ip.end || inner.ip.hop_limit <= 1 {
+        return None;
+    }
+    let FlowEntry {
+        original: entry,
+        flow,
+    } = A::flows().find(&inner.tuple)?;
+    let expected = request_vni(entry, flow.state.has(State::DIRECT)).header(A::FAMILY);
+    let is_its_own = flow.state.has(State::FROM_TUNNEL)
+        && A::from_words(flow.peer).is(&outer.tuple.source)
+        && (header[0], header[1]) == (expected[0], expected[1]);
+    if !is_its_own || entry.fast_hooks & TC == 0 && entry.fits != 0 {
+        return None;
+    }
+    if !fast_path::is_like_probe(entry, skb.device(), inner.ip.len()) {
+        probe::send_if_due(
+            &Packet {
+                context: skb,
+                headers: &inner,
+            },
+            entry,
+        );
+        return None;
+    }
+    (flow::track_in_entry(&inner, entry) && skb.remove_outer::<A>().is_some()).then_some(())?;
+    let ip = &mut inner.ip;
+    (ip.start, ip.transport, ip.end) = (ETHERNET_LEN, ip.transport - len, ip.end - len);
+    let packet = &Packet {
+        context: skb,
+        headers: &inner,
+    };
+    Some(match fast_path::rewrite_in_tc(packet, entry) {
+        true => fast_path::send_on(packet, entry),
+        false => DROP,
+    })
+}
+
+#[inline(always)]
+fn request_vni<A: Ip>(entry: &NatEntry<A>, is_direct: bool) -> Vni {
+    let message = if is_direct {
+        Message::DirectRequest
+    } else {
+        Message::Request
+    };
+    Vni::new(
+        message,
+        backend_id(&entry.to.destination, entry.to.destination_port),
+    )
+}
 
 /// Whether GRO has left room for them, in what IP's length can say.
 #[inline(always)]
@@ -20,14 +100,7 @@ pub fn write_headers<A: Ip, B: Encapsulate>(
     bytes: B,
     entry: &NatEntry<A>,
 ) -> bool {
-    let message = match entry.flags & entry_flags::DIRECT {
-        0 => Message::Request,
-        _ => Message::DirectRequest,
-    };
-    let vni = Vni::new(
-        message,
-        backend_id(&entry.to.destination, entry.to.destination_port),
-    );
+    let vni = request_vni(entry, entry.flags & entry_flags::DIRECT != 0);
     let len = packet.ip.len() + overhead(A::FAMILY) - A::HEADER_LEN;
     let ports = u32::from(entry.seen_as_port) << 16 | u32::from(super::port());
     let [flags, vni] = vni.header(A::FAMILY);

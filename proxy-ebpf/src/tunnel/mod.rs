@@ -2,33 +2,45 @@
 //!
 //! A VXLAN-GPE device carries it, so that routes, the firewall and IPsec see the outer packets.
 //! [`divert`] takes packets to that device, where [`send`] says where they go and [`receive`] what
-//! becomes of them. On the fast path, [`fast_path`] writes the outer headers itself.
+//! becomes of them. On the fast path, [`fast_path`] adds and removes the outer headers itself.
 
 pub mod divert;
 pub mod fast_path;
 pub mod receive;
 pub mod send;
 
+use aya_ebpf::Global;
 use proxy_common::tunnel::Peer;
 use proxy_common::{Family, Protocol, Side, Tuple};
 
 use crate::fib::{FibLookup, Reach};
 use crate::global::once;
 use crate::kernel::LOOPBACK;
-use crate::maps::{Lookup, TUNNEL};
+use crate::maps::Lookup;
 use crate::nat::{DROP, redirect, reject};
 use crate::packet::{Bytes, Headers, Ip, Packet, Skb, TcIndex};
 use crate::report;
 
-/// Zero while there is none.
+/// Set once the node has the device. Until then the verifier removes all that is for the tunnel.
+#[unsafe(no_mangle)]
+static TUNNEL_DEVICE: Global<u32> = Global::new(0);
+
+#[unsafe(no_mangle)]
+static TUNNEL_PORT: Global<u16> = Global::new(0);
+
+#[inline(always)]
+pub fn is_on() -> bool {
+    device() != 0
+}
+
 #[inline(always)]
 pub fn device() -> u32 {
-    TUNNEL.find(&0).map_or(0, |tunnel| tunnel.device)
+    TUNNEL_DEVICE.load()
 }
 
 #[inline(always)]
 pub fn port() -> u16 {
-    TUNNEL.find(&0).map_or(0, |tunnel| tunnel.port)
+    TUNNEL_PORT.load()
 }
 
 /// Whether new flows may be tunnelled to this node.

@@ -7,7 +7,7 @@ use proxy_common::*;
 
 use super::{become_too_big, rewrite, route_to, send};
 use crate::fib::Reach;
-use crate::maps::{Arrival, DEVICES, Lookup, SERVICE_OPTIONS, SETTINGS};
+use crate::maps::{self, Arrival, DEVICES, Lookup, SERVICE_OPTIONS, SETTINGS};
 use crate::nat::redirect::{redirect, redirect_by_route};
 use crate::nat::{DROP, NEXT, masquerade, retry, second_pass};
 use crate::packet::{
@@ -22,7 +22,9 @@ use crate::{flow, kernel, report};
 pub fn is_trusted<A: Ip>(skb: Skb, label: &mut Label<A>) -> bool {
     let is_checked = masquerade::is_marked(skb);
     skb.set_mark(0);
-    skb.set_tc_index(TcIndex::NONE);
+    if !skb.is_probe() {
+        skb.set_tc_index(TcIndex::NONE);
+    }
     skb.read_label(label) && is_checked && A::nodes().holds(&label.sender)
 }
 
@@ -117,7 +119,7 @@ fn send_back<A: Ip>(skb: Skb, label: &Label<A>, message: Message) -> i32 {
 /// Whether a request may go on: as one of a flow that is here, or to open one.
 #[inline(always)]
 fn accept<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> bool {
-    let Some(arrival) = A::arrivals().find(&0) else {
+    let Some(arrival) = maps::arrival::<A>() else {
         return false;
     };
     let direct = if label.vni.is(Message::Request) {

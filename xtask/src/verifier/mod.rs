@@ -17,6 +17,8 @@ use crate::shell::{as_root, run};
 /// The kernel allows 512 bytes and 8 frames. The rest is room for the next change.
 const MAX_STACK_BYTES: u32 = 384;
 const MAX_FRAMES: usize = 6;
+/// Linux 6.1 allows no more, and counts those of code that it removes.
+const MAX_MAPS: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,17 +45,23 @@ fn check(path: &Path, show_calls: bool) -> Result<()> {
     let object = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let mut ebpf = with_everything_on(&object)?;
     let mut failures = Vec::new();
-    println!("{:<16}  INSTRUCTIONS    STEPS  STACK  FRAMES", "PROGRAM");
+    println!(
+        "{:<16}  INSTRUCTIONS    STEPS  STACK  FRAMES  MAPS",
+        "PROGRAM"
+    );
     for (name, usage) in stack::analyse(&object)? {
-        let steps = steps(&mut ebpf, &name).unwrap_or_else(|error| {
+        let (steps, maps) = steps_and_maps(&mut ebpf, &name).unwrap_or_else(|error| {
             failures.push(format!("the kernel refused {name}: {error:#}"));
-            0
+            (0, 0)
         });
         let (bytes, frames) = (stack::bytes(&usage.largest), usage.deepest.len());
         println!(
-            "{name:<16}  {:>12}  {steps:>7}  {bytes:>5}  {frames:>6}",
+            "{name:<16}  {:>12}  {steps:>7}  {bytes:>5}  {frames:>6}  {maps:>4}",
             usage.instructions
         );
+        if maps > MAX_MAPS {
+            failures.push(format!("{name} uses more than {MAX_MAPS} maps"));
+        }
         let is_over = bytes > MAX_STACK_BYTES || frames > MAX_FRAMES;
         if is_over {
             failures.push(format!(
@@ -89,6 +97,7 @@ fn with_everything_on(object: &[u8]) -> Result<Ebpf> {
         .override_global("SERVICE_METRICS", &1_u8, true)
         .override_global("HAS_IPVS", &1_u8, true)
         .override_global("HAS_XFRM", &1_u8, true)
+        .override_global("TUNNEL_DEVICE", &u32::MAX, true)
         .override_global("SOCKET_HOOKS", socket_hooks.as_bytes(), true)
         .override_global("OLD_FLOW_SIZE_V4", &old_flow_size, true)
         .override_global("OLD_FLOW_SIZE_V6", &old_flow_size, true)
@@ -97,7 +106,7 @@ fn with_everything_on(object: &[u8]) -> Result<Ebpf> {
 }
 
 /// The instructions that this kernel's verifier goes through, of the million that it allows.
-fn steps(ebpf: &mut Ebpf, name: &str) -> Result<u32> {
+fn steps_and_maps(ebpf: &mut Ebpf, name: &str) -> Result<(u32, usize)> {
     let program = ebpf.program_mut(name).context("it is not in the object")?;
     let loaded = match &mut *program {
         Program::SchedClassifier(program) => program.load(),
@@ -114,7 +123,10 @@ fn steps(ebpf: &mut Ebpf, name: &str) -> Result<u32> {
             .collect();
         bail!(lines[lines.len().saturating_sub(30)..].join("\n"));
     }
-    let steps = program.info()?.verified_instruction_count();
+    let info = program.info()?;
+    let steps = info
+        .verified_instruction_count()
+        .zip(info.map_ids()?.map(|ids| ids.len()));
     steps.context("this kernel does not count them")
 }
 

@@ -20,6 +20,7 @@ use super::migrate::{self, Cache, Migration, Shape};
 use super::pins::{ADOPT_PROGRAM, END_PROGRAM, Pins};
 use super::sizes::Sizes;
 use super::sys::{self, RawMap};
+use crate::datapath::host::interfaces::TUNNEL_DEVICE;
 use crate::datapath::host::kernel::has_xfrm;
 use crate::datapath::host::netfilter::ipvs;
 use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
@@ -27,14 +28,7 @@ use crate::datapath::options::{Limits, MoreOptions, Options, XdpMode};
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 6] = [
-    "arrivals",
-    "scratch",
-    "fragments_held",
-    "probes",
-    "old_flows",
-    "old_legs",
-];
+const UNPINNED: [&str; 4] = ["scratch", "fragments_held", "old_flows", "old_legs"];
 /// Maps that only earlier formats have.
 const DROPPED: [&str; 5] = [
     "reservations",
@@ -130,6 +124,7 @@ impl Object {
         let [failover, service_metrics, has_ipvs] =
             [more.failover, more.service_metrics, has_ipvs].map(u8::from);
         let has_xfrm = u8::from(has_xfrm());
+        let tunnel_device = nix::net::if_::if_nametoindex(TUNNEL_DEVICE).unwrap_or(0);
         let pace = pace(&options.timeouts)?;
         let mut loader = loader();
         loader.override_global(aya_log::LEVEL, &log_level, true);
@@ -141,6 +136,8 @@ impl Object {
         loader.override_global("FAILOVER", &failover, true);
         loader.override_global("SERVICE_METRICS", &service_metrics, true);
         loader.override_global("HAS_IPVS", &has_ipvs, true);
+        loader.override_global("TUNNEL_DEVICE", &tunnel_device, true);
+        loader.override_global("TUNNEL_PORT", &more.tunnel_port, true);
         loader.override_global("HAS_XFRM", &has_xfrm, true);
         loader.override_global("FLOW_ROOM", migration.flow_room.as_bytes(), true);
         loader.override_global("PACE", pace.as_bytes(), true);

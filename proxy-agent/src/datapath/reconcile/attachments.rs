@@ -170,9 +170,9 @@ impl Datapath {
         Ok(Outcome::InSync { desired, writes })
     }
 
-    /// For a device of ours that must not come up without its programs.
-    pub(super) fn attach_to_new_devices(&mut self) -> Result<()> {
-        self.write().map(drop)
+    /// Loads the programs again with their part for the tunnel, whose device has just been made.
+    pub(super) fn add_tunnel(&mut self) -> Result<()> {
+        self.reload(self.sizes.clone())
     }
 
     pub(super) fn rules(&self) -> Rules {

@@ -10,6 +10,7 @@ use crate::maps::{self, Lookup, SERVICES, SETTINGS};
 use crate::packet::{Context, Ip, Packet, Signal, Skb};
 use crate::service::is_in_source_ranges;
 use crate::spill::copy;
+use crate::tunnel;
 
 impl<A: Ip> Draft<A> {
     #[inline(always)]
@@ -25,7 +26,7 @@ impl<A: Ip> Draft<A> {
         };
         self.new.flow.service = frontend.service;
         self.pick.begin(frontend.service, service);
-        if packet.context.attachment().is_from_tunnel {
+        if tunnel::is_on() && packet.context.attachment().is_from_tunnel {
             return if self.take_arrival() {
                 Opening::Opened
             } else {

@@ -7,7 +7,7 @@ use proxy_common::{Client, Frontend, FrontendKind, Protocol, State};
 use super::draft::{self, Draft};
 use super::may_open;
 use crate::global::once;
-use crate::maps::{FAST_DEVICES, Lookup, SERVICE_OPTIONS, SERVICES};
+use crate::maps::{self, FAST_DEVICES, Lookup, SERVICE_OPTIONS, SERVICES};
 use crate::packet::{Context, Ip, Packet, Skb, TcIndex};
 use crate::spill::copy;
 use crate::{report, tunnel};
@@ -33,7 +33,8 @@ impl<A: Ip> Draft<A> {
         frontend: &Frontend,
         client: Client,
     ) -> bool {
-        let is_external = client == Client::Outside
+        let is_external = tunnel::is_on()
+            && client == Client::Outside
             && frontend.kind != FrontendKind::ClusterIp
             && !frontend.local_policy;
         let options = (is_external || self.pick.service.scheduler.is_hashing())
@@ -53,7 +54,7 @@ impl<A: Ip> Draft<A> {
     /// The entry node has chosen, and the tunnel's ingress has checked that choice.
     #[inline(never)]
     pub fn take_arrival(&mut self) -> bool {
-        A::arrivals().find(&0).is_some_and(|arrival| {
+        maps::arrival::<A>().is_some_and(|arrival| {
             copy(&mut self.pick.backend, &arrival.backend);
             self.new.flow.peer = arrival.entry_node.words();
             self.new.flow.state.bits |= arrival.state;

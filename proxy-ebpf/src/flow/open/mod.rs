@@ -12,11 +12,11 @@ use proxy_common::{Counter, Protocol, Side, State};
 
 pub use self::draft::Opening;
 use super::{clash, failover};
-use crate::maps::Lookup;
+use crate::maps::{self, Lookup};
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb, TcIndex};
-use crate::report;
 use crate::service::{frontend_at, is_frontend_port, placed};
 use crate::spill::copy;
+use crate::{report, tunnel};
 
 /// False if [`open`] would certainly do nothing for this whole packet. It makes no call.
 #[inline(always)]
@@ -49,14 +49,14 @@ fn is_from_a_client<A: Ip>(packet: &Packet<Skb, A>) -> bool {
 pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     let tuple = &packet.tuple;
     let (mut frontend, mut is_moved) = (None, false);
-    if packet.context.attachment().is_from_tunnel {
-        frontend = A::arrivals().find(&0).map(|arrival| &arrival.frontend);
+    if tunnel::is_on() && packet.context.attachment().is_from_tunnel {
+        frontend = maps::arrival::<A>().map(|arrival| &arrival.frontend);
         if frontend.is_none_or(|frontend| frontend.service == 0) {
             return Opening::Drop;
         }
     } else if !may_open(packet) {
         frontend = frontend_at(&tuple.destination, tuple.destination_port, tuple.protocol);
-        if !frontend.is_some_and(forwarding::survives_a_move) {
+        if !(tunnel::is_on() && frontend.is_some_and(forwarding::survives_a_move)) {
             return Opening::NotOurs;
         }
     } else if is_from_a_client(packet) {
@@ -100,7 +100,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     if opening == Opening::Opened && frontend.is_some() {
         backend::settle::<A>();
         draft.keep_syn(packet);
-        if draft.forwarding != Forwarding::Nat {
+        if tunnel::is_on() && draft.forwarding != Forwarding::Nat {
             forwarding::choose::<A>(packet.context);
         }
     }

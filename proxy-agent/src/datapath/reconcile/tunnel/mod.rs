@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use prometheus_client::metrics::counter::Counter;
-use proxy_common::tunnel::Tunnel as Settings;
 use tokio::sync::watch;
 
 pub use self::backends::Backends;
@@ -19,14 +18,13 @@ use self::peers::Peers;
 use super::growth::SharedDatapath;
 use super::reconciler::{Cause, Handle, Outcome, Reconciler, Resource};
 use super::writer::Writer;
-use crate::datapath::bpf::table::Table;
 use crate::datapath::host::kernel::families;
 use crate::datapath::host::netlink::Netlink;
 use crate::datapath::options::MoreOptions;
 use crate::model::{NodeId, Nodes, Problem, Reason};
 
 /// How long the first Service that needs the tunnel waits for it. After that it is served with SNAT meanwhile.
-const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// For a node that is draining, and so answers each hello with word of that. Others need a moment to hear it.
 pub fn leave() -> Result<()> {
@@ -66,7 +64,7 @@ impl Tunnel {
             backends.hosts(),
         );
         let device = Device {
-            writer,
+            datapath: writer.datapath,
             port: more.tunnel_port,
             mark: more.masquerade_mark,
             outcome: watch::Sender::default(),
@@ -146,7 +144,7 @@ impl Tunnel {
 
 /// The device, with its routes and rules.
 struct Device {
-    writer: Writer,
+    datapath: SharedDatapath,
     port: u16,
     mark: u32,
     outcome: watch::Sender<Option<Result<(), String>>>,
@@ -161,22 +159,11 @@ impl Device {
             writes += rules::ensure(family, self.port, self.mark)?;
         }
         if !device::is_up(netlink)? {
-            self.writer.datapath.lock().attach_to_new_devices()?;
+            self.datapath.lock().add_tunnel()?;
             device::bring_up(netlink, self.port)?;
             writes += 1;
         }
-        writes += device::ensure_routes(netlink)?;
-        let settings = Settings {
-            device: device::index()?,
-            port: self.port,
-            _pad: [0; 2],
-        };
-        let table = Table::open(&self.writer.pin_path, "tunnel")?;
-        if table.get(&0_u32)? != Some(settings) {
-            table.put(&0, &settings)?;
-            writes += 1;
-        }
-        Ok(writes)
+        Ok(writes + device::ensure_routes(netlink)?)
     }
 }
 
