@@ -28,6 +28,10 @@ stored_enum! {
 /// Room in `counters`, with some to spare so that a new counter is no new layout.
 pub const COUNTER_SLOTS: usize = 64;
 
+/// The slot of `counters` that holds no count, but until when an agent is known to run, or zero if none
+/// has said. It has no map of its own, since a program may use only 64.
+pub const LEASE: u32 = COUNTER_SLOTS as u32 - 7;
+
 impl Counter {
     /// Packets translated, or for `Socket` connections, with the hook's label.
     pub const HOOKS: [(Self, &str); 4] = [

@@ -2,6 +2,7 @@
 
 mod driver;
 mod engine;
+mod lease;
 pub mod memory;
 mod metrics;
 pub(crate) mod query;
@@ -20,6 +21,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use self::driver::Driver;
 use self::engine::{Engine, MoreParts};
+use self::lease::Lease;
 use self::query::status::{Api, Status};
 use crate::config::{Config, MoreConfig, Source};
 use crate::datapath::reconcile::failover::FailoverMaps;
@@ -59,6 +61,7 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
     let mark = more_options.masquerade_mark;
     let datapath = spawn_blocking(move || Datapath::open_small(&options, more_options)).await??;
     let datapath = SharedDatapath::new(datapath);
+    let lease = Lease::take(pin_path)?;
 
     let programmer = Programmer::open_with(pin_path, &mut registry, Some(datapath.clone()))?;
     let repairs = programmer.drift_repairs();
@@ -129,6 +132,7 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
         Some(result) = source.join_next() => result.context("the source has crashed")?,
         result = http::run(config, more.datapath, health.clone(), registry) => result,
         result = takeover.finish(health.clone()) => result,
+        result = lease.keep() => result,
         never = warn_of_shadowed_rules(&health, pin_path, mark) => Ok(never),
         never = query::serve(pin_path, querier) => Ok(never),
         never = status.serve() => Ok(never),

@@ -1,10 +1,11 @@
 //! `--socket-lb`: a connection to a Service goes straight to a backend.
 
+use aya_ebpf::EbpfContext;
 use proxy_common::*;
 
 use super::frontend::frontend_at;
 use super::pick::Pick;
-use super::{health, placed};
+use super::{health, placed, successor};
 use crate::global::once;
 use crate::maps::{Lookup, SERVICE_OPTIONS, SERVICES, SETTINGS};
 use crate::packet::{Call, Ip, Target};
@@ -45,6 +46,12 @@ pub fn connect<S: Address, A: Ip>(
     };
     // A source that the application chose may need SNAT, or clash at the backend.
     if call.is_bound() {
+        return Connection::Unchanged;
+    }
+    // From a pod, only TC can see the node's listeners.
+    if successor::agent_has_left()
+        && (client == Client::Pod || successor::listens(call.context().as_ptr()))
+    {
         return Connection::Unchanged;
     }
     let mut decision = Decision {

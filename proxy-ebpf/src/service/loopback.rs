@@ -7,7 +7,7 @@ use crate::kernel::{self, OWN_NETNS, Socket};
 use crate::packet::{Call, Ip, Target};
 use crate::report;
 
-const LOCALHOST: V4 = V4 {
+pub const LOCALHOST: V4 = V4 {
     octets: [127, 0, 0, 1],
 };
 

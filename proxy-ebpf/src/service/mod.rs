@@ -7,6 +7,7 @@ pub mod health;
 pub mod loopback;
 mod pick;
 pub mod placed;
+pub mod successor;
 
 pub use connect::{Connection, connect};
 pub use detour::Detour;

@@ -1,6 +1,7 @@
 //! Handing a node back to real kube-proxy, and leaving it as it was found.
 
 use std::collections::BTreeSet;
+use std::net::TcpListener;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -160,4 +161,94 @@ fn to_iptables_nft() -> Result<()> {
 #[test]
 fn to_nftables() -> Result<()> {
     cluster().run(|lab| hands_back(lab, "nftables", "nft"))
+}
+
+/// A Service whose backend has changed since the agent was killed. Our maps have the old one.
+fn left_behind(lab: &Lab) -> Result<Service> {
+    let [node, old, new] = &lab.nodes;
+    let mut service = lab.create(Service::node_port().backends(&[&old.pods[0]]))?;
+    node.stop_proxy(Signal::KILL)?;
+    lab.update(&mut service, |service| service.backends(&[&new.pods[0]]))?;
+    Ok(service)
+}
+
+fn gives_way(lab: &Lab, mode: &str) -> Result<()> {
+    let [node, _, new] = &lab.nodes;
+    let service = left_behind(lab)?;
+    let (all, tcp) = (paths(lab, &service), tcp_paths(lab, &service));
+    let mut kube_proxy = None;
+    without_loss(&tcp, || {
+        kube_proxy = Some(start_kube_proxy(lab, mode, "nft", &service)?);
+        eventually(|| all_reach(&all, &[&new.pods[0]]))
+    })?;
+    // Those that kube-proxy has opened pass our programs, and go on without them.
+    without_loss(&tcp, || node.cli(&["cleanup", "--drain=1h"]).map(drop))
+}
+
+#[test]
+fn a_datapath_that_was_left_behind_gives_way_to_iptables() -> Result<()> {
+    let lab = cluster().cni(Cni::Bridge).flag("--socket-lb=all");
+    lab.run(|lab| gives_way(lab, "iptables"))
+}
+
+#[test]
+fn a_datapath_that_was_left_behind_gives_way_to_nftables() -> Result<()> {
+    let lab = cluster().flag("--xdp=native");
+    lab.run(|lab| gives_way(lab, "nftables"))
+}
+
+matrix!(everywhere: a_kube_proxy_that_has_no_rules_yet_costs_no_request);
+matrix!(once: only_a_listener_on_a_node_with_no_agent_counts(lab().flag("--socket-lb=all")));
+
+fn listen_as_kube_proxy(host: &Host) -> Result<TcpListener> {
+    host.enter(|| Ok(TcpListener::bind(("::", 10256))?))
+}
+
+/// Has the programs' lease run out now, so that nothing needs to wait for it.
+fn expire_lease(node: &Node) -> Result<()> {
+    let script = format!(
+        "bpftool map update pinned {} key {} 0 0 0 value 1 0 0 0 0 0 0 0",
+        node.pin_path.join("counters").display(),
+        proxy_common::LEASE
+    );
+    node.sh(script).map(drop)
+}
+
+/// Whether the node's firewall sees a pod's new connection before we translate it.
+fn netfilter_goes_first(node: &Node, service: &Service) -> Result<bool> {
+    node.nft(format!(
+        "table ip watch {{ counter seen {{}}; chain first {{ type filter hook prerouting priority -200; \
+         ip daddr {} counter name seen; }}; }}",
+        service.cluster_ip[Family::V4]
+    ))?;
+    node.pods[0].answer(service.on_cluster_ip(Family::V4.tcp()))?;
+    let seen = counted(node, "ip watch seen")?;
+    node.nft("delete table ip watch")?;
+    Ok(seen > 0)
+}
+
+fn a_kube_proxy_that_has_no_rules_yet_costs_no_request(lab: &Lab) -> Result<()> {
+    let (node, backends) = (&lab.nodes[0], every_kind_of_backend(lab));
+    let service = lab.create(Service::node_port().backends(&backends))?;
+    let paths = paths(lab, &service);
+    node.stop_proxy(Signal::KILL)?;
+    let _listener = listen_as_kube_proxy(node)?;
+    without_loss(&paths, || expire_lease(node))?;
+    ensure!(netfilter_goes_first(node, &service)?);
+    without_loss(&paths, || all_reach(&paths, &backends))
+}
+
+fn only_a_listener_on_a_node_with_no_agent_counts(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let service = lab.create(Service::node_port().backends(&[&lab.nodes[1].pods[0]]))?;
+    let _in_a_pod = listen_as_kube_proxy(&node.pods[0])?;
+    node.stop_proxy(Signal::KILL)?;
+    expire_lease(node)?;
+    ensure!(!netfilter_goes_first(node, &service)?, "with no agent");
+    start(lab, &["--socket-lb=off"])?;
+    expire_lease(node)?;
+    eventually(|| {
+        ensure!(!netfilter_goes_first(node, &service)?, "beside the agent");
+        Ok(())
+    })
 }

@@ -14,7 +14,7 @@ pub use self::draft::Opening;
 use super::{clash, failover};
 use crate::maps::{self, Lookup};
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb, TcIndex};
-use crate::service::{frontend_at, is_frontend_port, placed};
+use crate::service::{frontend_at, is_frontend_port, placed, successor};
 use crate::spill::copy;
 use crate::{report, tunnel};
 
@@ -90,6 +90,9 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     draft.new.flow.state.bits = if is_moved { State::MOVED } else { 0 };
     failover::resume(&packet.tuple, &mut draft.new.flow.attempts);
     let mut opening = match frontend {
+        Some(_) if !draft.is_bridged && successor::goes_first(packet.context) => {
+            Opening::NoFrontend
+        }
         Some(frontend) if !draft.is_bridged => {
             draft.frontend = *frontend;
             backend::choose::<A>(packet.context)

@@ -1,0 +1,45 @@
+//! Giving way to a kube-proxy that has come back, when no agent is left to tell us.
+//!
+//! A new connection is then left to netfilter. If kube-proxy's rules do not take it, as before its
+//! first sync, it is still for a frontend afterwards, and gets the second pass.
+
+use core::ffi::c_void;
+
+use proxy_common::{LEASE, Protocol, Side, Tuple, V4};
+
+use super::loopback::LOCALHOST;
+use crate::kernel::{self, LOOPBACK, OWN_NETNS};
+use crate::maps::{COUNTERS, Lookup};
+use crate::packet::{Context, Skb};
+
+/// For metrics and for health checks, by default.
+const KUBE_PROXYS_PORTS: [u16; 2] = [10249, 10256];
+
+#[inline(always)]
+pub fn agent_has_left() -> bool {
+    COUNTERS
+        .find(&LEASE)
+        .is_some_and(|&mut until| until != 0 && until < kernel::now().into())
+}
+
+/// Whether netfilter has yet to see this request, and is to be asked first.
+#[inline(always)]
+pub fn goes_first(skb: Skb) -> bool {
+    agent_has_left() && {
+        let at = skb.attachment();
+        at.side == Side::Ingress
+            && at.device != LOOPBACK
+            && !at.is_second_pass
+            && !at.is_from_tunnel
+            && listens(skb.raw())
+    }
+}
+
+/// `context` must be in the node's network namespace, so that no pod's listener counts.
+#[inline(never)]
+pub fn listens(context: *mut c_void) -> bool {
+    KUBE_PROXYS_PORTS.iter().any(|&port| {
+        let tuple = Tuple::towards(LOCALHOST, port, Protocol::Tcp);
+        kernel::with_socket::<V4, _, true>(context, &tuple, OWN_NETNS, |_| ()).is_some()
+    })
+}
