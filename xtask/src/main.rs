@@ -1,7 +1,9 @@
 //! `cargo xtask`: the project's commands. Each installs what it needs.
 
+mod architecture;
 mod bench;
 mod build;
+mod cluster;
 mod demo;
 mod dist;
 mod ebpf;
@@ -24,9 +26,11 @@ enum Task {
     Bench(bench::Args),
     /// Build the eBPF object
     BuildEbpf,
+    /// Migrate, roll, upgrade, reboot and uninstall under traffic, on two nodes in QEMU
+    Cluster(cluster::Args),
     /// Watch connections being balanced, in network namespaces and with no cluster
     Demo,
-    /// Make a release archive and a container image
+    /// Make release archives, and one container image for x86-64 and arm64
     Dist(dist::Args),
     /// Check the formatting and the dependencies, and run clippy, on the eBPF crate too
     Lint,
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
     let outcome = setup::extend_path().and_then(|()| match task {
         Task::Bench(args) => args.run(),
         Task::BuildEbpf => build::ebpf().map(|object| println!("{}", object.display())),
+        Task::Cluster(args) => args.run(),
         Task::Demo => demo::run(),
         Task::Dist(args) => args.run(),
         Task::Lint => lint::run(),

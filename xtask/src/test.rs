@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::architecture::Architecture;
 use crate::shell::{announce, cargo, root_prefix, run};
 use crate::{released, setup, vm};
 
@@ -33,6 +34,9 @@ pub struct Args {
         default_value = "6.1,6.12"
     )]
     kernel: Vec<String>,
+    /// The processor to emulate. Another than this one runs the agent of a release
+    #[arg(long, requires = "vm", default_value_t = Architecture::NATIVE)]
+    architecture: Architecture,
 }
 
 impl Args {
@@ -42,11 +46,11 @@ impl Args {
             announce("Running the tests that need no root");
             return run(&mut self.cargo_test(&UNPRIVILEGED));
         }
+        if self.vm {
+            return vm::test(self.architecture, &self.kernel, &self.filters);
+        }
         setup::test_tools()?;
         setup::kubernetes()?;
-        if self.vm {
-            return vm::run(&self.kernel, &self.filters);
-        }
         setup::helm()?;
 
         announce("Building the agent and the tests");

@@ -1,21 +1,25 @@
-//! `cargo xtask dist`: a release archive and a container image, around one static binary.
+//! `cargo xtask dist`: for each architecture a release archive and a container image, around one
+//! static binary, and an image index of them all.
 
 mod archive;
 mod image;
 mod install;
 
-use std::env::consts::ARCH;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, slice};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
-use self::archive::{Archive, gzip, sha256};
+pub use self::archive::sha256;
+use self::archive::{Archive, gzip};
 pub use self::image::Image;
-use crate::setup;
-use crate::shell::{announce, cargo, run, target_dir, workspace};
+use crate::architecture::Architecture;
+use crate::build;
+use crate::shell::{announce, target_dir, workspace};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// For each architecture.
 const MAX_IMAGE_BYTES: usize = 15_000_000;
 /// What the archive holds beside the binary.
 const CONTENTS: [&str; 6] = [
@@ -29,74 +33,65 @@ const CONTENTS: [&str; 6] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The processor to build for, as Rust names it. Another than this one needs its Rust target and a cross compiler
-    #[arg(long, default_value = ARCH)]
-    architecture: String,
+    /// The processors to build for
+    #[arg(long, value_delimiter = ',', default_value = "x86_64,aarch64")]
+    architecture: Vec<Architecture>,
     /// Then install from the archive, and by `cargo install --git` of this checkout, and run the demo on both
     #[arg(long, conflicts_with = "architecture")]
     check: bool,
 }
 
-pub struct Release {
-    pub archive: PathBuf,
-    pub image: PathBuf,
-}
-
 impl Args {
     pub fn run(self) -> Result<()> {
-        let release = build(&self.architecture)?;
-        if self.check {
-            install::check(&release.archive)?;
+        let mut agents = Vec::new();
+        for architecture in Architecture::value_variants() {
+            if self.architecture.contains(architecture) {
+                let agent = build::static_agent(*architecture)?;
+                agents.push((*architecture, fs::read(agent)?));
+            }
+        }
+        announce("Packing the archives and the images");
+        for agent in &agents {
+            let name = format!("ebpf-proxy-{VERSION}-linux-{}", agent.0);
+            let archive = publish(&format!("{name}.tar.gz"), &archive(&name, &agent.1)?)?;
+            let image = image(VERSION, slice::from_ref(agent))?;
+            publish(&format!("{name}.oci.tar"), &image)?;
+            if self.check && agent.0.is_native() {
+                install::check(&archive)?;
+            }
+        }
+        if agents.len() > 1 {
+            let index = image(VERSION, &agents)?;
+            publish(&format!("ebpf-proxy-{VERSION}.oci.tar"), &index)?;
         }
         Ok(())
     }
 }
 
-pub fn build(architecture: &str) -> Result<Release> {
-    let agent = fs::read(static_agent(architecture)?)?;
-    announce("Packing the archive and the image");
-    let name = format!("ebpf-proxy-{VERSION}-linux-{architecture}");
+fn archive(name: &str, agent: &[u8]) -> Result<Vec<u8>> {
     let mut archive = Archive::new();
-    archive.program(&format!("{name}/proxy-agent"), &agent)?;
+    archive.program(&format!("{name}/proxy-agent"), agent)?;
     for path in CONTENTS {
-        add_tree(&mut archive, &name, Path::new(path))?;
+        add_tree(&mut archive, name, Path::new(path))?;
     }
-    let image = Image {
-        name: &format!("localhost/ebpf-proxy:{VERSION}"),
-        architecture,
-        program: &agent,
-        // So that kube-proxy's own DaemonSet can run this image.
-        commands: &["proxy-agent", "kube-proxy"],
-        arguments: &[],
-    };
-    let image = image.build()?;
-    ensure!(
-        image.len() <= MAX_IMAGE_BYTES,
-        "the image has {} bytes, and may have {MAX_IMAGE_BYTES}",
-        image.len()
-    );
-    Ok(Release {
-        archive: publish(&format!("{name}.tar.gz"), &gzip(&archive.finish()?)?)?,
-        image: publish(&format!("{name}.oci.tar"), &image)?,
-    })
+    gzip(&archive.finish()?)
 }
 
-/// Linked statically, it runs on any distribution, and in an image that holds nothing else.
-fn static_agent(architecture: &str) -> Result<PathBuf> {
-    setup::ebpf_toolchain()?;
-    let target = format!("{architecture}-unknown-linux-gnu");
-    announce(format!("Building a static proxy-agent for {target}"));
-    run(cargo()
-        .args([
-            "build",
-            "--release",
-            "--locked",
-            "--package=proxy-agent",
-            "--target",
-            &target,
-        ])
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static"))?;
-    Ok(target_dir().join(target).join("release/proxy-agent"))
+pub fn image(tag: &str, agents: &[(Architecture, Vec<u8>)]) -> Result<Vec<u8>> {
+    let image = Image {
+        name: &format!("localhost/ebpf-proxy:{tag}"),
+        programs: agents,
+        // So that kube-proxy's own DaemonSet can run this image.
+        commands: &["proxy-agent", "kube-proxy"],
+    };
+    let image = image.build()?;
+    let limit = MAX_IMAGE_BYTES * agents.len();
+    ensure!(
+        image.len() <= limit,
+        "the image has {} bytes, and may have {limit}",
+        image.len()
+    );
+    Ok(image)
 }
 
 /// Adds a file or a directory of the workspace under `prefix`.

@@ -53,7 +53,7 @@ pub fn server(name: &str) -> Result<()> {
 }
 
 /// Says what will be installed, and brings apt's lists up to date.
-pub fn begin(names: &str) -> Result<()> {
+fn begin(names: &str) -> Result<()> {
     ensure!(
         is_on_path("apt-get"),
         "please install what Debian calls {names}; there is no apt-get to do it"

@@ -1,6 +1,5 @@
 //! The control plane and kube-proxy: from `PATH`, else from conda-forge, else from their releases.
 
-use std::env::consts::ARCH;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -10,6 +9,7 @@ use anyhow::{Context, Result};
 use proxy_lab::output;
 
 use super::{programs, provide};
+use crate::architecture::Architecture;
 use crate::shell::run;
 
 const KUBERNETES: &str = "1.34.3";
@@ -17,14 +17,14 @@ const ETCD: &str = "3.6.5";
 const HELM: &str = "3.19.0";
 
 /// The programs and the conda-forge packages that hold them.
-const KUBERNETES_PROGRAMS: [(&str, &str); 3] = [
+const KUBERNETES_PROGRAMS: [(&str, &str); 4] = [
     ("kube-apiserver", "kubernetes-server"),
+    ("kube-controller-manager", "kubernetes-server"),
     ("kube-proxy", "kubernetes-node"),
     ("kubectl", "kubernetes-client"),
 ];
 
-const NODE_PROGRAMS: [(&str, &str); 4] = [
-    ("kube-controller-manager", "kubernetes-server"),
+const NODE_PROGRAMS: [(&str, &str); 3] = [
     ("kube-scheduler", "kubernetes-server"),
     ("kubeadm", "kubernetes-node"),
     ("kubelet", "kubernetes-node"),
@@ -53,18 +53,10 @@ pub fn kubernetes() -> Result<()> {
     provide("etcd", "etcd>=3.4", download_etcd)
 }
 
-fn go_architecture() -> &'static str {
-    match ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
-}
-
 fn download_kubernetes(program: &str, bin: &Path) -> Result<()> {
     let url = format!(
         "https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{}/{program}",
-        go_architecture()
+        Architecture::NATIVE.debian()
     );
     download(&url, &format!("{url}.sha256"), &bin.join(program))?;
     Ok(fs::set_permissions(
@@ -75,7 +67,7 @@ fn download_kubernetes(program: &str, bin: &Path) -> Result<()> {
 
 fn download_etcd(bin: &Path) -> Result<()> {
     let release = format!("https://github.com/etcd-io/etcd/releases/download/v{ETCD}");
-    let name = format!("etcd-v{ETCD}-linux-{}", go_architecture());
+    let name = format!("etcd-v{ETCD}-linux-{}", Architecture::NATIVE.debian());
     download_member(
         &format!("{release}/{name}.tar.gz"),
         &format!("{release}/SHA256SUMS"),
@@ -85,7 +77,7 @@ fn download_etcd(bin: &Path) -> Result<()> {
 }
 
 fn download_helm(bin: &Path) -> Result<()> {
-    let platform = format!("linux-{}", go_architecture());
+    let platform = format!("linux-{}", Architecture::NATIVE.debian());
     let url = format!("https://get.helm.sh/helm-v{HELM}-{platform}.tar.gz");
     download_member(
         &url,

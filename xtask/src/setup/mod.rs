@@ -11,9 +11,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-pub use debian::{begin, programs};
+pub use debian::programs;
 pub use kubernetes::{helm, kubernetes, node_programs};
-pub use toolchain::{cargo_deny, ebpf_toolchain};
+pub use toolchain::{cargo_deny, cross_compiler, ebpf_toolchain};
 
 use crate::shell::{announce, is_on_path, run};
 

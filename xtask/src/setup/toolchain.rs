@@ -1,4 +1,4 @@
-//! What compiling Rust for BPF needs, and what checking it does.
+//! What compiling Rust for BPF or another processor needs, and what checking it does.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use proxy_lab::output;
 
 use super::{debian, micromamba, provide, tools_dir};
+use crate::architecture::Architecture;
 use crate::ebpf;
 use crate::shell::{announce, cargo, is_on_path, run};
 
@@ -25,6 +26,18 @@ pub fn ebpf_toolchain() -> Result<()> {
         install_linker()?;
     }
     Ok(())
+}
+
+/// Returns the name of the C compiler, which also links.
+pub fn cross_compiler(architecture: Architecture) -> Result<String> {
+    let compiler = format!("{architecture}-linux-gnu-gcc");
+    if !is_on_path(&compiler) {
+        debian::install(&[
+            &format!("gcc-{architecture}-linux-gnu").replace('_', "-"),
+            &format!("libc6-dev-{}-cross", architecture.debian()),
+        ])?;
+    }
+    Ok(compiler)
 }
 
 pub fn cargo_deny() -> Result<()> {

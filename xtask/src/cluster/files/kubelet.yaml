@@ -1,6 +1,6 @@
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-# The guest has no network card.
+# Only the other node can reach it.
 authentication:
   anonymous: {enabled: true}
   webhook: {enabled: false}
