@@ -107,6 +107,8 @@ fn the_kernels_version_decides_nothing() -> Result<()> {
         let report = output(&mut as_linux_2_6(check()))?;
         ensure_eq!(report, output(&mut check())?);
         ensure_mentions(&report, &["TCX", "bpf_loop", "without it", "verifier"])?;
+        ensure_mentions(&report, &["present; without it, the forwarding modes"])?;
+        ensure!(!node.sh("ip link")?.contains("vxlan"));
 
         let service = Service::node_port().backends(&[&there.pods[0]]);
         lab.write(&service)?;

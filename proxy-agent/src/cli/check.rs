@@ -8,6 +8,7 @@ use clap::Parser;
 use super::output::write_table;
 use crate::config::{Config, Flags};
 use crate::datapath::bpf::object::try_verifier;
+use crate::datapath::reconcile::preflight;
 use crate::datapath::{self, Severity};
 use crate::shadowed;
 use crate::takeover::Takeover;
@@ -44,7 +45,7 @@ impl Check {
         let (startup, more, notes) = self.flags.resolve_all()?;
         let mut checks = datapath::preflight(&startup.config.datapath);
         if is_fit(&checks) {
-            checks.push(verifier());
+            checks.extend([preflight::vxlan(), verifier()]);
         }
         checks.push(kube_proxy(&startup.config));
         checks.extend(firewall(&startup.config, more.datapath.masquerade_mark));

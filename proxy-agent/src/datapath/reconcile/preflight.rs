@@ -10,7 +10,7 @@ use tracing::warn;
 use super::policy_engines;
 use super::socket_hooks::Sockets;
 use crate::datapath::bpf::{features, pins};
-use crate::datapath::host::kernel::has_nf_tables;
+use crate::datapath::host::kernel::{has_nf_tables, has_vxlan};
 use crate::datapath::options::{Options, SocketLb, XdpMode};
 
 #[derive(Clone, Debug)]
@@ -136,6 +136,13 @@ fn kernel_features(options: &Options) -> Vec<Check> {
         feature(name, found, Fatal, &cost)
     });
     required.into_iter().chain(optional).collect()
+}
+
+/// Not part of a start, which would load the module on nodes that never need it.
+pub fn vxlan() -> Check {
+    let cost = "the forwarding modes `tunnel` and `direct` cannot be used";
+    let found = has_vxlan().map_err(Into::into);
+    feature("VXLAN", found, Severity::Warning, cost)
 }
 
 fn feature(name: &'static str, found: Result<bool>, if_absent: Severity, cost: &str) -> Check {
