@@ -2,12 +2,13 @@
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
 use proxy_common::failover::Syn;
-use proxy_common::{Role, Side, Tuple};
+use proxy_common::flow_table::Flow;
+use proxy_common::{Role, Side, State, Tuple};
 
 use super::{retry, second_pass};
-use crate::flow;
 use crate::maps::Lookup;
-use crate::packet::{ETHERNET_LEN, Ip, Skb, model_reset};
+use crate::packet::{Context, ETHERNET_LEN, Flag, Ip, Skb, TcIndex, model_bare};
+use crate::{flow, tunnel};
 
 /// Each reset takes the way of the other end's own packets, so conntrack sees the connection end.
 /// `skb` is only room to write them in.
@@ -15,10 +16,16 @@ use crate::packet::{ETHERNET_LEN, Ip, Skb, model_reset};
 pub fn reset_both_ends<A: Ip>(skb: Skb, key: &Tuple<A>, own_device: u32) -> Option<()> {
     let stored = A::flows().find(key)?;
     let backends_next = flow::drain(key, stored)?;
+    let state = stored.flow.state;
+    let misses_replies = tunnel::is_on() && state.has(State::TUNNELLED) && state.has(State::DIRECT);
+    if misses_replies {
+        provoke_client(skb, key, &mut stored.flow);
+    }
     // The handshake is over, so its room is free.
-    model_reset(&mut stored.flow.attempts.syn);
+    model_bare(&mut stored.flow.attempts.syn, Flag::Reset);
     let (flow, model) = (&stored.flow, &stored.flow.attempts.syn);
-    if flow.has_entry(Role::ToClient)
+    if !misses_replies
+        && flow.has_entry(Role::ToClient)
         && write(skb, &flow.inside.reply(Side::Egress), backends_next, model)
     {
         second_pass::mark_as_reply(skb);
@@ -30,6 +37,17 @@ pub fn reset_both_ends<A: Ip>(skb: Skb, key: &Tuple<A>, own_device: u32) -> Opti
         Some(device) => skb.clone_to(device, BPF_F_INGRESS),
         None => skb.clone_to(own_device, 0),
     }
+}
+
+/// A reset needs the backend's sequence number, which the entry node of a `direct` flow has never seen.
+/// The client tells it in its answer to a segment outside its window, and the drained flow resets that.
+#[inline(always)]
+fn provoke_client<A: Ip>(skb: Skb, key: &Tuple<A>, flow: &mut Flow<A>) -> Option<()> {
+    model_bare(&mut flow.attempts.syn, Flag::Ack);
+    write(skb, &key.reply(Side::Egress), 0, &flow.attempts.syn).then_some(())?;
+    skb.set_macs(&flow.client.macs)?;
+    skb.set_tc_index(TcIndex::SENT);
+    skb.clone_to(flow.client.device, 0)
 }
 
 #[inline(never)]

@@ -19,6 +19,6 @@ pub use frame::Frame;
 pub use headers::{Headers, Kind, Packet, Signal};
 pub use ip::{Fragment, IpHeader, write_ip_header};
 pub use parse::ICMP_HEADER_LEN;
-pub use segment::model_reset;
+pub use segment::{Flag, model_bare};
 pub use skb::{Attachment, InPlace, Skb, TcIndex};
 pub use sock_addr::{Call, Target};

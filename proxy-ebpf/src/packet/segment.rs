@@ -118,9 +118,16 @@ impl Skb {
     }
 }
 
-/// Makes `model` that of a reset.
+#[derive(Clone, Copy)]
+pub enum Flag {
+    Reset = 0x04,
+    Ack = 0x10,
+}
+
+/// Makes `model` that of a segment with this flag alone, and no options.
 #[inline(always)]
-pub fn model_reset(model: &mut Syn) {
+pub fn model_bare(model: &mut Syn, flag: Flag) {
     spill::clear(model);
-    (model.tcp[0], model.hop_limit) = (0x5004_0000_u32.to_be(), HOP_LIMIT.into());
+    let word = 5 << 28 | (flag as u32) << 16;
+    (model.tcp[0], model.hop_limit) = (word.to_be(), HOP_LIMIT.into());
 }

@@ -3,7 +3,20 @@
 use super::*;
 use crate::failover::{await_reset, with_closed};
 
-matrix!(tc_and_xdp: a_failing_backend_loses_nothing_and_a_drained_one_is_reset(two()));
+matrix!(tc_and_xdp:
+    a_failing_backend_loses_nothing_and_a_drained_one_is_reset(two()),
+    either_node_can_drain_the_client_of_a_direct_connection(two()),
+);
+
+fn await_no_connection(backend: &Host) -> Result<()> {
+    eventually(|| {
+        ensure_eq!(
+            backend.sh(format!("ss -Htn state established sport = {SERVER_PORT}"))?,
+            ""
+        );
+        Ok(())
+    })
+}
 
 fn a_failing_backend_loses_nothing_and_a_drained_one_is_reset(lab: &Lab) -> Result<()> {
     let [entry, other, _] = &lab.nodes;
@@ -39,13 +52,33 @@ fn a_failing_backend_loses_nothing_and_a_drained_one_is_reset(lab: &Lab) -> Resu
         (0..40).try_for_each(|_| Held::check_all(&mut held))?;
         lab.update(&mut service, |service| service.backends(&[bad]))?;
         held.iter_mut().try_for_each(await_reset).context(mode)?;
-        eventually(|| {
-            ensure_eq!(
-                good.sh(format!("ss -Htn state established sport = {SERVER_PORT}"))?,
-                ""
-            );
-            Ok(())
-        })?;
+        await_no_connection(good)?;
+    }
+    Ok(())
+}
+
+fn either_node_can_drain_the_client_of_a_direct_connection(lab: &Lab) -> Result<()> {
+    let other = &lab.nodes[1];
+    let [old, new] = &other.pods;
+    for is_behind_firewall in [false, true] {
+        let service = balancer("direct", &[old]).annotate("drain-timeout", "0s");
+        let service = create(lab, service)?;
+        let path = |family: Family| (&lab.outside, service.on_balancer(family.tcp()));
+        let mut held = Held::open_all(&Vec::from_iter(lab.families().map(path)))?;
+        if is_behind_firewall {
+            lab.outside.nft("table inet strict { chain in { type filter hook input priority 0; tcp flags == ack drop; }; }")?;
+        }
+
+        other.with_proxy(|agent| agent.signal(Signal::STOP))?;
+        lab.write(&service.clone().backends(&[new]))?;
+        await_no_connection(old)?;
+        if !is_behind_firewall {
+            held.iter_mut().try_for_each(await_reset)?;
+        }
+        other.with_proxy(|agent| agent.signal(Signal::CONT))?;
+        if is_behind_firewall {
+            held.iter_mut().try_for_each(await_reset)?;
+        }
     }
     Ok(())
 }

@@ -43,8 +43,8 @@ impl Drains {
         let mut datapath = self.datapath.lock();
         let mut keys = Vec::new();
         flows::scan::<A>(&self.pin_path, |key, flow, _| {
-            let is_open = flow.state.has(State::REPLIED) && !flow.state.phase().is_over();
-            if key.protocol == Protocol::Tcp && is_open && backends.contains(&flow.backend()) {
+            let is_due = key.protocol == Protocol::Tcp && backends.contains(&flow.backend());
+            if is_due && may_be_open(flow.state) {
                 keys.push(key);
             }
         })?;
@@ -61,6 +61,13 @@ impl Drains {
         }
         Ok(())
     }
+}
+
+/// Under `direct`, what seems the client's reset may be the entry node's, which the client knows nothing of.
+fn may_be_open(state: State) -> bool {
+    const RESET_FROM_AFAR: u32 = State::FROM_TUNNEL | State::DIRECT | State::RESET_BY_CLIENT;
+    let is_doubtful = state.bits & RESET_FROM_AFAR == RESET_FROM_AFAR && !state.has(State::DRAINED);
+    state.has(State::REPLIED) && (!state.phase().is_over() || is_doubtful)
 }
 
 impl Resource for Drains {
