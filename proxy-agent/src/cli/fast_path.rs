@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use proxy_common::Protocol;
-use proxy_common::fast_path::{IS_SHARED, TC, TCP, XDP};
+use proxy_common::fast_path::{IS_PODS, IS_SHARED, TC, TCP, XDP};
 
 use crate::datapath::Table;
 use crate::datapath::host::routes::Routes;
@@ -15,6 +15,7 @@ pub const FROM_THE_NODE: &str = "the client is the node";
 
 pub struct Obstacles {
     devices: HashMap<u32, u8>,
+    is_off: bool,
     routes: Routes,
     exits: HashMap<IpAddr, Option<u32>>,
 }
@@ -22,11 +23,13 @@ pub struct Obstacles {
 impl Obstacles {
     pub fn read(pin_path: &Path) -> Result<Self> {
         // The first release has no such map.
-        let devices = match pin_path.join("fast_devices").exists() {
+        let devices: Vec<(u32, u8)> = match pin_path.join("fast_devices").exists() {
             true => Table::open(pin_path, "fast_devices")?.entries()?,
             false => Vec::new(),
         };
         Ok(Self {
+            // Pods' devices are listed even then, for the tunnel.
+            is_off: devices.iter().all(|(_, bits)| bits & !IS_PODS == 0),
             devices: devices.into_iter().collect(),
             routes: Routes::read()?,
             exits: HashMap::new(),
@@ -50,7 +53,7 @@ impl Obstacles {
         let last = self.device_towards(backend);
         let bits = [first, last].map(|device| self.devices.get(&device?).copied());
         Some(match bits {
-            _ if self.devices.is_empty() => "it is off",
+            _ if self.is_off => "it is off",
             _ if protocol == Protocol::Sctp => "it takes no SCTP",
             _ if last == Some(LOOPBACK) => "the backend is the node",
             [None, _] | [_, None] => "a device is not Ethernet, or is new",

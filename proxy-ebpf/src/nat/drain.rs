@@ -7,7 +7,7 @@ use proxy_common::{Role, Side, State, Tuple};
 
 use super::{retry, second_pass};
 use crate::maps::Lookup;
-use crate::packet::{Context, ETHERNET_LEN, Flag, Ip, Skb, TcIndex, model_bare};
+use crate::packet::{ETHERNET_LEN, Flag, Ip, Skb, TcIndex, model_bare};
 use crate::{flow, tunnel};
 
 /// Each reset takes the way of the other end's own packets, so conntrack sees the connection end.
