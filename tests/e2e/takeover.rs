@@ -98,10 +98,21 @@ fn crossed_paths<'a>(lab: &'a Lab, service: &Service, first_port: u16) -> [Vec<P
     })
 }
 
+/// The node's paths, each from a port of its own.
+fn own_paths<'a>(lab: &'a Lab, service: &Service, first_port: u16) -> Vec<Path<'a>> {
+    let paths = tcp_paths(lab, service).into_iter();
+    (paths.filter(|(client, _)| client.name == lab.nodes[0].name))
+        .zip(first_port..)
+        .map(|((node, request), port)| (node, from_port(node, request, port)))
+        .collect()
+}
+
 pub fn takes_over(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
     let [node, node2, node3] = &lab.nodes;
     // With no NAT chain of the CNI's, only ours keeps conntrack translating.
     node.nft("delete table inet cni")?;
+    // A closed connection would hold its port for a minute more, in TIME-WAIT.
+    node.sysctl("ipv4/tcp_max_tw_buckets", 0)?;
     for command in ["iptables", "ip6tables"] {
         node.sh(NEIGHBOURS.replace("$0", &format!("{command}-{backend}")))?;
     }
@@ -116,6 +127,8 @@ pub fn takes_over(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
         Held::open_all(&udp_paths(lab, &service))?,
     );
     all_answer(&closed)?;
+    let own = own_paths(lab, &service, 20_004);
+    (Held::open_all(&own)?.into_iter()).try_for_each(Held::finish)?;
 
     ensure_mentions(&refusal(node, TAKE_OVER)?, &["kube-proxy is running"])?;
     kube_proxy.signal(Signal::TERM)?;
@@ -128,6 +141,7 @@ pub fn takes_over(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
     })?;
     all_answer(&beside_open).context("from the port of an inherited connection")?;
     all_answer(&beside_closed).context("from the port of one that is closed")?;
+    all_answer(&own).context("the node's own, from the port of one that is closed")?;
     Held::check_all(&mut tcp)?;
     lab.update(&mut service, |service| service.backends(&[&node3.pods[0]]))?;
     for socket in &mut udp {

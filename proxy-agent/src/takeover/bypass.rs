@@ -1,8 +1,9 @@
 //! Taking the node's own new connections past the IPVS services that still carry old ones.
 //!
-//! IPVS sees what the node sends before TC does, and has no way to pass a new connection on. But it
-//! ignores a reset. So one chain adds that flag to a SYN just before IPVS, and another takes it off
-//! just after. A third keeps kube-proxy's masquerade off them: the stack would drop their replies.
+//! IPVS sees what the node sends before TC does, and has no way to pass a new connection on. So one
+//! chain sets the destination port to 0 just before IPVS, and another puts it back just after. They
+//! do so for every segment, since IPVS may remember an old connection from the same port.
+//! A third keeps kube-proxy's masquerade off them: the stack would drop their replies.
 
 use std::io;
 use std::net::SocketAddr;
@@ -19,14 +20,10 @@ use crate::datapath::host::netfilter::nftables::{Base, Part, Rule, Set, ensure_c
 /// Where IPVS takes the node's own packets.
 const IPVS_PRIORITY: i32 = libc::NF_IP_PRI_NAT_DST + 2;
 
-const SYN: u8 = 2;
-const RST: u8 = 4;
-const ACK: u8 = 16;
-
 /// Adds the chains to `table`, or renews them.
 pub fn add(services: &[SocketAddr]) -> io::Result<()> {
-    let hide = Family::ALL.map(|family| flip_reset(SYN, lookup(family)));
-    let reveal = [flip_reset(SYN | RST, Vec::new())];
+    let hide = Family::ALL.map(hide_port);
+    let reveal = [reveal_port()];
     for family in Family::ALL {
         set(family).ensure()?;
     }
@@ -85,25 +82,49 @@ pub fn add(services: &[SocketAddr]) -> io::Result<()> {
     Ok(())
 }
 
-/// The rule for TCP packets that have these flags and meet `condition`. The checksum is left as
-/// it is, since the two chains undo each other.
-fn flip_reset(flags: u8, condition: Vec<Expressions>) -> Vec<Expressions> {
-    let load_flags = || load(TRANSPORT_HEADER, TCP_FLAGS, 1, Register::Reg1);
-    let mut rule = Vec::from(is_tcp());
+/// Conntrack expects the replies of IPVS's connections from their backend, and of ours from the service.
+fn hide_port(family: Family) -> Vec<Expressions> {
+    const NFT_CT_SRC_IP: i32 = 19;
+    const NFT_CT_SRC_IP6: i32 = 21;
+    let address = match family {
+        Family::V4 => NFT_CT_SRC_IP,
+        Family::V6 => NFT_CT_SRC_IP6,
+    };
+    let mut rule = is_tcp_request();
     rule.extend([
-        load_flags(),
-        mask(&[SYN | RST | ACK], &[0]),
-        equals(&[flags]),
+        ct_reply(address, libc::NFT_REG_1),
+        ct_reply(libc::NFT_CT_PROTO_SRC, after_address(family)),
+        is_in(set(family).name),
+        value(&[0, 0]),
+        set_destination_port(),
     ]);
-    rule.extend(condition);
-    rule.extend([load_flags(), mask(&[u8::MAX], &[RST])]);
-    rule.push(Expressions::Payload(vec![
+    rule
+}
+
+fn reveal_port() -> Vec<Expressions> {
+    let mut rule = is_tcp_request();
+    rule.extend([
+        destination_port(libc::NFT_REG_1),
+        equals(&[0, 0]),
+        ct_reply(libc::NFT_CT_PROTO_SRC, libc::NFT_REG_1),
+        set_destination_port(),
+    ]);
+    rule
+}
+
+fn is_tcp_request() -> Vec<Expressions> {
+    const ORIGINAL: u8 = 0;
+    [is_tcp(), [ct(libc::NFT_CT_DIRECTION), equals(&[ORIGINAL])]].concat()
+}
+
+/// The checksum is left as it is, since the two chains undo each other.
+fn set_destination_port() -> Expressions {
+    Expressions::Payload(vec![
         Payload::SourceRegister(Register::Reg1),
         Payload::Base(TRANSPORT_HEADER),
-        Payload::Offset(TCP_FLAGS),
-        Payload::Len(1),
-    ]));
-    rule
+        Payload::Offset(2),
+        Payload::Len(2),
+    ])
 }
 
 fn set(family: Family) -> Set {

@@ -216,8 +216,6 @@ fn it_takes_over_from_ipvs() -> Result<()> {
     only_in_the_guest()?;
     cluster().proxies(0).run(|lab| {
         let node = &lab.nodes[0];
-        // A closed connection would count for a minute more, in TIME-WAIT.
-        node.sysctl("ipv4/tcp_max_tw_buckets", 0)?;
         node.sh("modprobe -a ip_vs ip_vs_rr dummy; ipvsadm -A -t 203.0.113.9:80 -s rr")?;
         takeover::takes_over(lab, "ipvs", "nft")?;
         let left = node.sh("ipvsadm -Sn; ipset list -n; ip -br link show type dummy")?;

@@ -121,6 +121,20 @@ pub fn ct(key: i32) -> Expressions {
     expression("ct", &[(DESTINATION, libc::NFT_REG_1), (KEY, key)])
 }
 
+/// Loads a part of the tuple that conntrack expects replies with.
+pub fn ct_reply(key: i32, register: i32) -> Expressions {
+    const DIRECTION: u16 = 3;
+    const REPLY: u8 = 1;
+    Expressions::Other {
+        expression_type: "ct".into(),
+        attributes: vec![
+            DefaultNla::new(DESTINATION, register.to_be_bytes().into()),
+            DefaultNla::new(KEY, key.to_be_bytes().into()),
+            DefaultNla::new(DIRECTION, vec![REPLY]),
+        ],
+    }
+}
+
 pub fn set_ct(key: i32) -> Expressions {
     const SOURCE: u16 = 4;
     expression("ct", &[(KEY, key), (SOURCE, libc::NFT_REG_1)])
