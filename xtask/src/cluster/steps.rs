@@ -14,8 +14,12 @@ pub fn deploy(cluster: &mut Cluster) -> Result<()> {
         kubectl create --validate=false -f "$FILES/workload.yaml"
         kubectl -n kube-system rollout status daemonset/kube-proxy --timeout=10m
         kubectl rollout status deployment/web --timeout=10m
-        kubectl create --validate=false -f "$FILES/clients.yaml"
     "#)?;
+    // An earlier SYN would stay in conntrack untranslated, and fail a later connection from its port.
+    for node in &mut cluster.nodes {
+        node.sh("timeout 10m sh -c 'until iptables-save | grep -q \"default/web.*DNAT\"; do sleep 5; done'")?;
+    }
+    cluster.sh(r#"kubectl create --validate=false -f "$FILES/clients.yaml""#)?;
     Ok(())
 }
 
