@@ -6,7 +6,7 @@ mod fragments;
 mod icmp;
 pub mod masqueraded;
 mod neighbours;
-pub mod on_link;
+pub mod next_hop;
 pub mod ports;
 mod routing;
 mod tc_programs;

@@ -9,7 +9,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use super::only_in_the_guest;
 use crate::guest::second_pass;
-use crate::networks::on_link;
+use crate::networks::next_hop;
 use crate::{forwarding, takeover};
 
 const SCTP_TARGET: u16 = 9000;
@@ -88,7 +88,7 @@ fn programs_outlive_the_agent_and_go_at_cleanup() -> Result<()> {
 #[ignore = "runs under `cargo xtask test --vm`"]
 fn an_on_link_frontend_takes_only_new_connections() -> Result<()> {
     only_in_the_guest()?;
-    on_link::lab_on_tc().run(on_link::a_host_that_owns_the_address_keeps_its_traffic)
+    next_hop::lab_on_tc().run(next_hop::a_host_that_owns_the_address_keeps_its_traffic)
 }
 
 /// Before Linux 6.6 its `ingress` qdisc and our `clsact` cannot both be there.

@@ -33,7 +33,6 @@ const BOOT: &str = r#"
     ip route add 10.244.$((3 - NUMBER)).0/24 via 192.0.2.$((3 - NUMBER))
     # There is no such router, but a ClusterIP needs a route.
     ip route add default via 192.0.2.254
-    ip neighbour add 192.0.2.254 lladdr 02:00:00:00:00:fe dev eth0
     : > /etc/resolv.conf
     mkdir -p /etc/cni/net.d /etc/kubernetes /opt/cni
     sed "s/NUMBER/$NUMBER/" "$FILES/bridge.conflist" > /etc/cni/net.d/bridge.conflist

@@ -65,7 +65,7 @@ impl Routes {
         for rule in &rules {
             // The table is not there before its first route.
             let table = unless_absent(netlink.list_decodable(Message::GetRoute(rule.route())));
-            for answer in table.context("cannot list the routes of on-link frontends")? {
+            for answer in table.context("cannot list our routes")? {
                 if let Message::NewRoute(route) = answer {
                     routes.extend(
                         destination(&route)
@@ -86,9 +86,8 @@ impl Routes {
         &self.routes
     }
 
-    /// The way to an address, and whether it is on-link. The question names no port, so our own rules
-    /// have no say in it.
-    pub fn look_up(&mut self, address: IpAddr) -> Option<(Exit, bool)> {
+    /// The question names no port, so our own rules have no say in it.
+    pub fn look_up(&mut self, address: IpAddr) -> Option<Exit> {
         let mut question = RouteMessage::default();
         question.header.address_family = netlink_family(Family::of(address));
         set_destination(&mut question, address);
@@ -97,15 +96,7 @@ impl Routes {
         else {
             return None;
         };
-        let is_gateway = |attribute: &_| {
-            matches!(
-                attribute,
-                RouteAttribute::Gateway(_) | RouteAttribute::Via(_)
-            )
-        };
-        let is_on_link =
-            route.header.kind == RouteType::Unicast && !route.attributes.iter().any(is_gateway);
-        Some((exit(&route)?, is_on_link))
+        exit(&route)
     }
 
     /// Returns how many rules and routes were missing. One that fails holds up no other.

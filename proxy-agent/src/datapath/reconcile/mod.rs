@@ -13,7 +13,7 @@ pub mod health_ports;
 mod hooks;
 mod liberal_conntrack;
 mod node;
-pub mod on_link;
+pub mod node_routes;
 mod policy_engines;
 pub mod preflight;
 pub mod programmer;

@@ -1,4 +1,4 @@
-//! The frontends, copied into nftables sets, so that a rule can tell a request that missed our programs.
+//! The frontends, copied into nftables sets, so that rules can tell the requests that need a second pass.
 
 use std::collections::HashSet;
 use std::io;
@@ -96,12 +96,12 @@ fn sort<A: StoredAddress>(
     keys
 }
 
-/// A connection outlives its frontend. One on its second pass has no Ethernet address for its client.
+/// A connection outlives its frontend. A pod's on its second pass has no Ethernet address for its client.
 fn in_use<A: StoredAddress>(pin_path: &Path, set: &Set) -> Result<Keys> {
     let mut keys = Keys::new();
     flows::scan::<A>(pin_path, |key, flow, _| {
-        if flow.path == FlowPath::Stack
-            && !flow.client.has_macs()
+        let is_unseen = flow.path == FlowPath::Stack && !flow.client.has_macs();
+        if (is_unseen || flow.path == FlowPath::Rerouted)
             && key.protocol != Protocol::Udp
             && flow.state.phase().is_live()
         {

@@ -7,8 +7,8 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use libc::{
-    NF_ACCEPT, NF_DROP, NFT_META_IIF, NFT_META_L4PROTO, NFT_META_PKTTYPE, NFT_META_PRIORITY,
-    NFT_REG_1,
+    NF_ACCEPT, NF_DROP, NFT_META_IIF, NFT_META_L4PROTO, NFT_META_OIF, NFT_META_OIFNAME,
+    NFT_META_PKTTYPE, NFT_META_PRIORITY, NFT_REG_1,
 };
 use netlink_packet_netfilter::NetfilterProtoFamily;
 use netlink_packet_netfilter::nftables::Expressions;
@@ -16,6 +16,7 @@ use netlink_packet_netfilter::nftables::InetHookNumber::{self, LocalOut, PreRout
 use proxy_common::second_pass::{self, LEFT_ALONE};
 use proxy_common::{Address, Family, V4, V6};
 
+use crate::datapath::host::interfaces::OWN_DEVICE;
 use crate::datapath::host::netfilter::expression::*;
 use crate::datapath::host::netfilter::nftables::{self, Base, Part, Rule, Set};
 use crate::datapath::host::netfilter::xt;
@@ -95,7 +96,17 @@ pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
                 ("put back", put_back(reply_mark)),
             ],
         ),
-        ("output", base("route", LocalOut, LAST), vec![reply()]),
+        (
+            "output",
+            base("route", LocalOut, LAST),
+            vec![
+                reply(),
+                (
+                    "route the node's request to our device",
+                    mark_request(family, reply_mark),
+                ),
+            ],
+        ),
         (
             "prerouting",
             base("filter", PreRouting, LAST),
@@ -161,13 +172,7 @@ fn unseen(family: Family) -> [Steps; 2] {
     const FIB_REGISTER: u16 = 1;
     const FIB_ADDRESS_TYPE: (u16, i32) = (2, 3);
     const FIB_OF_DESTINATION: (u16, i32) = (3, 1 << 1);
-    let protocol_and_port = |register| {
-        vec![
-            meta_into(NFT_META_L4PROTO, register),
-            destination_port(register + 1),
-        ]
-    };
-    let [frontends, node_ports] = sets(family).map(|set| is_in(set.name));
+    let [_, node_ports] = sets(family).map(|set| is_in(set.name));
     let is_local = [
         expression(
             "fib",
@@ -185,12 +190,7 @@ fn unseen(family: Family) -> [Steps; 2] {
         value(&octets(node_address(family))),
     ];
     [
-        [
-            vec![destination_address(family)],
-            protocol_and_port(after_address(family)),
-            vec![frontends],
-        ]
-        .concat(),
+        is_for_frontend(family),
         [
             protocol_and_port(libc::NFT_REG32_00),
             vec![node_ports],
@@ -207,6 +207,43 @@ fn unseen(family: Family) -> [Steps; 2] {
         ]
         .concat()
     })
+}
+
+/// A packet reaches a device's egress only once its next hop has answered, and for a frontend none need.
+/// What `dup` has moved is on its way already.
+fn mark_request(family: Family, mark: u32) -> Steps {
+    let leaves_the_node = vec![
+        meta(NFT_META_OIF),
+        differs(&LOOPBACK),
+        // Without the final NUL, so the tunnel's device too.
+        meta(NFT_META_OIFNAME),
+        differs(OWN_DEVICE.as_bytes()),
+        source_address(family),
+        differs(&octets(node_address(family))),
+    ];
+    [
+        is_for_frontend(family),
+        leaves_the_node,
+        set_mark(mark, true).into(),
+    ]
+    .concat()
+}
+
+fn is_for_frontend(family: Family) -> Steps {
+    let [frontends, _] = sets(family);
+    [
+        vec![destination_address(family)],
+        protocol_and_port(after_address(family)),
+        vec![is_in(frontends.name)],
+    ]
+    .concat()
+}
+
+fn protocol_and_port(register: i32) -> Steps {
+    vec![
+        meta_into(NFT_META_L4PROTO, register),
+        destination_port(register + 1),
+    ]
 }
 
 /// The mark must not reach the routes, nor anybody's reverse path filter.

@@ -1,4 +1,4 @@
-//! Frontends that the node takes for neighbours, and asks for on its network.
+//! The node's own requests for frontends whose next hop does not answer, or is not the way to their backend.
 
 use proxy_lab::address::{CLUSTER_IPS, LAN};
 
@@ -9,11 +9,14 @@ pub fn lab_on_tc() -> Builder {
     lab().flag("--socket-lb=off")
 }
 
-matrix!(each_cni: an_address_that_nobody_announces_is_served(lab_on_tc()));
+matrix!(each_cni:
+    an_address_that_nobody_announces_is_served(lab_on_tc()),
+    a_gateway_that_does_not_answer_is_not_needed(lab_on_tc()),
+);
 matrix!(once:
     a_service_range_with_no_gateway_is_served(lab_on_tc()),
     a_host_that_owns_the_address_keeps_its_traffic(lab_on_tc()),
-    the_routes_are_repaired_and_cleaned_up(lab_on_tc().flag("--sync-period=1s")),
+    the_way_is_repaired_and_cleaned_up(lab_on_tc().flag("--sync-period=1s")),
 );
 
 fn external(address: Addresses) -> Service {
@@ -40,11 +43,11 @@ fn rules_and_routes(lab: &Lab) -> Result<String> {
     lab.nodes[0].sh("ip -4 rule; ip -6 rule; ip route show table all | grep ebpf-proxy || true")
 }
 
-fn routed_frontends(lab: &Lab) -> Result<usize> {
-    Ok(rules_and_routes(lab)?
-        .lines()
-        .filter(|line| line.contains("dev ebpf-proxy") && line.contains(" src "))
-        .count())
+fn listed_frontends(lab: &Lab, address: Addresses) -> Result<usize> {
+    let sets = lab.nodes[0]
+        .sh("nft list set ip ebpf-proxy frontends; nft list set ip6 ebpf-proxy frontends")?;
+    let count = |family| sets.matches(&format!("{} . ", address[family])).count();
+    Ok(lab.families().map(count).sum())
 }
 
 fn an_address_that_nobody_announces_is_served(lab: &Lab) -> Result<()> {
@@ -61,6 +64,26 @@ fn an_address_that_nobody_announces_is_served(lab: &Lab) -> Result<()> {
     }
     lab.update(&mut service, |service| service.backends(&[]))?;
     all_fail(&paths, Failure::Refused)
+}
+
+fn a_gateway_that_does_not_answer_is_not_needed(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    node.sh_per_family(|family| {
+        let (range, gateway) = (CLUSTER_IPS.cidr(family), LAN.host(240)[family]);
+        format!("ip route add {range} via {gateway}")
+    })?;
+    for backend in every_kind_of_backend(lab) {
+        let service = lab.create(Service::cluster_ip().backends(&[backend]))?;
+        let mut paths = from_the_node(lab, service.cluster_ip, SERVICE_PORT);
+        all_reach(&paths, &[backend])?;
+        // On an overlay our device has a smaller MTU than the uplink, by which the node sizes its packets.
+        for (_, request) in &mut paths {
+            let is_tcp = request.transport == Transport::Tcp;
+            *request = request.size(if is_tcp { 1 << 20 } else { 1400 });
+        }
+        all_reach(&paths, &[backend])?;
+    }
+    Ok(())
 }
 
 fn a_service_range_with_no_gateway_is_served(lab: &Lab) -> Result<()> {
@@ -82,10 +105,6 @@ pub fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
 
     let service = external(owner.ip).ports(Port::tcp_and_udp(SERVER_PORT, SERVER_PORT));
     let mut service = lab.create(service.backends(&[&third.pods[0]]))?;
-    eventually(|| {
-        ensure_eq!(routed_frontends(lab)?, 4);
-        Ok(())
-    })?;
     all_reach(&paths, &[&third.pods[0]])?;
     Held::check_all(&mut earlier)?;
 
@@ -93,14 +112,14 @@ pub fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
     all_reach(&paths, &[owner])
 }
 
-fn the_routes_are_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
+fn the_way_is_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
     let (node, backend, address) = (&lab.nodes[0], &lab.nodes[1].pods[0], LAN.host(240));
     let untouched = lab.nodes[2].sh("ip -4 rule; ip -6 rule")?;
     let service = lab.create(external(address).backends(&[backend]))?;
     let paths = from_the_node(lab, address, SERVICE_PORT);
     await_served(&paths, backend)?;
 
-    node.sh("ip rule delete priority 32765")?;
+    node.sh("ip rule delete priority 1; nft flush set ip6 ebpf-proxy frontends")?;
     await_served(&paths, backend)?;
     eventually(|| {
         ensure!(
@@ -110,12 +129,12 @@ fn the_routes_are_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
         Ok(())
     })?;
 
-    // Only the routes that a connection still needs outlive the Service.
+    // Only the frontends that a connection still needs outlive the Service.
     let mut held = Held::open_all(&paths)?;
     held.retain(|held| held.connection.request.transport == Transport::Tcp);
     lab.delete(&service)?;
     eventually(|| {
-        ensure_eq!(routed_frontends(lab)?, held.len());
+        ensure_eq!(listed_frontends(lab, address)?, held.len());
         Ok(())
     })?;
     Held::check_all(&mut held)?;
