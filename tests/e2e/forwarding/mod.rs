@@ -3,6 +3,7 @@
 mod failover;
 mod mixed;
 mod mtu;
+mod nodes;
 mod paths;
 mod trust;
 
