@@ -1,6 +1,6 @@
 //! The one program of the pods in `cargo xtask cluster`.
 //!
-//! - `workload serve` echoes TCP and UDP.
+//! - `workload serve` echoes TCP and UDP, and is ready until its `preStop` hook is called.
 //! - `workload ask LOG NAME KIND/ADDRESS...` sends requests, and adds each outcome to the file `LOG`.
 //! - With no arguments it only waits, as a pod's sandbox does.
 
@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 const SERVER: &str = "0.0.0.0:8080";
+const READINESS: &str = "0.0.0.0:8081";
 const LIFETIME: Duration = Duration::from_secs(3600);
 const PAUSE: Duration = Duration::from_millis(200);
 /// Generous, because an emulated node can stall for seconds.
@@ -51,6 +52,12 @@ fn serve() -> io::Result<()> {
             thread::spawn(move || io::copy(&mut &stream, &mut &stream));
         }
     });
+    // UDP flows leave a terminating pod only once it is not ready. A probe sends nothing, and the hook does.
+    for mut stream in TcpListener::bind(READINESS)?.incoming().flatten() {
+        if stream.read(&mut [0; 1024]).is_ok_and(|length| length != 0) {
+            return stream.write_all(b"HTTP/1.0 200 OK\r\n\r\n");
+        }
+    }
     Ok(())
 }
 

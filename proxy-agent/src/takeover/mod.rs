@@ -13,14 +13,13 @@ mod running;
 mod table;
 
 use std::convert::Infallible;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::stream;
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
 use self::frontends::Frontends;
@@ -30,8 +29,9 @@ use crate::datapath::host::netfilter::ipvs::has_device;
 use crate::datapath::reconcile::{Cause, Outcome, Reconciler, Resource, retry};
 use crate::health::Health;
 
-/// The kernel frees deleted rules in the background, and only then the IP sets that they used.
-const RULES_FREED: Duration = Duration::from_millis(500);
+/// After the rules have gone. Replies to UDP that they translated still need its entry in conntrack, and
+/// the kernel frees them in the background, and only then the IP sets that they used.
+const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Takeover {
     pin_path: PathBuf,
@@ -68,7 +68,6 @@ impl Takeover {
             spawn_blocking(move || hold_ipvs_tuples(&first)).await?;
             health.synced().await;
             let frontends = spawn_blocking(move || take_over(&second)).await??;
-            sleep(RULES_FREED).await;
             let reconciler = Reconciler::new(Inherited::LONGEST_PAUSE, Default::default());
             return reconciler
                 .start(Inherited(frontends, self.pin_path))?
@@ -134,6 +133,7 @@ fn take_over(pin_path: &Path) -> Result<Frontends> {
     }
     ipvs::retire(&frontends).context("cannot remove kube-proxy's IPVS services")?;
     remove_rules()?;
+    thread::sleep(GRACE);
     let udp_flows = inherited::flush_udp(&frontends)
         .context("cannot flush kube-proxy's UDP flows from conntrack")?;
     info!(udp_flows, "removed kube-proxy's rules and UDP flows");

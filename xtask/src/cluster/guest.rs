@@ -14,11 +14,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::shell::run;
 use crate::vm::{Machine, quoted};
 
-/// Runs what arrives on the serial port. When that closes, the guest powers off.
+/// Runs what arrives on the serial port, but gives way to the pods. When that closes, the guest powers off.
 const SHELL: &str = r#"
     modprobe -a virtio_console virtio_net virtio_blk ext4 crc32c_generic
     until [ -e /dev/vport*p1 ]; do sleep 0.1; done
-    { printf '\0'; sh; } <> "$(echo /dev/vport*p1)" >&0
+    { printf '\0'; nice -n 10 sh; } <> "$(echo /dev/vport*p1)" >&0
 "#;
 
 pub struct Guest {

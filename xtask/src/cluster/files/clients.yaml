@@ -21,6 +21,8 @@ spec:
             - kept-udp/10.96.0.80:80
             - tcp/192.0.2.1:30080
             - tcp/192.0.2.2:30080
+          resources:
+            requests: {cpu: 100m}
           volumeMounts:
             - {name: log, mountPath: /log}
       volumes:
@@ -53,6 +55,8 @@ spec:
             - tcp/192.0.2.2:30080
             - kept-tcp/192.0.2.1:30080
             - kept-tcp/192.0.2.2:30080
+          resources:
+            requests: {cpu: 100m}
           volumeMounts:
             - {name: log, mountPath: /log}
       volumes:

@@ -24,10 +24,17 @@ spec:
         - name: web
           image: localhost/workload:lab
           args: [serve]
+          # Or a pod that is starting would have the node's one CPU to itself.
+          resources:
+            requests: {cpu: 200m}
           readinessProbe:
-            tcpSocket: {port: 8080}
+            tcpSocket: {port: 8081}
             periodSeconds: 5
             timeoutSeconds: 30
+            failureThreshold: 1
+          lifecycle:
+            preStop:
+              httpGet: {port: 8081}
 ---
 apiVersion: v1
 kind: Service
