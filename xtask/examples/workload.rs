@@ -14,7 +14,7 @@ use std::{env, thread};
 const SERVER: &str = "0.0.0.0:8080";
 const READINESS: &str = "0.0.0.0:8081";
 const LIFETIME: Duration = Duration::from_secs(3600);
-const PAUSE: Duration = Duration::from_millis(200);
+const PAUSE: Duration = Duration::from_millis(500);
 /// Generous, because an emulated node can stall for seconds.
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a client keeps a TCP connection, as a pool would. A server that is told to stop outlasts it.

@@ -11,7 +11,7 @@ use super::guest::Guest;
 /// A path is one target of one client. `files/clients.yaml` gives each node 14.
 const PATHS: usize = 2 * 14;
 /// A step ends when each path has had this many answers in a row after it.
-const STREAK: u32 = 50;
+const STREAK: u32 = 25;
 const PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
