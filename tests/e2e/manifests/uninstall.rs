@@ -218,8 +218,8 @@ fn helm_moves_one_node_from_kube_proxy_and_back_with_no_lost_request() -> Result
             Ok(())
         })?;
         ensure!(!node.pin_path.join("links").exists());
-        let affinity = api.get(KUBE_PROXY)?["spec"]["template"]["spec"]["affinity"].to_string();
-        ensure!(!affinity.contains("ebpf-proxy"), "{affinity}");
+        let template = api.get(KUBE_PROXY)?["spec"]["template"].to_string();
+        ensure!(!template.contains("ebpf-proxy") && template.contains("restartedAt"), "{template}");
         await_no_object_of_ours(lab)
     })
 }

@@ -96,7 +96,12 @@ fn an_on_link_frontend_takes_only_new_connections() -> Result<()> {
 #[ignore = "runs under `cargo xtask test --vm`"]
 fn the_bandwidth_plugin_shapes_a_new_pod() -> Result<()> {
     only_in_the_guest()?;
-    lab().run(|lab| {
+    // Under emulation a UDP flow waits longer for its turn than it would last.
+    let timeouts = [
+        "--conntrack-udp-timeout=10m",
+        "--conntrack-udp-timeout-stream=10m",
+    ];
+    lab().flag(timeouts[0]).flag(timeouts[1]).run(|lab| {
         let node = &lab.nodes[0];
         let service = lab.create(Service::node_port().backends(&every_kind_of_backend(lab)))?;
         let pod = node.add_pod()?;

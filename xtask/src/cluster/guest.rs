@@ -62,7 +62,7 @@ impl Guest {
         let console = File::create(file(number, "console"))?;
         let [disk, shell, link, peer] = [&disk, &shell, &link, &peer].map(option);
         let mut qemu = machine.qemu(directory, SHELL)?;
-        qemu.arg("-drive")
+        qemu.args(["-smp", "2", "-drive"])
             .arg(format!("file={disk},format=raw,if=virtio,cache=unsafe"))
             .args(["-chardev", &format!("socket,id=shell,path={shell}")])
             .args(["-device", "virtio-serial", "-device", "virtserialport,chardev=shell"])

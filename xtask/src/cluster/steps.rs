@@ -16,9 +16,7 @@ pub fn deploy(cluster: &mut Cluster) -> Result<()> {
         kubectl rollout status deployment/web --timeout=10m
     "#)?;
     // An earlier SYN would stay in conntrack untranslated, and fail a later connection from its port.
-    for node in &mut cluster.nodes {
-        node.sh("timeout 10m sh -c 'until iptables-save | grep -q \"default/web.*DNAT\"; do sleep 5; done'")?;
-    }
+    await_rule(cluster, "default/web.*DNAT")?;
     cluster.sh(r#"kubectl create --validate=false -f "$FILES/clients.yaml""#)?;
     Ok(())
 }
@@ -87,6 +85,17 @@ pub fn reboot(cluster: &mut Cluster) -> Result<()> {
 
 pub fn uninstall(cluster: &mut Cluster) -> Result<()> {
     cluster.sh("helm uninstall ebpf-proxy --namespace=kube-system --timeout=20m")?;
+    cluster.sh("kubectl -n kube-system rollout status daemonset/kube-proxy --timeout=10m")?;
+    // Its pods have no readiness probe. This rule is one that its restart adds.
+    await_rule(cluster, "KUBE-FORWARD.*INVALID")
+}
+
+fn await_rule(cluster: &mut Cluster, pattern: &str) -> Result<()> {
+    for node in &mut cluster.nodes {
+        node.sh(&format!(
+            "timeout 10m sh -c 'until iptables-save | grep -q \"{pattern}\"; do sleep 5; done'"
+        ))?;
+    }
     Ok(())
 }
 

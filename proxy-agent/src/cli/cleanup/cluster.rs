@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
@@ -98,6 +99,7 @@ impl Cluster {
         })
         .await;
         say("every node is clean");
+        restart_kube_proxy(client).await?;
         delete(&ours, CLEANUP).await
     }
 
@@ -160,6 +162,20 @@ async fn bring_back_kube_proxy(client: &Client, agent: &DaemonSet) -> Result<boo
          there, or delete that to uninstall with no proxy",
     )?;
     Ok(true)
+}
+
+/// It has started while `nf_conntrack_tcp_be_liberal` was on, and so left out its rule that drops invalid
+/// packets. Its rules serve on during a restart.
+async fn restart_kube_proxy(client: &Client) -> Result<()> {
+    let api = Api::<DaemonSet>::namespaced(client.clone(), "kube-system");
+    let annotations = json!({"kubectl.kubernetes.io/restartedAt": Timestamp::now().to_string()});
+    let patch = json!({"spec": {"template": {"metadata": {"annotations": annotations}}}});
+    let params = PatchParams::default();
+    let patched = unless_gone(api.patch(KUBE_PROXY, &params, &Patch::Merge(patch)).await);
+    if patched.context("cannot restart the DaemonSet kube-proxy")? {
+        say("kube-proxy is restarting, to find the sysctls as they were");
+    }
+    Ok(())
 }
 
 /// The nodes that have a wanted pod of this DaemonSet.

@@ -6,6 +6,8 @@ spec:
         - name: kube-proxy
           image: localhost/workload:lab
           command: [/kube-proxy, --config=/var/lib/kube-proxy/config.conf, --hostname-override=$(NODE_NAME)]
+          resources:
+            requests: {cpu: 100m}
           env:
             - {name: PATH, value: "/usr/sbin:/usr/bin"}
           volumeMounts:

@@ -24,7 +24,7 @@ spec:
         - name: web
           image: localhost/workload:lab
           args: [serve]
-          # Or a pod that is starting would have the node's one CPU to itself.
+          # Or a pod that is starting could starve it.
           resources:
             requests: {cpu: 200m}
           readinessProbe:
