@@ -30,8 +30,8 @@ const STEPS: [(&str, Step); 6] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The kernel to boot
-    #[arg(long, default_value = "6.1")]
+    /// The kernel to boot. One without TCX drops packets while a device gets its `clsact`
+    #[arg(long, default_value = "6.12")]
     kernel: String,
     /// When a step fails, take commands for the nodes, and then go on
     #[arg(long)]
