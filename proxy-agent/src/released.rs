@@ -29,7 +29,7 @@ pub mod inquiry {
 }
 
 pub mod on_link {
-    pub use crate::datapath::reconcile::node_routes::{follow, remove_all};
+    pub use crate::datapath::reconcile::on_link::{follow, remove_all};
 }
 
 pub mod sys {

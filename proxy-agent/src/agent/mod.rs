@@ -28,7 +28,7 @@ use crate::datapath::reconcile::failover::FailoverMaps;
 use crate::datapath::reconcile::follow::follow;
 use crate::datapath::reconcile::growth::SharedDatapath;
 use crate::datapath::reconcile::tunnel::Tunnel;
-use crate::datapath::reconcile::{Reconciler, health_ports, node_routes};
+use crate::datapath::reconcile::{Reconciler, health_ports, on_link};
 use crate::datapath::{self, Datapath, Programmer};
 use crate::events::{Outbox, Reporter};
 use crate::health::Health;
@@ -121,7 +121,7 @@ pub(crate) async fn run_with(config: &Config, more: MoreConfig) -> Result<Infall
         _ = tell_ready.send(());
         tokio::select! {
             result = follow(datapath, network, period, repairs.clone()) => result,
-            result = node_routes::follow(pin_path.clone(), frontend_changes, period, repairs.clone()) => result,
+            result = on_link::follow(pin_path.clone(), frontend_changes, period, repairs.clone()) => result,
             result = admit_health_checks(&health, Reconciler::new(period, repairs), mark) => result,
         }
     };

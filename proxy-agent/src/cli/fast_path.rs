@@ -40,7 +40,7 @@ impl Obstacles {
         *self
             .exits
             .entry(address)
-            .or_insert_with(|| Some(self.routes.look_up(address)?.device))
+            .or_insert_with(|| Some(self.routes.look_up(address)?.0.device))
     }
 
     pub fn between(

@@ -14,9 +14,10 @@ matrix!(each_cni:
     a_gateway_that_does_not_answer_is_not_needed(lab_on_tc()),
 );
 matrix!(once:
+    one_socket_sends_datagrams_of_every_size(lab_on_tc()),
     a_service_range_with_no_gateway_is_served(lab_on_tc()),
     a_host_that_owns_the_address_keeps_its_traffic(lab_on_tc()),
-    the_way_is_repaired_and_cleaned_up(lab_on_tc().flag("--sync-period=1s")),
+    the_routes_are_repaired_and_cleaned_up(lab_on_tc().flag("--sync-period=1s")),
 );
 
 fn external(address: Addresses) -> Service {
@@ -43,11 +44,11 @@ fn rules_and_routes(lab: &Lab) -> Result<String> {
     lab.nodes[0].sh("ip -4 rule; ip -6 rule; ip route show table all | grep ebpf-proxy || true")
 }
 
-fn listed_frontends(lab: &Lab, address: Addresses) -> Result<usize> {
-    let sets = lab.nodes[0]
-        .sh("nft list set ip ebpf-proxy frontends; nft list set ip6 ebpf-proxy frontends")?;
-    let count = |family| sets.matches(&format!("{} . ", address[family])).count();
-    Ok(lab.families().map(count).sum())
+fn routed_frontends(lab: &Lab) -> Result<usize> {
+    Ok(rules_and_routes(lab)?
+        .lines()
+        .filter(|line| line.contains("dev ebpf-proxy") && line.contains(" src "))
+        .count())
 }
 
 fn an_address_that_nobody_announces_is_served(lab: &Lab) -> Result<()> {
@@ -79,9 +80,24 @@ fn a_gateway_that_does_not_answer_is_not_needed(lab: &Lab) -> Result<()> {
         // On an overlay our device has a smaller MTU than the uplink, by which the node sizes its packets.
         for (_, request) in &mut paths {
             let is_tcp = request.transport == Transport::Tcp;
-            *request = request.size(if is_tcp { 1 << 20 } else { 1400 });
+            *request = request.size(if is_tcp { 1 << 20 } else { 500 });
         }
         all_reach(&paths, &[backend])?;
+    }
+    Ok(())
+}
+
+/// Small datagrams go by our device, and large ones by their route.
+fn one_socket_sends_datagrams_of_every_size(lab: &Lab) -> Result<()> {
+    let service = lab.create(Service::cluster_ip().backends(&every_kind_of_backend(lab)))?;
+    for (client, request) in from_the_node(lab, service.cluster_ip, SERVICE_PORT) {
+        for [first, second] in [[100, 1000], [1000, 100]] {
+            let mut held = Held::open(client, request.size(first))?;
+            for size in [second, first] {
+                held.connection.request.size = size;
+                held.check()?;
+            }
+        }
     }
     Ok(())
 }
@@ -105,6 +121,10 @@ pub fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
 
     let service = external(owner.ip).ports(Port::tcp_and_udp(SERVER_PORT, SERVER_PORT));
     let mut service = lab.create(service.backends(&[&third.pods[0]]))?;
+    eventually(|| {
+        ensure_eq!(routed_frontends(lab)?, 4);
+        Ok(())
+    })?;
     all_reach(&paths, &[&third.pods[0]])?;
     Held::check_all(&mut earlier)?;
 
@@ -112,15 +132,18 @@ pub fn a_host_that_owns_the_address_keeps_its_traffic(lab: &Lab) -> Result<()> {
     all_reach(&paths, &[owner])
 }
 
-fn the_way_is_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
+fn the_routes_are_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
     let (node, backend, address) = (&lab.nodes[0], &lab.nodes[1].pods[0], LAN.host(240));
     let untouched = lab.nodes[2].sh("ip -4 rule; ip -6 rule")?;
     let service = lab.create(external(address).backends(&[backend]))?;
     let paths = from_the_node(lab, address, SERVICE_PORT);
     await_served(&paths, backend)?;
 
-    node.sh("ip rule delete priority 1; nft flush set ip6 ebpf-proxy frontends")?;
-    await_served(&paths, backend)?;
+    node.sh("ip rule delete priority 32765")?;
+    let large = paths
+        .iter()
+        .map(|&(node, request)| (node, request.size(1000)));
+    await_served(&Vec::from_iter(large), backend)?;
     eventually(|| {
         ensure!(
             node.metric("ebpf_proxy_drift_repairs_total")? > 0.0,
@@ -129,12 +152,12 @@ fn the_way_is_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
         Ok(())
     })?;
 
-    // Only the frontends that a connection still needs outlive the Service.
+    // Only the routes that a connection still needs outlive the Service.
     let mut held = Held::open_all(&paths)?;
     held.retain(|held| held.connection.request.transport == Transport::Tcp);
     lab.delete(&service)?;
     eventually(|| {
-        ensure_eq!(listed_frontends(lab, address)?, held.len());
+        ensure_eq!(routed_frontends(lab)?, held.len());
         Ok(())
     })?;
     Held::check_all(&mut held)?;

@@ -56,7 +56,14 @@ fn a_node_is_left_as_it_was_found(lab: &Lab) -> Result<()> {
 
     let sysctls = ["--conntrack-udp-timeout=77s", "--conntrack-tcp-be-liberal"];
     start(lab, &sysctls)?;
-    let service = Service::node_port().annotate("forwarding", "tunnel");
+    // An address in the node's subnet takes routes of its own.
+    let on_link: Vec<_> = lab
+        .families()
+        .map(|it| address::LAN.host(200)[it])
+        .collect();
+    let service = Service::node_port()
+        .spec(json!({"externalIPs": on_link}))
+        .annotate("forwarding", "tunnel");
     let service = lab.create(service.backends(&every_kind_of_backend(lab)))?;
     all_answer(&paths(lab, &service))?;
     // What the second agent finds is not what the node had.

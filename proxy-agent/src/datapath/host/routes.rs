@@ -65,7 +65,7 @@ impl Routes {
         for rule in &rules {
             // The table is not there before its first route.
             let table = unless_absent(netlink.list_decodable(Message::GetRoute(rule.route())));
-            for answer in table.context("cannot list our routes")? {
+            for answer in table.context("cannot list the routes of on-link frontends")? {
                 if let Message::NewRoute(route) = answer {
                     routes.extend(
                         destination(&route)
@@ -86,8 +86,9 @@ impl Routes {
         &self.routes
     }
 
-    /// The question names no port, so our own rules have no say in it.
-    pub fn look_up(&mut self, address: IpAddr) -> Option<Exit> {
+    /// The way to an address, and whether it is on-link. The question names no port, so our own rules
+    /// have no say in it.
+    pub fn look_up(&mut self, address: IpAddr) -> Option<(Exit, bool)> {
         let mut question = RouteMessage::default();
         question.header.address_family = netlink_family(Family::of(address));
         set_destination(&mut question, address);
@@ -96,7 +97,15 @@ impl Routes {
         else {
             return None;
         };
-        exit(&route)
+        let is_gateway = |attribute: &_| {
+            matches!(
+                attribute,
+                RouteAttribute::Gateway(_) | RouteAttribute::Via(_)
+            )
+        };
+        let is_on_link =
+            route.header.kind == RouteType::Unicast && !route.attributes.iter().any(is_gateway);
+        Some((exit(&route)?, is_on_link))
     }
 
     /// Returns how many rules and routes were missing. One that fails holds up no other.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use aya::maps::MapInfo;
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
 
-use super::{detach, node_routes, rules, second_pass, sysctl_notes, tunnel};
+use super::{detach, on_link, rules, second_pass, sysctl_notes, tunnel};
 use crate::datapath::bpf::features::has_tcx;
 use crate::datapath::bpf::object;
 use crate::datapath::bpf::pins::{Pins, has_links};
@@ -31,7 +31,7 @@ pub fn cleanup(pin_path: &Path) -> Result<()> {
         .then(|| Pins::claim(pin_path))
         .transpose()?;
     tunnel::remove()?;
-    node_routes::remove_all()?;
+    on_link::remove_all()?;
     second_pass::remove_all()?;
     detach::all(pins.as_ref(), &mut netlink)?;
     rules::remove_all()?;

@@ -13,7 +13,7 @@ pub mod health_ports;
 mod hooks;
 mod liberal_conntrack;
 mod node;
-pub mod node_routes;
+pub mod on_link;
 mod policy_engines;
 pub mod preflight;
 pub mod programmer;

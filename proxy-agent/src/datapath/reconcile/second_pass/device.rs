@@ -21,7 +21,7 @@ use crate::datapath::host::kernel::{families, has_ipv6};
 use crate::datapath::host::netlink::{Netlink, unless_gone};
 use crate::datapath::host::routes::{OWNER, netlink_family, route_through, set_destination};
 
-/// Its top byte is that of the tables in `host::routes`.
+/// Its top byte is that of the tables of on-link frontends.
 const REPLIES: u32 = 0xeb00_0000;
 /// Before a CNI's rules, which may send what is for a pod to the main table.
 const PRIORITY: u32 = 1;

@@ -11,8 +11,8 @@ use libc::{
     NFT_META_PKTTYPE, NFT_META_PRIORITY, NFT_REG_1,
 };
 use netlink_packet_netfilter::NetfilterProtoFamily;
-use netlink_packet_netfilter::nftables::Expressions;
 use netlink_packet_netfilter::nftables::InetHookNumber::{self, LocalOut, PreRouting};
+use netlink_packet_netfilter::nftables::{Expressions, Register};
 use proxy_common::second_pass::{self, LEFT_ALONE};
 use proxy_common::{Address, Family, V4, V6};
 
@@ -61,6 +61,7 @@ pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
     };
     let reply = || ("route a reply to our device", mark_reply(reply_mark));
     let [to_frontend, to_node_port] = unseen(family);
+    let [stream, datagram] = mark_request(family, reply_mark);
     // Loopback's segments are larger than a route's MTU can be, and a local backend's take ours.
     let track = [
         [value(&[0; 2]), set_ct(libc::NFT_CT_ZONE)],
@@ -101,10 +102,8 @@ pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
             base("route", LocalOut, LAST),
             vec![
                 reply(),
-                (
-                    "route the node's request to our device",
-                    mark_request(family, reply_mark),
-                ),
+                ("route the node's stream to our device", stream),
+                ("route the node's datagram to our device", datagram),
             ],
         ),
         (
@@ -210,23 +209,31 @@ fn unseen(family: Family) -> [Steps; 2] {
 }
 
 /// A packet reaches a device's egress only once its next hop has answered, and for a frontend none need.
-/// What `dup` has moved is on its way already.
-fn mark_request(family: Family, mark: u32) -> Steps {
+/// A datagram of 512 bytes or more keeps its route, since only that knows the path's MTU to cut it to.
+fn mark_request(family: Family, mark: u32) -> [Steps; 2] {
+    const UDP: [u8; 1] = [libc::IPPROTO_UDP as u8];
+    const UDP_LENGTH: u32 = 4;
+    let is_stream = vec![meta(NFT_META_L4PROTO), differs(&UDP)];
+    let is_small = vec![
+        meta(NFT_META_L4PROTO),
+        equals(&UDP),
+        load(TRANSPORT_HEADER, UDP_LENGTH, 2, Register::Reg1),
+        mask(&(!511_u16).to_be_bytes(), &[0, 0]),
+        equals(&[0, 0]),
+    ];
     let leaves_the_node = vec![
         meta(NFT_META_OIF),
         differs(&LOOPBACK),
-        // Without the final NUL, so the tunnel's device too.
+        // What `dup` has moved is on its way. With no final NUL, this name is the tunnel's too.
         meta(NFT_META_OIFNAME),
         differs(OWN_DEVICE.as_bytes()),
         source_address(family),
         differs(&octets(node_address(family))),
     ];
-    [
-        is_for_frontend(family),
-        leaves_the_node,
-        set_mark(mark, true).into(),
-    ]
-    .concat()
+    [is_stream, is_small].map(|kind| {
+        let mark = set_mark(mark, true).into();
+        [kind, is_for_frontend(family), leaves_the_node.clone(), mark].concat()
+    })
 }
 
 fn is_for_frontend(family: Family) -> Steps {
