@@ -19,9 +19,12 @@ fn a_node_without_the_tunnel_gets_nat(lab: &Lab) -> Result<()> {
         (on_no_node, "on no node"),
     ] {
         let service = lab.create(balancer("direct", &[]).endpoints([endpoint]))?;
-        for (_, request) in from_outside(lab, &service) {
-            sees_a_node(lab, request)?;
-        }
+        let paths = from_outside(lab, &service);
+        let all_get_nat = || paths.iter().try_for_each(|path| sees_a_node(lab, path.1));
+        all_get_nat()?;
+        // On a busy machine the tunnel may not have been set up yet.
+        await_warnings(lab, &entry.name, "do not answer on UDP port 4790")?;
+        all_get_nat()?;
         let (to, from) = (
             service.on_balancer(Family::V4.tcp()).to,
             lab.outside.ip[Family::V4],
@@ -31,7 +34,7 @@ fn a_node_without_the_tunnel_gets_nat(lab: &Lab) -> Result<()> {
         ensure_mentions(&String::from_utf8(explain.output()?.stdout)?, &["nat", why])?;
     }
     ensure!(entry.metric("ebpf_proxy_tunnel_fallbacks_total")? >= 8.0);
-    await_warnings(lab, &entry.name, "do not answer on UDP port 4790").map(drop)
+    Ok(())
 }
 
 fn a_node_that_disagrees_or_leaves_loses_nothing(lab: &Lab) -> Result<()> {
