@@ -37,7 +37,7 @@ pub struct Station {
     third_pod: Host,
     proxy: Option<Proxy>,
     cni_rules: String,
-    /// The last start's outcome. The process is paused between its turns.
+    /// The last start's outcome. kube-proxy is paused between its turns.
     started: RefCell<Option<Result<ProxyProcess, Failure>>>,
 }
 
@@ -112,7 +112,7 @@ impl Station {
             .time_until(&mut process, start, || self.is_serving())
             .and_then(|time| {
                 process.await_idle(self.timeout)?;
-                process.set_paused(true)?;
+                self.pause(&process)?;
                 // Entries of the probes that came too early would keep later ones untranslated.
                 self.flush_conntrack()?;
                 Ok(time)
@@ -144,7 +144,7 @@ impl Station {
         self.cold_start().map(drop)
     }
 
-    /// Lends the paused proxy.
+    /// Lends the proxy, and does not wake it.
     pub fn with_process<T>(&self, work: impl FnOnce(&mut ProxyProcess) -> Result<T>) -> Result<T> {
         self.ensure_started()?;
         match &mut *self.started.borrow_mut() {
@@ -160,9 +160,14 @@ impl Station {
             let outcome = process
                 .await_idle(self.timeout)
                 .and_then(|()| work(process));
-            process.set_paused(true)?;
+            self.pause(process)?;
             outcome
         })
+    }
+
+    /// A frozen agent would hold kube-proxy's ports, and its programs would give way as if to kube-proxy.
+    fn pause(&self, process: &ProxyProcess) -> Result<()> {
+        process.set_paused(!self.contender.is_ours())
     }
 
     pub fn await_idle(&self, process: &ProxyProcess) -> Result<()> {

@@ -1,4 +1,4 @@
-//! One of four backends dies and stays listed. The proxies' processes are frozen meanwhile.
+//! One of four backends dies and stays listed.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread::{self, sleep};
