@@ -13,6 +13,7 @@ fn a_node_without_the_tunnel_gets_nat(lab: &Lab) -> Result<()> {
     let [entry, kube_proxys, bare] = &lab.nodes;
     kube_proxys.spawn_proxy(&Proxy::kube_proxy("nftables"), &[""; 0])?;
     kube_proxys.await_proxy()?;
+    let fallbacks = || entry.metric("ebpf_proxy_tunnel_fallbacks_total");
     let on_no_node = Endpoint::of(&bare.pods[0]).with(json!({"nodeName": null}));
     for (endpoint, why) in [
         (Endpoint::of(&kube_proxys.pods[0]), "does not answer"),
@@ -24,7 +25,9 @@ fn a_node_without_the_tunnel_gets_nat(lab: &Lab) -> Result<()> {
         all_get_nat()?;
         // On a busy machine the tunnel may not have been set up yet.
         await_warnings(lab, &entry.name, "do not answer on UDP port 4790")?;
+        let before = fallbacks()?;
         all_get_nat()?;
+        ensure!(fallbacks()? - before >= 4.0, "{why}");
         let (to, from) = (
             service.on_balancer(Family::V4.tcp()).to,
             lab.outside.ip[Family::V4],
@@ -33,7 +36,6 @@ fn a_node_without_the_tunnel_gets_nat(lab: &Lab) -> Result<()> {
             &mut entry.cli_command(&["explain", &to.to_string(), &format!("--from={from}")]);
         ensure_mentions(&String::from_utf8(explain.output()?.stdout)?, &["nat", why])?;
     }
-    ensure!(entry.metric("ebpf_proxy_tunnel_fallbacks_total")? >= 8.0);
     Ok(())
 }
 

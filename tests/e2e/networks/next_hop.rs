@@ -140,6 +140,7 @@ fn the_routes_are_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
     await_served(&paths, backend)?;
 
     node.sh("ip rule delete priority 32765")?;
+    await_served(&paths, backend)?;
     let large = paths
         .iter()
         .map(|&(node, request)| (node, request.size(1000)));
