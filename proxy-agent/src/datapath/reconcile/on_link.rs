@@ -1,6 +1,6 @@
-//! Where the node's own large datagrams would never reach our programs, which see them only once their next hop
-//! has answered. That is a frontend that the node takes for a neighbour, such as a balancer's address in
-//! its subnet, and a backend that has left under a connected UDP socket. They are routed to our device.
+//! Routes that bring the node's own packets to our device, where the rules of the second pass do not:
+//! large datagrams for a frontend that the node takes for a neighbour, such as a balancer's address in
+//! its subnet, and all of a connected UDP socket's whose backend has left.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
