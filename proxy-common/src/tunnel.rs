@@ -13,6 +13,18 @@ pub const FALLBACKS: u32 = COUNTER_SLOTS as u32 - 6;
 /// In `skb->priority`: once this request has passed the firewall, our rule takes it to the tunnel.
 pub const FOR_TUNNEL: u32 = 0x0ebc_0000;
 
+/// A program's place in its object's half of `tunnel_stages`.
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Receive,
+    Send,
+    Serve,
+}
+
+impl Stage {
+    pub const COUNT: u32 = 3;
+}
+
 stored_enum! {
     #[derive(Default)]
     pub enum Forwarding {

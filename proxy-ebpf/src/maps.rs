@@ -189,6 +189,10 @@ per_family! {
 #[btf_map(name = "pipeline")]
 pub static PIPELINE: ProgramArray<1> = ProgramArray::new();
 
+/// The running object's [`tunnel::Stage`]s in one half, and room for the next object's in the other.
+#[btf_map(name = "tunnel_stages")]
+pub static TUNNEL_STAGES: ProgramArray<{ 2 * tunnel::Stage::COUNT as usize }> = ProgramArray::new();
+
 #[btf_map(name = "services")]
 pub static SERVICES: Table<ServiceId, Service> = Table::new();
 

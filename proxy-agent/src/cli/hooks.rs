@@ -12,7 +12,7 @@ use proxy_common::{Family, Side};
 use crate::datapath::bpf::features::has_tcx;
 use crate::datapath::bpf::link::{self, Hook};
 use crate::datapath::bpf::other_tc::{self, Classifiers, OtherTc};
-use crate::datapath::bpf::sys::RawMap;
+use crate::datapath::bpf::pipeline::{PIPELINE, ProgramArray};
 use crate::datapath::bpf::{clsact, pins};
 use crate::datapath::host::interfaces::OWN_DEVICE;
 use crate::datapath::host::inventory::{Framing, Inventory};
@@ -125,6 +125,6 @@ impl Hooks {
 }
 
 fn has_pipeline(pin_path: &Path) -> Result<bool> {
-    let pipeline = MapData::from_pin(pin_path.join("pipeline"))?;
-    Ok(RawMap::of(&pipeline)?.lookup(&[0; 4], &mut [0; 4])?)
+    let pipeline = MapData::from_pin(pin_path.join(PIPELINE))?;
+    Ok(ProgramArray::of(&pipeline)?.id_at(0)?.is_some())
 }

@@ -2,6 +2,7 @@
 
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
+use proxy_common::tunnel::Stage;
 use proxy_common::{NatEntry, Side, V4, V6, entry_flags};
 
 use super::stages;
@@ -50,10 +51,17 @@ fn tc_second_pass(context: TcContext) -> i32 {
     second_pass::finish(skb, attachment.side)
 }
 
-/// Where the five above lead. So it is verified once, and replaced on every device at once.
+/// Where every attached TC program leads. So it is verified once, and replaced on every device at once.
 #[classifier]
 fn tc_serve(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
+    if tunnel::is_on() && skb.attachment().device == tunnel::device() {
+        let stage = match skb.attachment().side {
+            Side::Ingress => Stage::Receive,
+            Side::Egress => Stage::Send,
+        };
+        return super::tunnel::go_on_in(&context, stage);
+    }
     let verdict = serve_any(skb);
     // Read again, which spares the stack.
     let attachment = skb.attachment();

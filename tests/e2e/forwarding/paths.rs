@@ -9,6 +9,7 @@ matrix!(once:
     ipsec_between_nodes_covers_the_tunnel(two()),
     a_connection_outlives_its_entry_node(Lab::builder()),
     a_change_of_mode_or_agent_cuts_nothing(two().source(Source::Api)),
+    a_start_that_is_cut_short_loses_nothing(two().flag("--max-flows=20000").flag("--xdp=native")),
     the_flags_are_the_default(two().flag("--forwarding=direct").flag("--tunnel-port=7000").flag("--scheduler=sh-port")),
 );
 
@@ -211,6 +212,36 @@ fn a_change_of_mode_or_agent_cuts_nothing(lab: &Lab) -> Result<()> {
         "forwarding \"dsr\": use one of nat, tunnel, direct",
     )
     .map(drop)
+}
+
+/// Every start passes through this state: the new programs are attached, and call the old `tc_serve`.
+fn a_start_that_is_cut_short_loses_nothing(lab: &Lab) -> Result<()> {
+    let backend = &lab.nodes[1].pods[0];
+    let mut tunnelled = Vec::new();
+    for mode in MODES {
+        let service = create(lab, balancer(mode, &[backend]))?;
+        tunnelled.extend(from_outside(lab, &service));
+    }
+    let plain = lab.create(Service::node_port().backends(&every_kind_of_backend(lab)))?;
+    let paths = [&tunnelled[..], &paths(lab, &plain)].concat();
+    traffic::without_loss(&paths, || {
+        for node in &lab.nodes[..2] {
+            node.stop_proxy(Signal::KILL)?;
+            let pipeline = node.pin_path.join("pipeline");
+            node.sh(format!("bpftool map freeze pinned {}", pipeline.display()))?;
+        }
+        for size in ["--max-flows=20000", "--max-flows=40000"] {
+            for node in &lab.nodes[..2] {
+                let start = &mut node.proxy_command(&Proxy::agent(), &[size, "--xdp=native"]);
+                ensure_mentions(&complaint(node, start)?, &["cannot install tc_serve"])?;
+                all_answer(&paths.repeat(5)).context(size)?;
+                for &(_, request) in &tunnelled {
+                    sees_client(lab, request).context(size)?;
+                }
+            }
+        }
+        Ok(())
+    })
 }
 
 fn the_flags_are_the_default(lab: &Lab) -> Result<()> {

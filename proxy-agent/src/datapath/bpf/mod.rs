@@ -9,6 +9,7 @@ pub mod migrate;
 pub mod object;
 pub mod other_tc;
 pub mod pins;
+pub mod pipeline;
 pub mod service_maps;
 pub mod sizes;
 pub mod state;

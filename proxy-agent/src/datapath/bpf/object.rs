@@ -1,7 +1,7 @@
 //! The embedded eBPF object: its maps, sized and pinned, and its programs, verified when needed.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::MapData;
@@ -18,8 +18,9 @@ use tracing::{debug, warn};
 use super::features;
 use super::migrate::{self, Cache, Migration, Shape};
 use super::pins::{ADOPT_PROGRAM, END_PROGRAM, Pins};
+use super::pipeline::{Half, PIPELINE, ProgramArray, STAGES, TUNNEL_STAGES};
 use super::sizes::Sizes;
-use super::sys::{self, RawMap};
+use super::sys;
 use crate::datapath::host::interfaces::TUNNEL_DEVICE;
 use crate::datapath::host::kernel::has_xfrm;
 use crate::datapath::host::netfilter::ipvs;
@@ -87,6 +88,8 @@ pub struct Object {
     ebpf: Ebpf,
     pinned: Vec<(String, MapData)>,
     programs: HashMap<&'static str, (OwnedFd, u32)>,
+    /// `None` on a node with no tunnel.
+    stages: Option<Half>,
     /// Until this object's programs have taken over.
     caches: Vec<Cache>,
     log: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -125,6 +128,7 @@ impl Object {
             [more.failover, more.service_metrics, has_ipvs].map(u8::from);
         let has_xfrm = u8::from(has_xfrm());
         let tunnel_device = nix::net::if_::if_nametoindex(TUNNEL_DEVICE).unwrap_or(0);
+        let stages = Half::free(pins)?;
         let pace = pace(&options.timeouts)?;
         let mut loader = loader();
         loader.override_global(aya_log::LEVEL, &log_level, true);
@@ -138,6 +142,7 @@ impl Object {
         loader.override_global("HAS_IPVS", &has_ipvs, true);
         loader.override_global("TUNNEL_DEVICE", &tunnel_device, true);
         loader.override_global("TUNNEL_PORT", &more.tunnel_port, true);
+        loader.override_global("FIRST_STAGE", &stages.start, true);
         loader.override_global("HAS_XFRM", &has_xfrm, true);
         loader.override_global("FLOW_ROOM", migration.flow_room.as_bytes(), true);
         loader.override_global("PACE", pace.as_bytes(), true);
@@ -162,6 +167,7 @@ impl Object {
             ebpf,
             pinned: Vec::new(),
             programs: HashMap::new(),
+            stages: (tunnel_device != 0).then_some(stages),
             caches: Vec::new(),
             log,
         };
@@ -173,6 +179,9 @@ impl Object {
             .chain(xdp)
         {
             object.program(program.name())?;
+        }
+        for name in STAGES.into_iter().filter(|_| tunnel_device != 0) {
+            object.program(name)?;
         }
         object.program(END_PROGRAM)?;
         let started = sys::run_program(object.program("start_sweepers")?.fd, &[0; 16]);
@@ -217,26 +226,32 @@ impl Object {
 
     /// Has every attached TC program call this object's `tc_serve`. Returns whether it had to.
     pub fn take_over_pipeline(&mut self) -> Result<bool> {
-        self.program(Program::TcServe.name())?;
-        let (program, id) = &self.programs[Program::TcServe.name()];
-        let (_, pipeline) = self
-            .pinned
-            .iter()
-            .find(|(name, _)| name == "pipeline")
-            .context("the eBPF object has no pipeline")?;
-        let (pipeline, slot, mut current) = (RawMap::of(pipeline)?, 0_u32.to_ne_bytes(), [0; 4]);
-        // It is written as a descriptor, and read as an id.
-        let outdated = !pipeline.lookup(&slot, &mut current)? || current != id.to_ne_bytes();
-        if outdated {
-            self.caches.iter_mut().try_for_each(Cache::catch_up)?;
-            pipeline
-                .update(&slot, &program.as_raw_fd().to_ne_bytes(), 0)
-                .context("cannot install tc_serve")?;
-            self.caches
-                .drain(..)
-                .try_for_each(|mut cache| cache.catch_up())?;
+        let array = |wanted: &str| {
+            let found = self.pinned.iter().find(|(name, _)| name == wanted);
+            let (_, map) = found.with_context(|| format!("the eBPF object has no {wanted}"))?;
+            ProgramArray::of(map)
+        };
+        let (pipeline, stages) = (array(PIPELINE)?, array(TUNNEL_STAGES)?);
+        let mut outdated = false;
+        if let Some(half) = self.stages {
+            for (slot, name) in half.slots().zip(STAGES) {
+                outdated |= (stages.set(slot, &self.programs[name]))
+                    .with_context(|| format!("cannot install {name}"))?;
+            }
         }
-        Ok(outdated)
+        let serve = &self.programs[Program::TcServe.name()];
+        if pipeline.id_at(0)? == Some(serve.1) {
+            // Not at the swap, when packets may still be in them.
+            let mut old = self.stages.iter().flat_map(|half| half.other().slots());
+            old.try_for_each(|slot| stages.clear(slot))?;
+            return Ok(outdated);
+        }
+        self.caches.iter_mut().try_for_each(Cache::catch_up)?;
+        pipeline.set(0, serve).context("cannot install tc_serve")?;
+        self.caches
+            .drain(..)
+            .try_for_each(|mut cache| cache.catch_up())?;
+        Ok(true)
     }
 
     /// Pins again what someone has unpinned, and returns how many that were.
