@@ -34,6 +34,9 @@ pub fn leave() -> Result<()> {
     remove()
 }
 
+/// How the device's setup has gone. `None` before the first attempt.
+type SetUp = watch::Receiver<Option<Result<(), String>>>;
+
 pub struct Tunnel {
     pub backends: Backends,
     nodes: watch::Receiver<Option<Nodes>>,
@@ -41,8 +44,7 @@ pub struct Tunnel {
     /// Until they are started.
     waiting: Option<(Device, Peers, Reconciler)>,
     threads: Vec<Handle>,
-    /// `None` before the first attempt.
-    set_up: watch::Receiver<Option<Result<(), String>>>,
+    set_up: SetUp,
     silence: watch::Receiver<Option<String>>,
 }
 
@@ -56,18 +58,20 @@ impl Tunnel {
     ) -> Result<Self> {
         let (writer, own) = (Writer::new(datapath), NodeId::of(node_name));
         let backends = Backends::open(writer.clone(), own, nodes.clone())?;
+        let outcome = watch::Sender::default();
         let peers = Peers::new(
             writer.clone(),
             own,
             more.tunnel_port,
             nodes.clone(),
             backends.hosts(),
+            outcome.subscribe(),
         );
         let device = Device {
             datapath: writer.datapath,
             port: more.tunnel_port,
             mark: more.masquerade_mark,
-            outcome: watch::Sender::default(),
+            outcome,
         };
         wants_nodes.send_replace(device::index().is_ok());
         Ok(Self {

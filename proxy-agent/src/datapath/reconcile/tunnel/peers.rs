@@ -15,6 +15,7 @@ use proxy_common::tunnel::{MOST_UNANSWERED, Message, Peer, Vni, overhead};
 use proxy_common::{Family, V4, V6};
 use tokio::sync::watch;
 
+use super::SetUp;
 use crate::datapath::bpf::sizes::NODES;
 use crate::datapath::bpf::table::{StoredAddress, Table};
 use crate::datapath::reconcile::reconciler::{Cause, Outcome, Resource};
@@ -33,6 +34,7 @@ pub struct Peers {
     shared: Shared,
     v4: InFamily<V4>,
     v6: InFamily<V6>,
+    set_up: SetUp,
     /// Names a node that does not answer.
     pub silence: watch::Sender<Option<String>>,
 }
@@ -61,12 +63,13 @@ struct Standing {
 }
 
 impl Peers {
-    pub fn new(
+    pub(super) fn new(
         writer: Writer,
         own: NodeId,
         port: u16,
         nodes: watch::Receiver<Option<Nodes>>,
         hosts: watch::Receiver<HashMap<IpAddr, usize>>,
+        set_up: SetUp,
     ) -> Self {
         Self {
             shared: Shared {
@@ -78,6 +81,7 @@ impl Peers {
             },
             v4: InFamily::new(),
             v6: InFamily::new(),
+            set_up,
             silence: watch::Sender::default(),
         }
     }
@@ -89,6 +93,10 @@ impl Resource for Peers {
     type Desired = ();
 
     fn reconcile(&mut self, cause: Cause) -> Result<Outcome<()>> {
+        // The device hears answers before it has the routes that a flow's first packet needs.
+        if self.set_up.borrow().is_none() {
+            return Ok(Outcome::Pending);
+        }
         let Self { shared, v4, v6, .. } = self;
         let mut outcome = v4.update(shared, cause).and(v6.update(shared, cause));
         let started = Instant::now();
