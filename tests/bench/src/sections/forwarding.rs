@@ -76,6 +76,7 @@ pub fn run(options: &Options, sheet: &mut Sheet) -> Result<()> {
         Entry::new(mode, 0, move || download(lab, first, service, backend))
     });
     alternate(sheet, [DOWNLOAD], options.rounds(3, 1), entries);
+    sheet.require(DOWNLOAD.of("direct", 0), Bound::AtMost(5.0));
 
     let mut measure = |measure: Measure<'static>, station: &Station, wire: Wire| {
         let mut entries = Vec::new();
