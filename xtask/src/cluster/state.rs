@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::guest::Guest;
 
 /// Pods come and go, so their devices' names, their addresses and their chains are made alike.
+/// The kernel draws its keys, and sizes `tcp_mem` and `udp_mem`, anew at each boot.
 const LIST: &str = r#"
     {
         bpftool --json prog | jq -r '.[] | select(.type != "cgroup_device") | "program \(.type) \(.name)"'
@@ -21,7 +22,7 @@ const LIST: &str = r#"
         iptables-save; ip6tables-save
         sysctl --all --pattern '^net\.'
     } > /run/state
-    grep -Ev '^#|fe80::|nf_conntrack_count|_key = ' /run/state | sed -E '
+    grep -Ev '^#|fe80::|nf_conntrack_count|_key = |(tcp|udp)_mem = ' /run/state | sed -E '
         s/veth[0-9a-f]{8}(@if[0-9]+)?/veth/g; s/KUBE-SEP-\w+/KUBE-SEP/g; s/\[[0-9]+:[0-9]+\]//
         /KUBE-SEP/ { s/10\.244\.[0-9]+\.[0-9]+/pod/g; s/-m statistic --mode random --probability \S+ // }'
 "#;
