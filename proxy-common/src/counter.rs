@@ -32,6 +32,10 @@ pub const COUNTER_SLOTS: usize = 64;
 /// has said. It has no map of its own, since a program may use only 64.
 pub const LEASE: u32 = COUNTER_SLOTS as u32 - 7;
 
+/// The `SO_PRIORITY` by which the programs tell a stalled agent's listeners from kube-proxy's. It is the
+/// highest that takes no capability.
+pub const LISTENER_PRIORITY: u32 = 6;
+
 impl Counter {
     /// Packets translated, or for `Socket` connections, with the hook's label.
     pub const HOOKS: [(Self, &str); 4] = [

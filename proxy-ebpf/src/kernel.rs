@@ -129,8 +129,10 @@ fn look_up_socket<A: Address, const TCP: bool>(
     tuple: &Tuple<A>,
     netns: u64,
 ) -> Socket {
+    let among = if TCP { Sockets::Tcp } else { Sockets::Udp };
     // SAFETY: the socket is held.
-    match with_socket::<A, _, TCP>(context, tuple, netns, |socket| unsafe { (*socket).state }) {
+    let state = |socket: *mut bpf_sock| unsafe { (*socket).state };
+    match with_socket(context, among, tuple, netns, state) {
         None => Socket::None,
         Some(BPF_TCP_LISTEN | BPF_TCP_CLOSE) => Socket::Listening,
         Some(BPF_TCP_TIME_WAIT) => Socket::TimeWait,
@@ -138,10 +140,19 @@ fn look_up_socket<A: Address, const TCP: bool>(
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Sockets {
+    Udp,
+    Tcp,
+    /// Without those in TIME-WAIT or SYN-RECV, so that every field may be read.
+    FullTcp,
+}
+
 /// Holds the socket that would receive a packet, if there is one, while `read` runs.
 #[inline(always)]
-pub fn with_socket<A: Address, T, const TCP: bool>(
+pub fn with_socket<A: Address, T>(
     context: *mut c_void,
+    among: Sockets,
     tuple: &Tuple<A>,
     netns: u64,
     read: impl FnOnce(*mut bpf_sock) -> T,
@@ -155,10 +166,10 @@ pub fn with_socket<A: Address, T, const TCP: bool>(
         ptr::from_mut(&mut query).cast(),
         size_of::<Query<A>>() as u32,
     );
-    let look_up = if TCP {
-        helpers::bpf_skc_lookup_tcp
-    } else {
-        helpers::bpf_sk_lookup_udp
+    let look_up = match among {
+        Sockets::Udp => helpers::bpf_sk_lookup_udp,
+        Sockets::Tcp => helpers::bpf_skc_lookup_tcp,
+        Sockets::FullTcp => helpers::bpf_sk_lookup_tcp,
     };
     // SAFETY: `Query` has the layout of `bpf_sock_tuple` for its family.
     let socket = unsafe { look_up(context, query, size, netns, 0) };

@@ -20,7 +20,6 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Before the agent listens on its ports, which the programs would take for kube-proxy's.
     pub fn take(pin_path: &Path) -> Result<Self> {
         let map =
             MapData::from_pin(pin_path.join("counters")).context("cannot open the map counters")?;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use proxy_common::LISTENER_PRIORITY;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
@@ -60,6 +61,7 @@ fn listen(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
         None,
     )?;
     socket.set_reuse_address(true)?;
+    socket.set_priority(LISTENER_PRIORITY)?;
     if address.is_ipv6() {
         socket.set_only_v6(only_v6)?;
     }

@@ -15,7 +15,7 @@ use proxy_common::{
 use super::frontend::frontend_at;
 use super::health::{self, Room};
 use crate::global::once;
-use crate::kernel::{self, OWN_NETNS};
+use crate::kernel::{self, OWN_NETNS, Sockets};
 use crate::maps::{self, DEVICES, Lookup, PLACED_PORTS, REDIRECTIONS};
 use crate::packet::{Context, Ip, Packet, Skb, Target};
 use crate::report;
@@ -89,7 +89,13 @@ pub fn frontend_asked_for<A: Ip>(packet: &Packet<Skb, A>) -> Option<&'static Fro
 #[inline(never)]
 fn redirection_of<A: Ip>(packet: &Packet<Skb, A>) -> Option<&'static Redirection> {
     let reply = packet.tuple.reply(Side::Ingress);
-    kernel::with_socket::<A, _, false>(packet.context.raw(), &reply, OWN_NETNS, stored_with)?
+    kernel::with_socket(
+        packet.context.raw(),
+        Sockets::Udp,
+        &reply,
+        OWN_NETNS,
+        stored_with,
+    )?
 }
 
 #[inline(always)]
@@ -129,9 +135,9 @@ fn receiver<A: Ip>(packet: &Packet<Skb, A>) -> Option<&'static Redirection> {
     };
     match tuple.protocol {
         Protocol::Udp => {
-            kernel::with_socket::<A, _, false>(context.raw(), tuple, netns, stored_with)?
+            kernel::with_socket(context.raw(), Sockets::Udp, tuple, netns, stored_with)?
         }
-        _ => kernel::with_socket::<A, _, true>(context.raw(), tuple, netns, |socket| {
+        _ => kernel::with_socket(context.raw(), Sockets::Tcp, tuple, netns, |socket| {
             // SAFETY: the socket is held.
             (unsafe { (*socket).state } == BPF_TCP_SYN_SENT).then(|| stored_with(socket))?
         })?,

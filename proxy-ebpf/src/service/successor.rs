@@ -5,10 +5,11 @@
 
 use core::ffi::c_void;
 
-use proxy_common::{LEASE, Protocol, Side, Tuple, V4};
+use aya_ebpf::bindings::bpf_sock;
+use proxy_common::{LEASE, LISTENER_PRIORITY, Protocol, Side, Tuple};
 
 use super::loopback::LOCALHOST;
-use crate::kernel::{self, LOOPBACK, OWN_NETNS};
+use crate::kernel::{self, LOOPBACK, OWN_NETNS, Sockets};
 use crate::maps::{COUNTERS, Lookup};
 use crate::packet::{Context, Skb};
 
@@ -40,6 +41,9 @@ pub fn goes_first(skb: Skb) -> bool {
 pub fn listens(context: *mut c_void) -> bool {
     KUBE_PROXYS_PORTS.iter().any(|&port| {
         let tuple = Tuple::towards(LOCALHOST, port, Protocol::Tcp);
-        kernel::with_socket::<V4, _, true>(context, &tuple, OWN_NETNS, |_| ()).is_some()
+        // SAFETY: the socket is held.
+        let priority = |socket: *mut bpf_sock| unsafe { (*socket).priority };
+        kernel::with_socket(context, Sockets::FullTcp, &tuple, OWN_NETNS, priority)
+            .is_some_and(|priority| priority != LISTENER_PRIORITY)
     })
 }

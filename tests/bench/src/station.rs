@@ -165,7 +165,7 @@ impl Station {
         })
     }
 
-    /// A frozen agent would hold kube-proxy's ports, and its programs would give way as if to kube-proxy.
+    /// The agent runs on, since it must grow its tables and greet other nodes.
     fn pause(&self, process: &ProxyProcess) -> Result<()> {
         process.set_paused(!self.contender.is_ours())
     }

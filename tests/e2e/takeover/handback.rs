@@ -246,6 +246,12 @@ fn only_a_listener_on_a_node_with_no_agent_counts(lab: &Lab) -> Result<()> {
     expire_lease(node)?;
     ensure!(!netfilter_goes_first(node, &service)?, "with no agent");
     start(lab, &["--socket-lb=off"])?;
+    node.with_proxy(|agent| agent.signal(Signal::STOP))?;
+    expire_lease(node)?;
+    ensure!(!netfilter_goes_first(node, &service)?, "with a frozen one");
+    node.stop_proxy(Signal::KILL)?;
+    start(lab, &["--socket-lb=off", "--metrics-port=10250"])?;
+    let _beside_it = node.enter(|| Ok(TcpListener::bind(("127.0.0.1", 10249))?))?;
     expire_lease(node)?;
     eventually(|| {
         ensure!(!netfilter_goes_first(node, &service)?, "beside the agent");
