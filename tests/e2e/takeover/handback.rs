@@ -258,3 +258,32 @@ fn only_a_listener_on_a_node_with_no_agent_counts(lab: &Lab) -> Result<()> {
         Ok(())
     })
 }
+
+matrix!(each_cni: a_connection_may_begin_at_any_step(cluster()));
+
+fn a_connection_may_begin_at_any_step(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let service = lab.create(Service::node_port().backends(&every_kind_of_backend(lab)))?;
+    let tcp = tcp_paths(lab, &service);
+    let mut held = Held::open_all(&tcp.repeat(4))?;
+    let mut step = |name: &'static str| {
+        held.extend(Held::open_all(&tcp.repeat(4)).context(name)?);
+        (0..20).try_for_each(|_| Held::check_all(&mut held).context(name))
+    };
+    node.stop_proxy(Signal::TERM)?;
+    let listener = listen_as_kube_proxy(node)?;
+    expire_lease(node)?;
+    step("before kube-proxy's rules")?;
+    drop(listener);
+    let _kube_proxy = start_kube_proxy(lab, "iptables", "nft", &service)?;
+    step("beside kube-proxy")?;
+    let mut cleanup = node.spawn("cleanup", &mut node.cli_command(&["cleanup", "--drain=1h"]))?;
+    eventually(|| ensure_mentions(&cleanup.log()?, &["open connections"]))?;
+    step("in the drain")?;
+    // The first two lots are ours, and hold the drain up.
+    let mut theirs = held.split_off(8 * tcp.len());
+    held.into_iter().try_for_each(Held::finish)?;
+    without_loss(&tcp, || cleanup.wait().map(drop))?;
+    ensure!(cleanup.wait()?.success(), "{}", cleanup.log()?);
+    Held::check_all(&mut theirs).context("after the cleanup")
+}
