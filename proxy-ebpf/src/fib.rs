@@ -38,7 +38,9 @@ pub struct FibLookup {
     source: [u32; 4],
     destination: [u32; 4],
     _table: u32,
-    _macs: [u8; 12],
+    _own_mac: [u8; 6],
+    /// Out, if it is [`Reach::Ready`].
+    pub next_hop: [u8; 6],
 }
 
 const _: () = assert!(size_of::<FibLookup>() == size_of::<bpf_fib_lookup>());
@@ -74,7 +76,8 @@ impl FibLookup {
             source: tuple.source.words(),
             destination: tuple.destination.words(),
             _table: 0,
-            _macs: [0; 12],
+            _own_mac: [0; 6],
+            next_hop: [0; 6],
         }
     }
 

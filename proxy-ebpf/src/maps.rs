@@ -236,6 +236,10 @@ pub static NAMES: Table<ServiceId, ServiceName> = Table::new();
 #[btf_map(name = "devices")]
 pub static DEVICES: Table<u32, Device, 16384> = Table::new();
 
+/// The netns of each pod on a bridge, by its Ethernet address: a route names only the bridge.
+#[btf_map(name = "bridged_pods")]
+pub static BRIDGED_PODS: Table<[u8; 6], u32, 4096> = Table::new();
+
 #[btf_map(name = "settings")]
 pub static SETTINGS: Array<Settings, 1> = Array::new();
 

@@ -7,8 +7,7 @@ use proxy_lab::address::Subnet;
 use super::ports::from_port;
 use crate::support::*;
 
-matrix!(everywhere: from_a_pod_and_from_the_node);
-matrix!(tc_and_xdp: from_outside);
+matrix!(everywhere: from_a_pod_and_from_the_node, from_outside);
 
 #[test]
 fn on_a_bridge_without_br_netfilter() -> Result<()> {

@@ -6,13 +6,15 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use libc::{
     IFA_ADDRESS, IFA_LOCAL, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_INFO_SLAVE_KIND,
-    IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
+    IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
 };
 use proxy_common::Family;
-use rtnetlink::packet_core::Emitable;
+use rtnetlink::packet_core::{Emitable, NLM_F_ACK};
 use rtnetlink::packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
 use rtnetlink::packet_route::address::{AddressHeader, AddressHeaderFlags, AddressScope};
-use rtnetlink::packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
+use rtnetlink::packet_route::link::{
+    LinkAttribute, LinkFlags, LinkHeader, LinkLayerType, LinkMessage,
+};
 
 use super::interfaces::{IPVS_DEVICE, OWN_DEVICE, OWN_DEVICE_PEER, TUNNEL_DEVICE};
 use super::netlink::{Attributes, Netlink};
@@ -34,6 +36,8 @@ pub struct Interface {
     /// The one that it is, or is a port of.
     pub bridge: Option<u32>,
     pub peer_netns: Option<u32>,
+    /// Only for a bridge's port.
+    pub peer_mac: Option<[u8; 6]>,
     pub addresses: Vec<BoundAddress>,
     /// As `ip link add` calls it. Empty for a NIC.
     kind: String,
@@ -63,7 +67,13 @@ impl Inventory {
         for link in links.context("cannot list the node's devices")? {
             let header = LinkHeader::parse(&link.payload)?;
             let attributes = link.attributes(header.buffer_len());
-            interfaces.insert(header.index, Interface::new(&header, attributes));
+            let mut interface = Interface::new(&header, attributes);
+            if let Some(netns) = interface.bridge.and(interface.peer_netns)
+                && let Some(peer) = attributes.array(IFLA_LINK).map(u32::from_ne_bytes)
+            {
+                interface.peer_mac = mac_in(netlink, netns, peer);
+            }
+            interfaces.insert(header.index, interface);
         }
         let addresses = netlink.list(GetAddress(Default::default()));
         for address in addresses.context("cannot list the node's addresses")? {
@@ -112,6 +122,7 @@ impl Interface {
             peer_netns: netns
                 .and_then(|id| id.try_into().ok())
                 .filter(|_| matches!(&*kind, "veth" | "netkit")),
+            peer_mac: None,
             addresses: Vec::new(),
             kind,
             has_arp: !header.flags.contains(LinkFlags::Noarp),
@@ -189,6 +200,18 @@ impl BoundAddress {
             has_neighbours: header.prefix_len < if ip.is_ipv4() { 32 } else { 128 },
         })
     }
+}
+
+/// That of a device in another netns. `None` if either has just gone.
+fn mac_in(netlink: &mut Netlink, netns: u32, device: u32) -> Option<[u8; 6]> {
+    let (mut request, mut mac) = (LinkMessage::default(), None);
+    request.header.index = device;
+    request.attributes = vec![LinkAttribute::IfNetnsId(netns as i32)];
+    let header_len = request.header.buffer_len();
+    let outcome = netlink.exchange([(GetLink(request), NLM_F_ACK)], |link| {
+        mac = link.attributes(header_len).array(IFLA_ADDRESS);
+    });
+    outcome.ok().and(mac)
 }
 
 /// The id of each XDP program, with its device's name.

@@ -16,6 +16,7 @@ use crate::datapath::options::{
 
 pub struct NodeTables {
     devices: Table<u32, Device>,
+    bridged_pods: Table<[u8; 6], u32>,
     settings: Table<u32, Settings>,
     node_ports_on_primary: bool,
     v4: FamilyTables<V4>,
@@ -33,6 +34,7 @@ impl NodeTables {
         let tables = Self {
             node_ports_on_primary: more.node_ports_on_primary,
             devices: Table::open(&options.pin_path, "devices")?,
+            bridged_pods: Table::open(&options.pin_path, "bridged_pods")?,
             settings: Table::open(&options.pin_path, "settings")?,
             v4: FamilyTables::open(options)?,
             v6: FamilyTables::open(options)?,
@@ -52,7 +54,10 @@ impl NodeTables {
             .interfaces
             .iter()
             .map(|(&index, interface)| (index, describe(interface, options, inventory, node)));
+        let bridged_pods =
+            (inventory.interfaces.values()).filter_map(|port| port.peer_mac.zip(port.peer_netns));
         let mut writes = make_equal(&self.devices, devices.collect())?
+            + make_equal(&self.bridged_pods, bridged_pods.collect())?
             + self
                 .v4
                 .update(options, inventory, node, self.node_ports_on_primary)?

@@ -5,7 +5,7 @@ use proxy_common::{Path, Rule, State, second_pass};
 use super::draft::Draft;
 use crate::fib::FibLookup;
 use crate::kernel::{LOOPBACK, OWN_NETNS};
-use crate::maps::{DEVICES, Lookup};
+use crate::maps::{BRIDGED_PODS, DEVICES, Lookup};
 use crate::packet::{Ip, Packet, Skb};
 
 impl<A: Ip> Draft<A> {
@@ -41,7 +41,10 @@ impl<A: Ip> Draft<A> {
         let mut route = FibLookup::of(&flow.inside, entry, 1);
         let reach = route.look_up_with_source(packet.context);
         if let Some(exit) = DEVICES.find(&route.device) {
-            self.backend_netns = exit.peer_namespace.into();
+            // A client on the same bridge is a pod too, so its own sockets tell.
+            let is_bridged = exit.bridge != 0 && route.device != entry;
+            let pod = is_bridged.then(|| BRIDGED_PODS.find(&route.next_hop));
+            self.backend_netns = pod.flatten().map_or(exit.peer_namespace, |it| *it).into();
         }
         if snat {
             flow.state.bits |= State::MASQUERADED;
