@@ -23,6 +23,13 @@ pub fn inherit<A: Ip>(key: &Tuple<A>) -> bool {
     })
 }
 
+#[inline(always)]
+pub fn was_opened_on_egress<A: Ip>(key: &Tuple<A>) -> bool {
+    once!(was_opened_on_egress, A, fn(key: &Tuple<A>) -> bool {
+        flow::was_opened_on_egress(*key)
+    })
+}
+
 /// Returns [`nat::NEXT`] unless the packet has become a SYN.
 #[inline(always)]
 pub fn handle_failure<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>) -> i32 {

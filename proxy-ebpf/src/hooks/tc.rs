@@ -120,13 +120,13 @@ fn enter(context: &TcContext, side: Side, link_len: u32) -> i32 {
 /// Calls `tc_serve` if the packet may be for it, and then does not return.
 #[inline(always)]
 fn dispatch(context: &TcContext, attachment: Attachment) {
-    let (skb, Attachment { side, link_len, .. }) = (Skb::new(context), attachment);
+    let skb = Skb::new(context);
     let may_be_ours = match skb.ether_type() {
-        V4::ETHER_TYPE => may_be_ours::<V4>(skb, side, link_len),
-        V6::ETHER_TYPE => may_be_ours::<V6>(skb, side, link_len),
+        V4::ETHER_TYPE => may_be_ours::<V4>(skb, attachment),
+        V6::ETHER_TYPE => may_be_ours::<V6>(skb, attachment),
         _ => false,
     };
-    if may_be_ours || (side == Side::Egress && skb.is_probe()) {
+    if may_be_ours || (attachment.side == Side::Egress && skb.is_probe()) {
         skb.set_attachment(attachment);
         // SAFETY: the call does not return if it succeeds, and nothing is left to clean up.
         unsafe { PIPELINE.tail_call(context, 0) };
@@ -136,8 +136,8 @@ fn dispatch(context: &TcContext, attachment: Attachment) {
 /// The early exit. It is here because `tc_serve` writes to packets, so the kernel unshares each
 /// one before that program starts.
 #[inline(always)]
-fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
-    let mut headers = Headers::<A>::unread(side, link_len);
+fn may_be_ours<A: Ip>(skb: Skb, at: Attachment) -> bool {
+    let mut headers = Headers::<A>::unread(at.side, at.link_len);
     if headers.read(InPlace(skb)).is_none() {
         return true;
     }
@@ -148,6 +148,7 @@ fn may_be_ours<A: Ip>(skb: Skb, side: Side, link_len: u32) -> bool {
     flow::may_have_entry(&packet.tuple)
         || flow::may_matter(&packet)
         || flow::may_have_moved(&packet)
+        || flow::may_have_turned_local(&headers, at.device)
         || retry::may_be_failure(&packet)
         || tunnel::fast_path::is_outer(&packet)
 }
@@ -176,6 +177,11 @@ fn serve<A: Ip>(skb: Skb, side: Side, link_len: u32) -> i32 {
     headers.in_place = headers.read(InPlace(skb)).is_some();
     if !headers.in_place && !stages::read(skb, &mut headers) {
         return NEXT;
+    }
+    if flow::may_have_turned_local(&headers, skb.device())
+        && stages::was_opened_on_egress(&headers.tuple)
+    {
+        headers.tuple.side = Side::Egress;
     }
     let packet = Packet {
         context: skb,
