@@ -21,3 +21,6 @@ pub fn node_address<A: Address>() -> A {
 /// In `skb->priority`, since the firewall mark has no bit to spare: we have seen this packet for a
 /// frontend, and leave it alone.
 pub const LEFT_ALONE: u32 = 0x0eba_0000;
+
+/// In `skb->priority`: this request is kube-proxy's if it wants it, and else gets the second pass.
+pub const OFFERED: u32 = 0x0ebb_0000;

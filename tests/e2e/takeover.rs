@@ -1,6 +1,7 @@
 //! Taking a node over from real kube-proxy, and handing it back.
 
 pub mod handback;
+mod return_to_ipvs;
 
 use std::os::unix::fs::symlink;
 use std::{env, fs};

@@ -2,7 +2,6 @@
 
 mod driver;
 mod engine;
-mod lease;
 pub mod memory;
 mod metrics;
 pub(crate) mod query;
@@ -21,9 +20,9 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use self::driver::Driver;
 use self::engine::{Engine, MoreParts};
-use self::lease::Lease;
 use self::query::status::{Api, Status};
 use crate::config::{Config, MoreConfig, Source};
+use crate::datapath::bpf::lease::Lease;
 use crate::datapath::reconcile::failover::FailoverMaps;
 use crate::datapath::reconcile::follow::follow;
 use crate::datapath::reconcile::growth::SharedDatapath;

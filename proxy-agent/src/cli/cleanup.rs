@@ -13,7 +13,8 @@ use clap::{Args, Subcommand};
 
 use super::Pins;
 use crate::config::parse;
-use crate::datapath::reconcile::{detach, sysctl_notes, tunnel};
+use crate::datapath::bpf::lease::Lease;
+use crate::datapath::reconcile::{detach, second_pass, sysctl_notes, tunnel};
 use crate::takeover::handback;
 use crate::{datapath, takeover};
 
@@ -74,6 +75,8 @@ impl Cleanup {
             && let Some(family) = handback::family_without_rules(pin_path)?
         {
             progress.say(format!("waiting for kube-proxy's rules for {family}"));
+            // IPVS takes connections before its rules masquerade them. Pin format 1 has no lease.
+            _ = Lease::take(pin_path);
             sleep(POLL_PERIOD);
         }
         while self.wait_for_agent
@@ -115,6 +118,7 @@ fn hand_back(pin_path: &Path, limit: Duration) -> Result<()> {
     drain(pin_path, limit)?;
     tunnel::leave()?;
     handback::release_udp(pin_path)?;
+    second_pass::remove_frontends()?;
     detach::requests(&claim)?;
     sleep(LAST_ANSWERS);
     Ok(())

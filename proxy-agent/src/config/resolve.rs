@@ -76,7 +76,7 @@ impl Flags {
         };
         let more = MoreConfig {
             gates: gates::resolve(&values, &mut notes)?,
-            datapath: more_options(&values)?,
+            datapath: more_options(&values, mode, &config.servers)?,
             steering: more_steering(&values, mode)?,
         };
         notes.extend(advice(&values, mode));
@@ -191,7 +191,7 @@ fn pod_detection(values: &Values) -> Result<PodDetection> {
     values.parse(&DETECT_LOCAL, |text| parse::one_of(&modes, text))?()
 }
 
-fn more_options(values: &Values) -> Result<MoreOptions> {
+fn more_options(values: &Values, mode: Mode, servers: &Servers) -> Result<MoreOptions> {
     Ok(MoreOptions {
         host_root: values.text(&HOST_ROOT).into(),
         masquerade_mark: 1 << values.integer::<u32>(&MASQUERADE_BIT)?,
@@ -203,6 +203,8 @@ fn more_options(values: &Values) -> Result<MoreOptions> {
         tunnel_port: values.integer(&TUNNEL_PORT)?,
         replies_follow_routes: values.switch(&REPLY_BY_ROUTES),
         node_ports_on_primary: parse::list(values.text(&NODE_PORT_ADDRESSES)).any(is_primary),
+        health_port: servers.health.map_or(0, |address| address.port()),
+        in_place_of_ipvs: mode == Mode::Ipvs,
     })
 }
 

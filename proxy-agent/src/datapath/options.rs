@@ -41,6 +41,9 @@ pub(crate) struct MoreOptions {
     pub tunnel_port: u16,
     /// Beside the ranges of [`NodePortAddresses::Within`].
     pub node_ports_on_primary: bool,
+    /// These two describe a kube-proxy that comes back with our settings.
+    pub health_port: u16,
+    pub in_place_of_ipvs: bool,
 }
 
 impl MoreOptions {
@@ -65,6 +68,8 @@ impl Default for MoreOptions {
             service_metrics: false,
             tunnel_port: proxy_common::tunnel::DEFAULT_PORT,
             node_ports_on_primary: false,
+            health_port: 0,
+            in_place_of_ipvs: false,
         }
     }
 }

@@ -5,7 +5,9 @@
 
 use core::ffi::c_void;
 
+use aya_ebpf::Global;
 use aya_ebpf::bindings::bpf_sock;
+use proxy_common::second_pass::OFFERED;
 use proxy_common::{LEASE, LISTENER_PRIORITY, Protocol, Side, Tuple};
 
 use super::loopback::LOCALHOST;
@@ -15,6 +17,10 @@ use crate::packet::{Context, Skb};
 
 /// For metrics and for health checks, by default.
 const KUBE_PROXYS_PORTS: [u16; 2] = [10249, 10256];
+
+/// Our own. If it was moved, that was by kube-proxy's flag or configuration.
+#[unsafe(no_mangle)]
+static HEALTH_PORT: Global<u16> = Global::new(0);
 
 #[inline(always)]
 pub fn agent_has_left() -> bool {
@@ -36,10 +42,17 @@ pub fn goes_first(skb: Skb) -> bool {
     }
 }
 
+/// Lets the request get as far as IPVS, which comes after the rule for the second pass.
+#[inline(always)]
+pub fn offer(skb: Skb) {
+    skb.set_priority(OFFERED);
+}
+
 /// `context` must be in the node's network namespace, so that no pod's listener counts.
 #[inline(never)]
 pub fn listens(context: *mut c_void) -> bool {
-    KUBE_PROXYS_PORTS.iter().any(|&port| {
+    let [metrics, health] = KUBE_PROXYS_PORTS;
+    [metrics, health, HEALTH_PORT.load()].iter().any(|&port| {
         let tuple = Tuple::towards(LOCALHOST, port, Protocol::Tcp);
         // SAFETY: the socket is held.
         let priority = |socket: *mut bpf_sock| unsafe { (*socket).priority };

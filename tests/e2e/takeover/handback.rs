@@ -1,12 +1,12 @@
 //! Handing a node back to real kube-proxy, and leaving it as it was found.
 
 use std::collections::BTreeSet;
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use super::start_kube_proxy;
+use super::{paths_that_ipvs_tells_apart, start_kube_proxy};
 use crate::support::traffic::without_loss;
 use crate::support::*;
 
@@ -113,11 +113,20 @@ fn without_lost_datagram(paths: &[Path], disrupt: impl FnOnce() -> Result<()>) -
     })
 }
 
-fn hands_back(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
+pub fn hands_back(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
     let [node, node2, _] = &lab.nodes;
     let service = lab.create(Service::node_port().backends(&[&node2.pods[0]]))?;
-    let (tcp, udp) = (tcp_paths(lab, &service), udp_paths(lab, &service));
+    let tcp = paths_that_ipvs_tells_apart(lab, &service);
     let mut ours = Held::open_all(&tcp)?;
+    // IPVS takes the node's own requests ahead of us, and before its rules masquerade them.
+    let [at_the_start, mut udp] = [tcp.clone(), udp_paths(lab, &service)].map(|mut paths| {
+        paths.retain(|(client, _)| mode != "ipvs" || client.name != node.name);
+        paths
+    });
+    // Without TCX, the kernel drops what a device sends while it loses its qdisc.
+    if node.sh("tc qdisc")?.contains("clsact") {
+        udp.clear();
+    }
     let flags = [
         "cleanup",
         "--wait-for-agent",
@@ -127,7 +136,7 @@ fn hands_back(lab: &Lab, mode: &str, backend: &str) -> Result<()> {
     let mut cleanup = node.spawn("cleanup", &mut node.cli_command(&flags))?;
     without_lost_datagram(&udp, || {
         let mut kube_proxy = None;
-        without_loss(&tcp, || {
+        without_loss(&at_the_start, || {
             eventually(|| ensure_mentions(&cleanup.log()?, &["waiting for kube-proxy"]))?;
             node.stop_proxy(Signal::TERM)?;
             kube_proxy = Some(start_kube_proxy(lab, mode, backend, &service)?);
@@ -164,7 +173,7 @@ fn to_nftables() -> Result<()> {
 }
 
 /// A Service whose backend has changed since the agent was killed. Our maps have the old one.
-fn left_behind(lab: &Lab) -> Result<Service> {
+pub fn left_behind(lab: &Lab) -> Result<Service> {
     let [node, old, new] = &lab.nodes;
     let mut service = lab.create(Service::node_port().backends(&[&old.pods[0]]))?;
     node.stop_proxy(Signal::KILL)?;
@@ -227,7 +236,7 @@ fn netfilter_goes_first(node: &Node, service: &Service) -> Result<bool> {
     Ok(seen > 0)
 }
 
-fn a_kube_proxy_that_has_no_rules_yet_costs_no_request(lab: &Lab) -> Result<()> {
+pub fn a_kube_proxy_that_has_no_rules_yet_costs_no_request(lab: &Lab) -> Result<()> {
     let (node, backends) = (&lab.nodes[0], every_kind_of_backend(lab));
     let service = lab.create(Service::node_port().backends(&backends))?;
     let paths = paths(lab, &service);
@@ -236,6 +245,28 @@ fn a_kube_proxy_that_has_no_rules_yet_costs_no_request(lab: &Lab) -> Result<()> 
     without_loss(&paths, || expire_lease(node))?;
     ensure!(netfilter_goes_first(node, &service)?);
     without_loss(&paths, || all_reach(&paths, &backends))
+}
+
+#[test]
+fn a_kube_proxy_is_found_at_the_health_port_that_we_were_given() -> Result<()> {
+    lab().run(|lab| {
+        let node = &lab.nodes[0];
+        let service = lab.create(Service::node_port().backends(&[&lab.nodes[1].pods[0]]))?;
+        node.stop_proxy(Signal::TERM)?;
+        node.start_proxy(&["--healthz-bind-address=0.0.0.0:10300"])?;
+        eventually(|| {
+            ensure_eq!(
+                node.get((Ipv4Addr::LOCALHOST, 10300), "/livez")?.status,
+                200
+            );
+            Ok(())
+        })?;
+        node.stop_proxy(Signal::KILL)?;
+        expire_lease(node)?;
+        let _listener = node.enter(|| Ok(TcpListener::bind(("::", 10300))?))?;
+        ensure!(netfilter_goes_first(node, &service)?);
+        Ok(())
+    })
 }
 
 fn only_a_listener_on_a_node_with_no_agent_counts(lab: &Lab) -> Result<()> {

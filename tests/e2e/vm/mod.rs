@@ -1,5 +1,6 @@
 //! Tests for the virtual machine of `cargo xtask test --vm`, whose kernels have SCTP and IPVS.
 
+mod ipvs;
 mod kernel;
 
 use anyhow::{Result, ensure};

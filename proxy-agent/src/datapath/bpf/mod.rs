@@ -4,6 +4,7 @@ pub mod clock;
 pub mod clsact;
 pub mod features;
 pub mod flows;
+pub mod lease;
 pub mod link;
 pub mod migrate;
 pub mod object;

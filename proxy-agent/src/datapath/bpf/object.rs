@@ -140,6 +140,7 @@ impl Object {
         loader.override_global("FAILOVER", &failover, true);
         loader.override_global("SERVICE_METRICS", &service_metrics, true);
         loader.override_global("HAS_IPVS", &has_ipvs, true);
+        loader.override_global("HEALTH_PORT", &more.health_port, true);
         loader.override_global("TUNNEL_DEVICE", &tunnel_device, true);
         loader.override_global("TUNNEL_PORT", &more.tunnel_port, true);
         loader.override_global("FIRST_STAGE", &stages.start, true);

@@ -176,7 +176,7 @@ impl Datapath {
     }
 
     pub(super) fn rules(&self) -> Rules {
-        Rules::new(self.more.masquerade_mark)
+        Rules::new(self.more.masquerade_mark, self.more.in_place_of_ipvs)
     }
 
     /// A program, loaded if it was not yet, for running it on a packet.
@@ -191,6 +191,7 @@ impl Datapath {
     pub(super) fn second_pass(&self) -> SecondPass {
         SecondPass {
             reply_mark: self.more.reply_mark(),
+            in_place_of_ipvs: self.more.in_place_of_ipvs,
         }
     }
 

@@ -19,7 +19,7 @@ pub mod preflight;
 pub mod programmer;
 mod reconciler;
 mod rules;
-mod second_pass;
+pub mod second_pass;
 mod skipped_veths;
 mod socket_hooks;
 pub mod sysctl_notes;

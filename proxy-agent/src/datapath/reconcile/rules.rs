@@ -13,6 +13,7 @@ use super::reconciler::{Cause, Outcome, Resource};
 use crate::datapath::host::kernel::families;
 use crate::datapath::host::netfilter::expression::*;
 use crate::datapath::host::netfilter::iptables::{Backend, Chain};
+use crate::datapath::host::netfilter::ipvs;
 use crate::datapath::host::netfilter::nftables::{self, Base, Rule};
 use crate::datapath::host::netfilter::xt::{self, Extension, Target};
 
@@ -25,17 +26,33 @@ pub const BEFORE_SNAT: Base = Base {
     priority: libc::NF_IP_PRI_NAT_SRC - 1,
 };
 
+const BEFORE_IPVS: Base = Base {
+    kind: "filter",
+    hook: LocalIn,
+    priority: libc::NF_IP_PRI_NAT_SRC - 3,
+};
+
+/// Conntrack's label 125, on a connection that came to `INPUT` with the masquerade mark.
+const WAS_MARKED: [u8; 16] = (1_u128 << 125).to_ne_bytes();
+
 pub struct Rules {
     mark: u32,
+    in_place_of_ipvs: bool,
 }
 
 impl Resource for Rules {
     const NAME: &str = "the netfilter rules";
-    type Desired = Vec<Backend>;
+    type Desired = (Vec<Backend>, bool);
 
     /// A rule that fails holds up no other.
-    fn reconcile(&mut self, _: Cause) -> Result<Outcome<Vec<Backend>>> {
-        let mut results = vec![self.masquerade(), self.forward(), self.input()];
+    fn reconcile(&mut self, _: Cause) -> Result<Outcome<Self::Desired>> {
+        let ipvs_may_return = ipvs::may_return(self.in_place_of_ipvs);
+        let mut results = vec![
+            self.masquerade(),
+            self.forward(),
+            self.input(ipvs_may_return),
+        ];
+        results.extend(ipvs_may_return.then(|| self.before_ipvs()));
         let backends = backends()?;
         for backend in &backends {
             results.extend(self.iptables_chains().iter().map(|chain| {
@@ -51,15 +68,18 @@ impl Resource for Rules {
             .map(|changed| changed.map(u64::from))
             .sum::<Result<_>>()?;
         Ok(Outcome::InSync {
-            desired: backends,
+            desired: (backends, ipvs_may_return),
             writes,
         })
     }
 }
 
 impl Rules {
-    pub fn new(mark: u32) -> Self {
-        Self { mark }
+    pub fn new(mark: u32, in_place_of_ipvs: bool) -> Self {
+        Self {
+            mark,
+            in_place_of_ipvs,
+        }
     }
 
     /// Before the programs ask for SNAT. The other rules matter only on some nodes, so their
@@ -118,9 +138,24 @@ impl Rules {
     }
 
     /// From here on, only `health_ports` may have the mark let a packet in.
-    fn input(&self) -> Result<bool> {
-        let rule = self.marked("unmark", set_mark(self.mark, false).into());
-        own_chain(Inet, "input", before_filter(LocalIn, 2), &[rule])
+    fn input(&self, ipvs_may_return: bool) -> Result<bool> {
+        let label = vec![value(&WAS_MARKED), set_ct(libc::NFT_CT_LABELS)];
+        let mut rules = Vec::from_iter(ipvs_may_return.then(|| self.marked("remember", label)));
+        rules.push(self.marked("unmark", set_mark(self.mark, false).into()));
+        own_chain(Inet, "input", before_filter(LocalIn, 2), &rules)
+    }
+
+    /// kube-proxy marks in `PREROUTING` what it masquerades after IPVS, which is past the firewall.
+    fn before_ipvs(&self) -> Result<bool> {
+        let mut expressions = in_state(xt::NEW);
+        expressions.push(ct(libc::NFT_CT_LABELS));
+        expressions.extend(has_any(&WAS_MARKED));
+        expressions.extend(set_mark(self.mark, true));
+        let rule = Rule {
+            expressions,
+            comment: comment("mark again", self.mark),
+        };
+        own_chain(Inet, "input-last", BEFORE_IPVS, &[rule])
     }
 
     fn marked(&self, what: &str, rest: Vec<Expressions>) -> Rule {
@@ -168,7 +203,7 @@ impl Rules {
 
 pub fn remove_all() -> Result<()> {
     for backend in backends()? {
-        for chain in Rules::new(0).iptables_chains() {
+        for chain in Rules::new(0, false).iptables_chains() {
             let removed = backend.remove(&chain);
             removed.with_context(|| {
                 format!("cannot remove the chain {} from {backend}", chain.name)

@@ -91,6 +91,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Opening {
     failover::resume(&packet.tuple, &mut draft.new.flow.attempts);
     let mut opening = match frontend {
         Some(_) if !draft.is_bridged && successor::goes_first(packet.context) => {
+            successor::offer(packet.context);
             Opening::NoFrontend
         }
         Some(frontend) if !draft.is_bridged => {

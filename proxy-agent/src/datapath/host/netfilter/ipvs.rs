@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
 
 use nix::net::if_::if_nametoindex;
 use proxy_common::Protocol;
@@ -26,6 +27,11 @@ pub struct Connection {
 
 pub fn has_device() -> bool {
     if_nametoindex(IPVS_DEVICE).is_ok()
+}
+
+/// Whether a kube-proxy that comes back may be in IPVS mode. Other nodes are spared the rules for that.
+pub fn may_return(is_our_mode: bool) -> bool {
+    is_our_mode || Path::new("/proc/thread-self/net/ip_vs").exists()
 }
 
 pub fn services() -> io::Result<Vec<VirtualService>> {

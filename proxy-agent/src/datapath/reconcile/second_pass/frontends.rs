@@ -59,6 +59,13 @@ pub fn add_frontends(family: Family, keys: &[Vec<u8>]) -> io::Result<()> {
     }
 }
 
+/// After this no request takes the second pass, while the answers to earlier ones still do.
+pub fn remove_frontends() -> Result<()> {
+    (families().flat_map(sets))
+        .try_for_each(|set| set.remove(&set.keys()?))
+        .context("cannot empty our nftables sets")
+}
+
 /// Returns how many sets were missing.
 fn update<A: StoredAddress>(pin_path: &Path) -> Result<u64> {
     let sets = sets(A::FAMILY);

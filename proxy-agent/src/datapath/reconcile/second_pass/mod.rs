@@ -9,22 +9,24 @@ use anyhow::{Context, Result};
 
 pub use self::device::index;
 pub(super) use self::device::{add_route, bring_up, link};
-pub use self::frontends::{FrontendSets, add_frontends};
+pub use self::frontends::{FrontendSets, add_frontends, remove_frontends};
 pub(super) use self::rules::{move_there, set_priority, table_family};
 use super::reconciler::{Cause, Outcome, Resource};
 use crate::datapath::host::inventory::{Interface, Inventory};
 use crate::datapath::host::kernel::{families, has_ipv6};
+use crate::datapath::host::netfilter::ipvs;
 use crate::datapath::host::netlink::Netlink;
 
 pub struct SecondPass {
     pub reply_mark: u32,
+    pub in_place_of_ipvs: bool,
 }
 
 impl Resource for SecondPass {
     const NAME: &str = "the second pass";
-    type Desired = u32;
+    type Desired = (u32, bool);
 
-    fn reconcile(&mut self, _: Cause) -> Result<Outcome<u32>> {
+    fn reconcile(&mut self, _: Cause) -> Result<Outcome<Self::Desired>> {
         let netlink = &mut Netlink::strict_route()?;
         let inventory = Inventory::read(netlink)?;
         let mtu = device::wanted_mtu(&inventory);
@@ -32,12 +34,13 @@ impl Resource for SecondPass {
         if has_ipv6() && inventory.interfaces.values().any(Interface::is_tunnel) {
             device::leave_room_for_tunnel(netlink, mtu)?;
         }
+        let ipvs_may_return = ipvs::may_return(self.in_place_of_ipvs);
         for family in families() {
-            let written = rules::ensure(family, self.reply_mark);
+            let written = rules::ensure(family, self.reply_mark, ipvs_may_return);
             writes += written.context("the second pass needs nf_tables' dup and fib modules, and conntrack's zones and labels")?;
         }
         Ok(Outcome::InSync {
-            desired: mtu,
+            desired: (mtu, ipvs_may_return),
             writes,
         })
     }

@@ -11,9 +11,9 @@ use libc::{
     NFT_META_PKTTYPE, NFT_META_PRIORITY, NFT_REG_1,
 };
 use netlink_packet_netfilter::NetfilterProtoFamily;
-use netlink_packet_netfilter::nftables::InetHookNumber::{self, LocalOut, PreRouting};
+use netlink_packet_netfilter::nftables::InetHookNumber::{self, LocalIn, LocalOut, PreRouting};
 use netlink_packet_netfilter::nftables::{Expressions, Register};
-use proxy_common::second_pass::{self, LEFT_ALONE};
+use proxy_common::second_pass::{self, LEFT_ALONE, OFFERED};
 use proxy_common::{Address, Family, V4, V6};
 
 use crate::datapath::host::interfaces::OWN_DEVICE;
@@ -24,7 +24,7 @@ use crate::datapath::reconcile::rules::{BEFORE_SNAT, TABLE, comment, own_chain};
 
 /// After defragmentation, and before `raw`.
 const FIRST: i32 = -350;
-/// After everybody's DNAT, and after the reverse path filters that look at the mark.
+/// After everybody's DNAT, after IPVS, and after the reverse path filters that look at the mark.
 const LAST: i32 = 200;
 const LOOPBACK: [u8; 4] = 1_u32.to_ne_bytes();
 /// Conntrack's label 127, on a connection whose replies must come to our device.
@@ -36,7 +36,7 @@ const PUT_BACK: u32 = 0x0eb9_0000;
 type Steps = Vec<Expressions>;
 
 /// Returns the number of writes.
-pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
+pub fn ensure(family: Family, reply_mark: u32, ipvs_may_return: bool) -> Result<u64> {
     let mut writes = 0;
     for set in sets(family) {
         writes += u64::from(
@@ -60,7 +60,6 @@ pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
         .concat()
     };
     let reply = || ("route a reply to our device", mark_reply(reply_mark));
-    let [to_frontend, to_node_port] = unseen(family);
     let [stream, datagram] = mark_request(family, reply_mark);
     // Loopback's segments are larger than a route's MTU can be, and a local backend's take ours.
     let track = [
@@ -77,6 +76,23 @@ pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
         move_there(),
     ]
     .concat();
+    let mut prerouting = vec![
+        ("seen, and left alone", seen(LEFT_ALONE, vec![])),
+        (
+            "seen, and put back",
+            seen(PUT_BACK, vec![value(&LABEL), set_ct(libc::NFT_CT_LABELS)]),
+        ),
+        reply(),
+    ];
+    // IPVS takes its packets in `INPUT`. Without it, a firewall there is not to see them.
+    let input = ipvs_may_return.then(|| {
+        let for_ipvs = [has_tag(OFFERED), is_local(), vec![decide(NF_ACCEPT)]];
+        prerouting.push(("offer it to IPVS", for_ipvs.concat()));
+        let left_over = |(what, steps)| (what, [has_tag(OFFERED), steps].concat());
+        let rules = unseen(family).map(left_over);
+        ("input", base("filter", LocalIn, LAST), rules.into())
+    });
+    prerouting.extend(unseen(family));
     // Each is there before the one that leads to it.
     let chains = [
         (
@@ -106,22 +122,9 @@ pub fn ensure(family: Family, reply_mark: u32) -> Result<u64> {
                 ("route the node's datagram to our device", datagram),
             ],
         ),
-        (
-            "prerouting",
-            base("filter", PreRouting, LAST),
-            vec![
-                ("seen, and left alone", seen(LEFT_ALONE, vec![])),
-                (
-                    "seen, and put back",
-                    seen(PUT_BACK, vec![value(&LABEL), set_ct(libc::NFT_CT_LABELS)]),
-                ),
-                reply(),
-                ("unseen, for a frontend", to_frontend),
-                ("unseen, for a NodePort", to_node_port),
-            ],
-        ),
+        ("prerouting", base("filter", PreRouting, LAST), prerouting),
     ];
-    for (name, base, rules) in chains {
+    for (name, base, rules) in input.into_iter().chain(chains) {
         let rule = |(what, expressions)| Rule {
             expressions,
             comment: comment(what, reply_mark),
@@ -167,21 +170,12 @@ pub fn node_address(family: Family) -> IpAddr {
 
 /// A request that is still for a frontend has come by a device with no programs. It never gets an entry
 /// in conntrack, so all of its connection's look new or invalid, while kube-proxy's old ones do not.
-fn unseen(family: Family) -> [Steps; 2] {
-    const FIB_REGISTER: u16 = 1;
-    const FIB_ADDRESS_TYPE: (u16, i32) = (2, 3);
-    const FIB_OF_DESTINATION: (u16, i32) = (3, 1 << 1);
+fn unseen(family: Family) -> [(&'static str, Steps); 2] {
     let [_, node_ports] = sets(family).map(|set| is_in(set.name));
-    let is_local = [
-        expression(
-            "fib",
-            &[
-                (FIB_REGISTER, NFT_REG_1),
-                FIB_ADDRESS_TYPE,
-                FIB_OF_DESTINATION,
-            ],
-        ),
-        equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes()),
+    let is_for_node_port = [
+        protocol_and_port(libc::NFT_REG32_00),
+        vec![node_ports],
+        is_local(),
     ];
     let to_our_device = vec![
         meta(NFT_META_IIF),
@@ -189,23 +183,28 @@ fn unseen(family: Family) -> [Steps; 2] {
         value(&octets(node_address(family))),
     ];
     [
-        is_for_frontend(family),
-        [
-            protocol_and_port(libc::NFT_REG32_00),
-            vec![node_ports],
-            is_local.into(),
-        ]
-        .concat(),
+        ("unseen, for a frontend", is_for_frontend(family)),
+        ("unseen, for a NodePort", is_for_node_port.concat()),
     ]
-    .map(|is_for_it| {
-        [
+    .map(|(what, is_for_it)| {
+        let steps = [
             in_state(xt::NEW | xt::INVALID),
             is_for_it,
             to_our_device.clone(),
             move_there(),
-        ]
-        .concat()
+        ];
+        (what, steps.concat())
     })
+}
+
+fn is_local() -> Steps {
+    const FIB_REGISTER: (u16, i32) = (1, NFT_REG_1);
+    const FIB_ADDRESS_TYPE: (u16, i32) = (2, 3);
+    const FIB_OF_DESTINATION: (u16, i32) = (3, 1 << 1);
+    vec![
+        expression("fib", &[FIB_REGISTER, FIB_ADDRESS_TYPE, FIB_OF_DESTINATION]),
+        equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes()),
+    ]
 }
 
 /// A packet reaches a device's egress only once its next hop has answered, and for a frontend none need.
@@ -266,8 +265,17 @@ fn put_back(mark: u32) -> Steps {
 }
 
 fn seen(tag: u32, steps: Steps) -> Steps {
-    let has_tag = vec![meta(NFT_META_PRIORITY), equals(&tag.to_ne_bytes())];
-    [has_tag, set_priority(0), steps, vec![decide(NF_ACCEPT)]].concat()
+    [
+        has_tag(tag),
+        set_priority(0),
+        steps,
+        vec![decide(NF_ACCEPT)],
+    ]
+    .concat()
+}
+
+fn has_tag(tag: u32) -> Steps {
+    vec![meta(NFT_META_PRIORITY), equals(&tag.to_ne_bytes())]
 }
 
 fn mark_reply(mark: u32) -> Steps {

@@ -9,7 +9,7 @@ use aya::maps::{Map, MapData, PerCpuArray, PerCpuValues};
 use aya::util::nr_cpus;
 use proxy_common::LEASE;
 
-use crate::datapath::bpf::clock;
+use super::clock;
 
 const TERM: Duration = Duration::from_secs(3);
 const RENEWAL_PERIOD: Duration = Duration::from_secs(1);
