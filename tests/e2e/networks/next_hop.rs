@@ -137,14 +137,13 @@ fn the_routes_are_repaired_and_cleaned_up(lab: &Lab) -> Result<()> {
     let untouched = lab.nodes[2].sh("ip -4 rule; ip -6 rule")?;
     let service = lab.create(external(address).backends(&[backend]))?;
     let paths = from_the_node(lab, address, SERVICE_PORT);
-    await_served(&paths, backend)?;
+    // Only these wait for the routes.
+    let large = Vec::from_iter(paths.iter().map(|&(node, it)| (node, it.size(1000))));
+    await_served(&large, backend)?;
 
     node.sh("ip rule delete priority 32765")?;
     await_served(&paths, backend)?;
-    let large = paths
-        .iter()
-        .map(|&(node, request)| (node, request.size(1000)));
-    await_served(&Vec::from_iter(large), backend)?;
+    await_served(&large, backend)?;
     eventually(|| {
         ensure!(
             node.metric("ebpf_proxy_drift_repairs_total")? > 0.0,
