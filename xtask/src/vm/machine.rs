@@ -15,6 +15,9 @@ use crate::shell::run;
 const BOOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 /// QEMU translates a program anew for each address that it is loaded at, hence `norandmaps`.
 const FOR_SPEED: &str = "mitigations=off init_on_alloc=0 norandmaps";
+/// On a busy host the watchdog gives the TSC up, and patches the scheduler's code while the other CPU runs it,
+/// which QEMU does not always survive.
+const NO_CLOCK_WATCHDOG: &str = "tsc=reliable";
 pub const TIME_LIMIT: &str = "60m";
 
 /// The initramfs's `/init`, given `$ROOT`.
@@ -97,7 +100,7 @@ impl Machine {
             .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
             .arg("-append")
             .arg(format!(
-                "console={console} loglevel=3 panic=-1 {FOR_SPEED} ebpf-proxy-guest"
+                "console={console} loglevel=3 panic=-1 {FOR_SPEED} {NO_CLOCK_WATCHDOG} ebpf-proxy-guest"
             ))
             .arg("-kernel")
             .arg(self.kernel.image())
