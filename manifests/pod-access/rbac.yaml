@@ -1,6 +1,6 @@
 # Optional: for weights on Pods and for `ebpf-proxy/entry-nodes: schedulable`. The agent watches only
-# the Pods of Services that ask for one of these. To allow that in some namespaces alone, replace the
-# ClusterRoleBinding with a RoleBinding in each.
+# its own node's Pods, and those of Services that ask for one of these. To allow the latter in some
+# namespaces alone, replace the ClusterRoleBinding with a RoleBinding in each.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

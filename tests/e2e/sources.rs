@@ -46,6 +46,41 @@ fn three_nodes_make_one_event_of_a_bad_annotation() -> Result<()> {
 }
 
 #[test]
+fn a_pods_weight_that_the_scheduler_ignores_is_reported_by_its_node() -> Result<()> {
+    cluster().proxies(2).run(|lab| {
+        let [node, other, _] = &lab.nodes;
+        let target = json!({"targetRef": {"kind": "Pod", "name": "heavy"}});
+        let mut service = lab.create(
+            Service::cluster_ip()
+                .spec(json!({"selector": {"app": "web"}}))
+                .endpoints([Endpoint::of(&node.pods[0]).with(target)]),
+        )?;
+        lab.apply(&json!({
+            "apiVersion": "v1", "kind": "Pod",
+            "metadata": {
+                "namespace": "default", "name": "heavy",
+                "labels": {"app": "web"}, "annotations": {"ebpf-proxy/weight": "5"},
+            },
+            "spec": {"nodeName": node.name, "containers": [{"name": "server", "image": "none"}]},
+        }))?;
+        events::await_warnings(
+            lab,
+            &service.name,
+            "weight of its Pods: the scheduler random",
+        )?;
+        let problems = r#"ebpf_proxy_problems{reason="InvalidAnnotation""#;
+        ensure_eq!(
+            [node.metric(problems)?, other.metric(problems)?],
+            [1.0, 0.0]
+        );
+
+        lab.update(&mut service, |service| service.annotate("scheduler", "wrr"))?;
+        ensure_eq!(node.metric(problems)?, 0.0);
+        Ok(())
+    })
+}
+
+#[test]
 fn missing_permissions_for_pods_and_nodes_block_no_service() -> Result<()> {
     cluster().proxies(0).run(|lab| {
         let [node, other, _] = &lab.nodes;
@@ -63,7 +98,6 @@ fn missing_permissions_for_pods_and_nodes_block_no_service() -> Result<()> {
             .spec(json!({"selector": {"app": "web"}}))
             .annotate("scheduler", "wrr")
             .endpoints([Endpoint::of(kept), Endpoint::of(drained).with(target)]);
-        lab.write(&service)?;
         grant(lab, &["services", "endpointslices"])?;
         let mut kubeconfig: Value = serde_json::from_slice(&fs::read(lab.api()?.kubeconfig())?)?;
         kubeconfig["users"][0]["user"]["as"] = json!("limited");
@@ -71,7 +105,14 @@ fn missing_permissions_for_pods_and_nodes_block_no_service() -> Result<()> {
         fs::write(&path, kubeconfig.to_string())?;
         node.start_proxy(&[&format!("--kubeconfig={}", path.display())])?;
         node.await_proxy()?;
+        lab.settle()?;
+        let log = node.with_proxy(|proxy| proxy.log())?;
+        ensure!(
+            !log.contains("cannot watch Pods"),
+            "no Service needs them yet: {log}"
+        );
 
+        let service = lab.create(service)?;
         let request = service.on_cluster_ip(Family::V4.tcp());
         node.pods[0].reaches(request, &[kept, drained])?;
         events::await_warnings(lab, &service.name, "RBAC")?;

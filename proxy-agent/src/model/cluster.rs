@@ -10,8 +10,8 @@ use proxy_common::tunnel::Forwarding;
 use super::claims::Claims;
 use super::references::References;
 use super::{
-    Change, Defaults, EntryNodes, Node, NodeAddresses, Nodes, ObjectName, Pods, Service, Slice,
-    View,
+    Change, Defaults, Endpoint, EntryNodes, Node, NodeAddresses, Nodes, ObjectName, Pods, Service,
+    Slice, View, WeightedPods,
 };
 
 pub struct Model {
@@ -22,6 +22,7 @@ pub struct Model {
     /// Each slice's Service.
     owners: HashMap<ObjectName, ObjectName>,
     pods: HashMap<ObjectName, Pods>,
+    pub(super) weighted_pods: WeightedPods,
     /// `None` until they are listed.
     nodes: Option<Arc<Nodes>>,
     pub(super) claims: Claims,
@@ -48,6 +49,7 @@ impl Model {
             groups: HashMap::new(),
             owners: HashMap::new(),
             pods: HashMap::new(),
+            weighted_pods: WeightedPods::default(),
             nodes: None,
             claims: Claims::default(),
             references: References::default(),
@@ -72,6 +74,7 @@ impl Model {
             Change::Node(node) => self.set_node(node),
             Change::Nodes(nodes) => self.set_nodes(nodes),
             Change::Pods(service, pods) => self.set_pods(service, pods),
+            Change::WeightedPods(pods) => self.set_weighted_pods(pods),
         }
     }
 
@@ -179,7 +182,7 @@ impl Model {
         let moved = self.node.zone() != new.zone();
         let renumbered = self.node.primary_addresses != new.primary_addresses;
         let affected = self.groups.iter().filter(|(_, group)| {
-            let mut endpoints = group.slices.iter().flat_map(|(_, slice)| &slice.endpoints);
+            let mut endpoints = group.endpoints();
             group.service.as_ref().is_some_and(|service| {
                 service.steering.entry_nodes != EntryNodes::All
                     || (renumbered && !service.source_ranges.is_empty())
@@ -199,8 +202,7 @@ impl Model {
             .filter(|(node, addresses)| nodes.set(*node, addresses));
         let changed: HashSet<_> = changed.map(|(node, _)| node).collect();
         let affected = self.groups.iter().filter(|(name, group)| {
-            let endpoints = group.slices.iter().flat_map(|(_, slice)| &slice.endpoints);
-            let mut nodes = endpoints.filter_map(|endpoint| endpoint.node);
+            let mut nodes = group.endpoints().filter_map(|endpoint| endpoint.node);
             let is_used = self.references.users(name).next().is_some();
             (is_used
                 || group
@@ -230,6 +232,16 @@ impl Model {
         true
     }
 
+    fn set_weighted_pods(&mut self, new: WeightedPods) -> bool {
+        let old = mem::replace(&mut self.weighted_pods, new);
+        let affected = self.groups.iter().filter(|(name, group)| {
+            old.back_any(name, group.endpoints())
+                != self.weighted_pods.back_any(name, group.endpoints())
+        });
+        self.touched.extend(affected.map(|(name, _)| name.clone()));
+        old != self.weighted_pods
+    }
+
     /// Makes the group for the edit if there is none, and drops it if the edit leaves it empty.
     fn edit<T>(&mut self, name: &ObjectName, edit: impl FnOnce(&mut Group) -> T) -> T {
         let group = self.groups.entry(name.clone()).or_default();
@@ -242,6 +254,10 @@ impl Model {
 }
 
 impl Group {
+    fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.slices.iter().flat_map(|(_, slice)| &slice.endpoints)
+    }
+
     fn position(&self, slice: &ObjectName) -> Result<usize, usize> {
         self.slices.binary_search_by(|(name, _)| name.cmp(slice))
     }

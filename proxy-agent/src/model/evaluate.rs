@@ -387,19 +387,36 @@ impl<'a> View<'a> {
             );
             problems.push(ignored(key, &limit.to_string(), cause));
         }
-        let weighted = self
-            .slices
-            .iter()
-            .find_map(|(name, slice)| Some((name, slice.weight?)));
-        if let Some((slice, weight)) = weighted.filter(|_| !self.scheduler().is_weighted()) {
-            let cause = format!("the scheduler {} uses no weights", self.scheduler().name());
-            problems.push(ignored(
-                format_args!("ebpf-proxy/weight of EndpointSlice {slice}"),
-                &weight.to_string(),
-                cause,
-            ));
-        }
+        problems.extend(self.ignored_weights());
         problems
+    }
+
+    fn ignored_weights(&self) -> impl Iterator<Item = Problem> {
+        let scheduler = self.scheduler();
+        let steering = &self.service.steering;
+        let unweighted = || format!("the scheduler {} uses no weights", scheduler.name());
+        let mut slices = self.slices.iter().filter(|_| !scheduler.is_weighted());
+        let of_slice = slices.find_map(|(name, slice)| {
+            let weight = slice.weight?.to_string();
+            Some(ignored(
+                format_args!("ebpf-proxy/weight of EndpointSlice {name}"),
+                &weight,
+                unweighted(),
+            ))
+        });
+        let reads_pods = steering.pod_selector.is_some() && scheduler.is_weighted();
+        let endpoints = self.slices.iter().flat_map(|(_, slice)| &slice.endpoints);
+        // It names no Pod, so that all nodes make one Event, whichever Pods they have.
+        let of_pods = (!reads_pods && self.model.weighted_pods.back_any(self.name, endpoints))
+            .then(|| {
+                let cause = match scheduler.is_weighted() {
+                    true => "that needs a selector, and ebpf-proxy/scheduler on the Service".into(),
+                    false => unweighted(),
+                };
+                Reason::InvalidAnnotation
+                    .because(format!("ignoring ebpf-proxy/weight of its Pods: {cause}"))
+            });
+        of_slice.into_iter().chain(of_pods)
     }
 }
 

@@ -17,6 +17,7 @@ mod references;
 mod selector;
 mod sources;
 mod steering;
+mod weighted_pods;
 
 pub use backends::*;
 pub use cluster::*;
@@ -30,3 +31,4 @@ pub use port::*;
 pub use problem::*;
 pub(crate) use selector::*;
 pub use steering::*;
+pub use weighted_pods::WeightedPods;

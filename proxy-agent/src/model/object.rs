@@ -11,7 +11,9 @@ use ipnet::IpNet;
 use proxy_common::tunnel::Forwarding;
 use proxy_common::{Family, Protocol};
 
-use super::{Defaults, NodeAddresses, NodeId, ObjectName, Placement, Problem, Steering, Taint};
+use super::{
+    Defaults, NodeAddresses, NodeId, ObjectName, Placement, Problem, Steering, Taint, WeightedPods,
+};
 
 /// Labels or annotations.
 pub type Labels = BTreeMap<String, String>;
@@ -27,6 +29,8 @@ pub enum Change {
     Nodes(NodeAddresses),
     /// All that the named Service's [`Steering::pod_selector`] selects.
     Pods(ObjectName, Option<Pods>),
+    /// Of an API server's Pods, only this node's.
+    WeightedPods(WeightedPods),
 }
 
 /// The error says why they cannot be listed.

@@ -44,15 +44,19 @@ fn follow_recording(
             None => future::pending().right_future(),
         }
     });
+    (follow_server(kube::Client::new(server, "default")), queries)
+}
+
+fn follow_server(client: kube::Client) -> Receiver<Update> {
     let (sink, updates) = source::channel();
     tokio::spawn(source::api::follow(
-        kube::Client::new(server, "default"),
+        client,
         NODE,
         Freshness::Cached,
         sink,
         Metrics::default(),
     ));
-    (updates, queries)
+    updates
 }
 
 fn list(items: impl IntoIterator<Item = Value>) -> String {
@@ -162,4 +166,24 @@ async fn an_endpoint_keeps_its_own_node_while_later_versions_queue_up() {
             Some(NodeId::of(&endpoint.address.to_string()))
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_agent_that_may_not_read_pods_seldom_asks_for_its_nodes() {
+    let (record, queries) = mpsc::channel();
+    let server = tower::service_fn(move |request: Request<Body>| {
+        if !request.uri().path().ends_with("pods") {
+            return future::pending().right_future();
+        }
+        _ = record.send(request.uri().to_string());
+        future::ready(Response::builder().status(403).body(Body::empty())).left_future()
+    });
+    let _updates = follow_server(kube::Client::new(server, "default"));
+    tokio::time::sleep(Duration::from_secs(3599)).await;
+    let queries = Vec::from_iter(queries.try_iter());
+    assert!((2..=4).contains(&queries.len()), "{queries:?}");
+    assert!(
+        queries.iter().all(|it| it.contains("spec.nodeName%3Dhere")),
+        "{queries:?}"
+    );
 }

@@ -116,6 +116,7 @@ impl Drop for Measurement {
     }
 }
 
+#[derive(Default)]
 pub struct Contact {
     resource: String,
     unix_seconds: AtomicU64,

@@ -87,6 +87,7 @@ pub async fn follow(
         context.slices(essential),
         context.node(optional),
         context.all_nodes(),
+        pods::watch_own_pods(&context),
         announce,
     );
     watches.0

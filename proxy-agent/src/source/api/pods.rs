@@ -1,16 +1,19 @@
-//! A watch of Pods for each Service that needs them, by its selector and in its namespace.
+//! A watch of Pods for each Service that needs them, by its selector and in its namespace; and one of this
+//! node's Pods, for the weights that no Service reads.
 
 use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kube::api::WatchParams;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::Context;
-use super::watch::{Seen, Watch};
-use crate::model::{Change, Labels, ObjectName, Service};
+use super::watch::{Seen, State, Watch};
+use crate::model::{Change, Labels, ObjectName, Pod, Service, WeightedPods};
 use crate::source::wire;
 
 const FORBIDDEN: &str =
@@ -18,6 +21,9 @@ const FORBIDDEN: &str =
 
 /// An API server that is starting refuses everyone for a moment, which must not drop known weights.
 const EXCUSED_REFUSALS: u32 = 4;
+
+/// Most clusters do not let the agent read Pods, so it seldom asks again.
+const SECONDS_AFTER_REFUSAL: Range<u64> = 15 * 60..30 * 60;
 
 /// Held by a watch until it has listed or failed once. Its receiver ends when none is left.
 pub type Pending = mpsc::Sender<()>;
@@ -108,16 +114,51 @@ async fn watch_pods(
             Seen::Failure { forbidden: false } => continue,
         };
         let all = states.map(|states| {
-            for (name, pod) in states {
-                match pod {
-                    Some(pod) => pods.insert(name, pod),
-                    None => pods.remove(&name),
-                };
-            }
+            update(&mut pods, states);
             pods.values().map(Arc::clone).collect()
         });
         let change = Change::Pods(service.clone(), Some(all));
         context.sink.changes(vec![change], Instant::now()).await;
         drop(pending.take());
+    }
+}
+
+/// The API server finds a node's Pods by an index, as for its kubelet, and sends each change to one agent.
+pub async fn watch_own_pods(context: &Context) -> Infallible {
+    let selection = WatchParams::default().fields(&format!("spec.nodeName={}", context.node_name));
+    let mut watch = context.watch_all::<wire::Pod>(selection).quietly();
+    let (mut pods, mut sent, mut excuses) = (BTreeMap::new(), WeightedPods::default(), 0);
+    loop {
+        match watch.next().await {
+            Seen::List(states) => {
+                excuses = EXCUSED_REFUSALS;
+                update(&mut pods, states);
+            }
+            Seen::One(state) => update(&mut pods, [state]),
+            Seen::Failure { forbidden: true } if excuses > 0 => excuses -= 1,
+            Seen::Failure { forbidden: true } => {
+                pods.clear();
+                watch.pause(Duration::from_secs(fastrand::u64(SECONDS_AFTER_REFUSAL)));
+            }
+            Seen::Failure { forbidden: false } => {}
+        }
+        let weighted = WeightedPods::among(&pods);
+        if weighted != sent {
+            sent = weighted.clone();
+            let change = Change::WeightedPods(weighted);
+            context.sink.changes(vec![change], Instant::now()).await;
+        }
+    }
+}
+
+fn update(
+    pods: &mut BTreeMap<ObjectName, Arc<Pod>>,
+    states: impl IntoIterator<Item = State<wire::Pod>>,
+) {
+    for (name, pod) in states {
+        match pod {
+            Some(pod) => pods.insert(name, pod),
+            None => pods.remove(&name),
+        };
     }
 }

@@ -65,6 +65,7 @@ pub struct Watch<K: Kind> {
     retry_at: Option<tokio::time::Instant>,
     /// The open watch may be with a server that has never had our version, and it has not spoken yet.
     is_in_doubt: bool,
+    is_quiet: bool,
     contact: Arc<Contact>,
     /// When the latest event came in.
     pub arrived: Instant,
@@ -90,9 +91,24 @@ impl<K: Kind> Watch<K> {
             pauses: BACKOFF.build(),
             retry_at: None,
             is_in_doubt: false,
+            is_quiet: false,
             arrived: Instant::now(),
             kind: PhantomData,
         }
+    }
+
+    /// For a watch that the agent can do without: its failures are in no warning and no metric of contact.
+    pub fn quietly(self) -> Self {
+        Self {
+            is_quiet: true,
+            contact: Arc::default(),
+            ..self
+        }
+    }
+
+    /// Puts off the next request.
+    pub fn pause(&mut self, length: Duration) {
+        self.retry_at = Some(tokio::time::Instant::now() + length);
     }
 
     pub async fn next(&mut self) -> Seen<K> {
@@ -254,6 +270,8 @@ impl<K: Kind> Watch<K> {
             tracing::info!("the watch of {}s has expired; listing again", K::KIND);
             // The server is back after an outage, so the pause that has built up is over.
             self.pauses = BACKOFF.with_min_delay(Duration::from_millis(500)).build();
+        } else if self.is_quiet {
+            tracing::debug!("cannot watch {}s: {}", K::KIND, error.root_cause());
         } else {
             // kube's errors repeat their sources at every level.
             let cause = error.root_cause();
@@ -261,7 +279,7 @@ impl<K: Kind> Watch<K> {
         }
         let asked = refusal.map_or(Duration::ZERO, |refusal| refusal.retry_after);
         let pause = asked + self.pauses.next().unwrap_or_default();
-        self.retry_at = Some(tokio::time::Instant::now() + pause);
+        self.pause(pause);
         Seen::Failure {
             forbidden: code == Some(403),
         }

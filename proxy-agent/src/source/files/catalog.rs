@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::content::{Content, Key, Object};
 use crate::events::{Report, Subject};
-use crate::model::{Change, Labels, NodeId, ObjectName, Pod, Reason, selects};
+use crate::model::{Change, Labels, NodeId, ObjectName, Pod, Reason, WeightedPods, selects};
 use crate::source::wire::{self, Convert};
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Catalog {
     /// The changes since the last call.
     pub fn take_changes(&mut self) -> Vec<Change> {
         let mut changes = Vec::new();
-        let mut reselect = false;
+        let (mut reselect, mut has_new_pods) = (false, false);
         let mut nodes = Vec::new();
         for key in mem::take(&mut self.changed) {
             self.compare_versions(&key);
@@ -82,9 +82,9 @@ impl Catalog {
                 (wire::Slice::KIND, None) => changes.push(Change::Slice(name, None)),
                 (_, Some(Object::Pod(pod))) => {
                     self.pods.insert(name, pod);
-                    reselect = true;
+                    has_new_pods = true;
                 }
-                (wire::Pod::KIND, None) => reselect |= self.pods.remove(&name).is_some(),
+                (wire::Pod::KIND, None) => has_new_pods |= self.pods.remove(&name).is_some(),
                 (_, Some(Object::Node(node))) => {
                     nodes.push((NodeId::of(name.name()), node.primary_addresses[..].into()));
                     changes.push(Change::Node(node));
@@ -99,7 +99,10 @@ impl Catalog {
         if !mem::replace(&mut self.has_listed_nodes, true) || !nodes.is_empty() {
             changes.push(Change::Nodes(nodes));
         }
-        if reselect {
+        if has_new_pods {
+            changes.push(Change::WeightedPods(WeightedPods::among(&self.pods)));
+        }
+        if reselect || has_new_pods {
             changes.extend(
                 self.pod_selectors
                     .iter()
