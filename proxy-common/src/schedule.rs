@@ -184,6 +184,10 @@ impl Scheduler {
 /// The least-loaded pick is exact up to this many backends, and samples as many above.
 pub const LEAST_LOADED_SAMPLE: u32 = 128;
 
+/// Under `mh`, a set of up to this many slots is sorted. A larger one is edited in place, so nodes agree only on
+/// its table.
+pub const MOST_SORTED_SLOTS: u32 = 256;
+
 /// Entries in a Maglev table. It is prime, and fixed, since a new size would move every client.
 pub const MAGLEV_SIZE: u32 = 16381;
 /// Entries in one value of `maglev`, which then fills a 1 KiB allocation of the kernel's.

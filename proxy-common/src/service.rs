@@ -121,13 +121,14 @@ stored! {
     #[derive(Default)]
     pub struct Set {
         pub count: u32,
-        /// Under `wrr`, the last slot's `cumulative_weight`. Otherwise zero.
+        /// Under `wrr`, the sum of the weights, over their greatest common divisor. Otherwise zero.
         pub total_weight: u32,
         /// Under `wrr`, [`crate::stride`] of `total_weight`. Otherwise zero.
         pub stride: u32,
         /// An ordered table is rewritten under another generation, and then switched to.
         pub generation: u8,
-        pub _pad: u8,
+        /// Under `wrr`, the slots' `cumulative_weight`s are a Fenwick tree. Earlier releases wrote running sums.
+        pub is_tree: bool,
         /// Under `latency`, the highest weight. Otherwise zero.
         pub heaviest: u16,
     }
@@ -147,7 +148,7 @@ stored! {
         pub port: u16,
         /// Never zero: such a backend has no slot.
         pub weight: u16,
-        /// Under `wrr`, the weights of this slot and those before it. Otherwise zero.
+        /// Under `wrr`, the weights of this slot and of some before it: see [`Set::is_tree`]. Otherwise zero.
         pub cumulative_weight: u32,
     }
 

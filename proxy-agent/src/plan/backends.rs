@@ -136,21 +136,23 @@ impl<A: Address> Backends<A> {
         let mut unseen = Unseen::new();
         self.note_joined(writer, wanted);
         let (service, staged) = self.switch(writer, wanted, &mut unseen).inspect_err(|_| {
+            self.checked = false;
             for (map, key) in &unseen {
                 writer.discard(key.service, *map, key.as_bytes());
             }
         })?;
+        let mut result = Ok(());
         for (kind, staged) in SetKind::ALL.into_iter().zip(staged) {
             let first = self.first_slot(kind);
-            self.sets[kind as usize].commit(writer, first, staged);
+            result = result.and(self.sets[kind as usize].commit(writer, first, staged));
         }
         let old = self.service.replace(service);
         if service.counts_connections() && old.is_some_and(|old| !old.counts_connections()) {
             writer.began_counting.push(self.id);
         }
         writer.has_new_age |= service.limits.max_age != old.map_or(0, |old| old.limits.max_age);
-        self.checked = true;
-        Ok(())
+        self.checked = result.is_ok();
+        result
     }
 
     fn note_joined(&self, writer: &mut Writer, wanted: &ServicePort) {

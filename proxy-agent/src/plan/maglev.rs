@@ -34,25 +34,30 @@ impl Preferences {
     }
 }
 
-/// The table for these slots, which must be sorted.
+/// The table for these slots. It leads each client to the same backend, whatever their order.
 ///
 /// A backend takes its nth turn at the time n / weight. So each has a turn at the start, and
 /// removing one leaves the order of the others' turns as it was, whatever their weights.
 pub fn table<A: Address>(slots: &[Slot<A>]) -> Vec<MaglevChunk> {
-    let slots = &slots[..slots.len().min(MAGLEV_SIZE as usize)];
-    let mut preferences: Vec<_> = slots.iter().map(Preferences::of).collect();
-    let mut turns: BinaryHeap<_> = (0..slots.len())
-        .map(|slot| Reverse((0_u64, slot, 0_u64)))
+    let mut sorted = Vec::from_iter((0..MAGLEV_SIZE as u16).zip(slots));
+    sorted.sort_by_key(|(_, slot)| (slot.address.to_ip(), slot.port));
+    let mut preferences: Vec<_> = sorted
+        .iter()
+        .map(|(_, slot)| Preferences::of(slot))
+        .collect();
+    let mut turns: BinaryHeap<_> = (0..sorted.len())
+        .map(|rank| Reverse((0_u64, rank, 0_u64)))
         .collect();
     let mut table = vec![None; MAGLEV_SIZE as usize];
     for _ in 0..MAGLEV_SIZE {
         let Some(mut turn) = turns.peek_mut() else {
             break;
         };
-        let Reverse((time, slot, taken)) = &mut *turn;
-        preferences[*slot].claim(&mut table, *slot as u16);
+        let Reverse((time, rank, taken)) = &mut *turn;
+        let (index, slot) = sorted[*rank];
+        preferences[*rank].claim(&mut table, index);
         *taken += 1;
-        *time = (*taken << 32) / u64::from(slots[*slot].weight.max(1));
+        *time = (*taken << 32) / u64::from(slot.weight.max(1));
     }
     let chunk = |entries: &[Option<u16>]| MaglevChunk {
         slots: std::array::from_fn(|at| entries.get(at).copied().flatten().unwrap_or(0)),
@@ -60,27 +65,38 @@ pub fn table<A: Address>(slots: &[Slot<A>]) -> Vec<MaglevChunk> {
     table.chunks(MAGLEV_CHUNK as usize).map(chunk).collect()
 }
 
-/// Stands for a table in the mirror. Chunks may be added in any order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Digest(u64);
+/// Stands for a table in the mirror: a hash of each chunk that is in the map.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Digest(Option<Box<[Option<u64>; CHUNKS as usize]>>);
 
 impl Digest {
-    pub const NO_TABLE: Self = Self(0);
-
     pub fn of(table: &[MaglevChunk]) -> Self {
-        let mut digest = Self::NO_TABLE;
+        let mut digest = Self::default();
         for (index, chunk) in (0..).zip(table) {
-            digest.add(index, chunk);
+            digest.set(index, chunk);
         }
         digest
     }
 
-    pub fn add(&mut self, index: u32, chunk: &MaglevChunk) {
-        let (words, _) = chunk.as_bytes().as_chunks();
-        let absorb = |hash, word: &[u8; 8]| mix(hash ^ u64::from_ne_bytes(*word));
-        let hash = words.iter().fold(u64::from(index) + 1, absorb);
-        self.0 = self.0.wrapping_add(hash);
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
     }
+
+    pub fn has(&self, index: u32, chunk: &MaglevChunk) -> bool {
+        (self.0.as_ref()).is_some_and(|hashes| hashes[index as usize] == Some(hash(chunk)))
+    }
+
+    pub fn set(&mut self, index: u32, chunk: &MaglevChunk) {
+        let hashes = self.0.get_or_insert_with(|| Box::new([None; _]));
+        hashes[index as usize] = Some(hash(chunk));
+    }
+}
+
+fn hash(chunk: &MaglevChunk) -> u64 {
+    let (words, _) = chunk.as_bytes().as_chunks();
+    words.iter().fold(1, |hash, word: &[u8; 8]| {
+        mix(hash ^ u64::from_ne_bytes(*word))
+    })
 }
 
 #[cfg(test)]

@@ -179,7 +179,7 @@ impl<A: Address + TryFromBytes> Found<A> {
             maglev::CHUNKS * u32::from(has_table(service.scheduler, count))
         })?;
         let set = &mut partial.port.backends.sets[key.set as usize];
-        set.table.add(key.index, chunk);
+        set.table.set(key.index, chunk);
         Ok(())
     }
 

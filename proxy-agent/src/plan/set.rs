@@ -8,14 +8,17 @@ use std::mem;
 use std::net::SocketAddr;
 
 use proxy_common::{
-    Address, MaglevChunk, Scheduler, Service, ServiceId, Set, SetKind, Slot, SlotKey, Stored,
-    stride,
+    Address, MAGLEV_SIZE, MOST_SORTED_SLOTS, MaglevChunk, Scheduler, Service, ServiceId, Set,
+    SetKind, Slot, SlotKey, Stored, stride,
 };
 
 use super::Map;
 use super::maglev::{self, Digest};
 use super::writer::{Writer, Written};
 use crate::model::Backend;
+
+/// A weighted or hashed set in which more slots change is rewritten, which takes one batch.
+const MOST_EDITS: usize = 128;
 
 /// What the datapath can reach of one set.
 #[derive(Debug, PartialEq, Eq)]
@@ -33,7 +36,7 @@ pub struct Change<'a> {
     pub live: Option<Service>,
     pub scheduler: Scheduler,
     pub backends: &'a [Backend],
-    /// The Maglev table was found in the maps, and may not be the one for its slots.
+    /// The Maglev table was found in the maps or left by a failure, and may not be the one for its slots.
     pub check_table: bool,
 }
 
@@ -46,7 +49,11 @@ pub struct Staged<A> {
 }
 
 enum Edit<A> {
-    InPlace { appended: Vec<Slot<A>> },
+    InPlace {
+        appended: Vec<Slot<A>>,
+        /// Empty unless it leads to those, and so must wait for the switch.
+        table: Vec<MaglevChunk>,
+    },
     Rewritten(Slots<A>),
 }
 
@@ -54,7 +61,7 @@ impl<A> Default for Slots<A> {
     fn default() -> Self {
         Self {
             slots: Vec::new(),
-            table: Digest::NO_TABLE,
+            table: Digest::default(),
             remains: None,
         }
     }
@@ -81,8 +88,7 @@ impl<A: Address> Slots<A> {
         change: &Change,
         unseen: &mut Unseen,
     ) -> Written<Staged<A>> {
-        let wanted = slots_for::<A>(change.backends, change.scheduler);
-        let total_weight = wanted.last().map_or(0, |slot| slot.cumulative_weight);
+        let (wanted, total_weight) = slots_for::<A>(change.backends, change.scheduler);
         let mut header = Set {
             count: wanted.len() as u32,
             total_weight,
@@ -94,58 +100,55 @@ impl<A: Address> Slots<A> {
             generation: change
                 .live
                 .map_or(0, |live| live.set(change.kind).generation),
+            is_tree: change.scheduler == Scheduler::WeightedRoundRobin,
             heaviest: match change.scheduler {
                 Scheduler::Latency => wanted.iter().map(|slot| slot.weight).max().unwrap_or(0),
                 _ => 0,
             },
-            _pad: 0,
         };
-        let editable = self.is_editable(&wanted, change);
+        let mut first = SlotKey::new(change.id, change.kind, header.generation, 0);
         let edit = if self.is(&wanted, change) {
-            let appended = Vec::new();
-            Edit::InPlace { appended }
+            Edit::InPlace {
+                appended: Vec::new(),
+                table: Vec::new(),
+            }
+        } else if let Some(edited) = self.edited(&wanted, change) {
+            self.edit(writer, first, edited, change, unseen)?
         } else {
-            if change.live.is_some() && !editable {
-                header.generation = header.generation.wrapping_add(1);
-            }
-            let first = SlotKey::new(change.id, change.kind, header.generation, 0);
-            if editable {
-                let appended = self.edit(writer, first, &wanted)?;
-                let keys = keys(first, self.slots.len() as u32..header.count);
-                writer.put_all(Self::MAP, &keys, &appended, unseen)?;
-                Edit::InPlace { appended }
-            } else {
-                let table = table_for(&wanted, change.scheduler);
-                writer.put_all(Self::MAP, &keys(first, 0..header.count), &wanted, unseen)?;
-                writer.put_all(
-                    Map::Maglev,
-                    &keys(first, 0..table.len() as u32),
-                    &table,
-                    unseen,
-                )?;
-                Edit::Rewritten(Self {
-                    slots: wanted,
-                    table: Digest::of(&table),
-                    remains: None,
-                })
-            }
+            header.generation = header.generation.wrapping_add(change.live.is_some().into());
+            first.generation = header.generation;
+            let table = table_for(&wanted, change.scheduler);
+            writer.put_all(Self::MAP, &keys(first, 0..header.count), &wanted, unseen)?;
+            writer.put_all(
+                Map::Maglev,
+                &keys(first, 0..table.len() as u32),
+                &table,
+                unseen,
+            )?;
+            Edit::Rewritten(Self {
+                slots: wanted,
+                table: Digest::of(&table),
+                remains: None,
+            })
         };
         Ok(Staged { header, edit })
     }
 
     /// `first` is the key that slot 0 had before the switch.
-    pub fn commit(&mut self, writer: &mut Writer, first: SlotKey, staged: Staged<A>) {
+    pub fn commit(&mut self, writer: &mut Writer, first: SlotKey, staged: Staged<A>) -> Written {
         match staged.edit {
-            Edit::InPlace { appended } => {
+            Edit::InPlace { appended, table } => {
                 let count = staged.header.count;
                 writer.discard_all(Self::MAP, &keys(first, count..self.slots.len() as u32));
                 self.slots.truncate(count as usize);
                 self.slots.reserve_exact(appended.len());
                 self.slots.extend(appended);
                 self.slots.shrink_to_fit();
+                self.edit_table(writer, first, &table)?;
             }
             Edit::Rewritten(new) => mem::replace(self, new).discard(writer, first),
         }
+        Ok(())
     }
 
     pub fn discard(mut self, writer: &mut Writer, first: SlotKey) {
@@ -156,84 +159,129 @@ impl<A: Address> Slots<A> {
     }
 
     pub fn discard_table(&mut self, writer: &mut Writer, first: SlotKey) {
-        if mem::take(&mut self.table) != Digest::NO_TABLE {
+        if !mem::take(&mut self.table).is_empty() {
             writer.discard_all(Map::Maglev, &keys(first, 0..maglev::CHUNKS));
         }
     }
 
-    /// Whether any backend can take any slot. Under `wrr` that needs equal weights, or the cumulative
-    /// weights of all later slots would change too.
-    fn is_editable(&self, wanted: &[Slot<A>], change: &Change) -> bool {
-        let has_equal_weights = || {
-            let weight = self
-                .slots
-                .first()
-                .or(wanted.first())
-                .map(|slot| slot.weight);
-            let counts_up = |(index, slot): (u32, &Slot<A>)| slot.cumulative_weight == index;
-            self.slots
-                .iter()
-                .chain(wanted)
-                .all(|slot| Some(slot.weight) == weight)
-                && (1..).zip(&self.slots).all(counts_up)
-        };
-        self.remains.is_none()
-            && change
-                .live
-                .is_some_and(|live| match (live.scheduler, change.scheduler) {
-                    (Scheduler::WeightedRoundRobin, Scheduler::WeightedRoundRobin) => {
-                        has_equal_weights()
-                    }
-                    (old, new) => !old.is_ordered() && !new.is_ordered(),
-                })
-    }
-
     fn is(&self, wanted: &[Slot<A>], change: &Change) -> bool {
-        let table_is_right = || match (has_table(change.scheduler, wanted.len()), self.table) {
-            (needed, Digest::NO_TABLE) => !needed,
-            (false, _) => false,
-            (true, table) => !change.check_table || table == Digest::of(&maglev::table(wanted)),
+        let table_is_right = || match has_table(change.scheduler, wanted.len()) {
+            true if change.check_table => self.table == Digest::of(&maglev::table(wanted)),
+            is_needed => is_needed != self.table.is_empty(),
         };
         self.remains.is_none() && self.slots == wanted && table_is_right()
     }
 
-    /// Gives each of the first `wanted.len()` slots a wanted backend of its own, and returns the
-    /// backends that must go after the end.
-    fn edit(
-        &mut self,
-        writer: &mut Writer,
-        first: SlotKey,
-        wanted: &[Slot<A>],
-    ) -> Written<Vec<Slot<A>>> {
-        let kept = self.slots.len().min(wanted.len());
+    /// The slots after a change in place, if the set is to have one. A small weighted or hashed set is
+    /// rewritten instead: that costs little, and all of its shares then change in one write.
+    fn edited(&self, wanted: &[Slot<A>], change: &Change) -> Option<Vec<Slot<A>>> {
+        let live = change.live.filter(|_| self.remains.is_none())?;
+        let counts = [self.slots.len() as u32, wanted.len() as u32];
+        let is_large = counts.iter().all(|&count| count > MOST_SORTED_SLOTS);
+        let if_few = |slots: Vec<Slot<A>>| {
+            let edits = slots
+                .iter()
+                .zip(&self.slots)
+                .filter(|(new, old)| new != old);
+            (edits.count() <= MOST_EDITS).then_some(slots)
+        };
+        match (live.scheduler, change.scheduler) {
+            (old, new) if !old.is_ordered() && !new.is_ordered() => Some(self.arrange(wanted)),
+            (old, new) if old.is_maglev() && new.is_maglev() => {
+                let fits_table = counts.iter().all(|&count| count <= MAGLEV_SIZE);
+                (is_large && fits_table)
+                    .then(|| self.arrange(wanted))
+                    .and_then(if_few)
+            }
+            (Scheduler::WeightedRoundRobin, Scheduler::WeightedRoundRobin)
+                if live.set(change.kind).is_tree =>
+            {
+                let mut weights = self.slots.iter().chain(wanted).map(|slot| slot.weight);
+                let is_even = weights
+                    .next()
+                    .is_none_or(|first| weights.all(|it| it == first));
+                let mut slots = self.arrange(wanted);
+                sum_weights(&mut slots);
+                match is_even {
+                    true => Some(slots),
+                    false => if_few(slots).filter(|_| is_large),
+                }
+            }
+            _ => None,
+        }
+    }
+
+    /// Each backend that stays keeps its slot, unless the set ends before that. The others fill the gaps.
+    fn arrange(&self, wanted: &[Slot<A>]) -> Vec<Slot<A>> {
         let mut has_slot = vec![false; wanted.len()];
-        let mut stays = |slot: &Slot<A>| {
-            let found = wanted
-                .binary_search_by_key(&endpoint(slot), endpoint)
-                .ok()?;
+        let stays = |index: usize| {
+            let old = endpoint(self.slots.get(index)?);
+            let found = wanted.binary_search_by_key(&old, endpoint).ok()?;
             (!mem::replace(&mut has_slot[found], true)).then_some(wanted[found])
         };
-        let staying: Vec<_> = self.slots[..kept].iter().map(&mut stays).collect();
+        let staying = Vec::from_iter((0..wanted.len()).map(stays));
         let slotless = wanted
             .iter()
             .zip(has_slot)
             .filter(|&(_, has_slot)| !has_slot);
         let mut slotless = slotless.map(|(slot, _)| *slot);
-        for ((index, slot), staying) in (0..).zip(&mut self.slots).zip(staying) {
-            if let Some(new) = staying
-                .or_else(|| slotless.next())
-                .map(|new| placed(new, index))
-                && new != *slot
-            {
-                writer.put(first.service, Self::MAP, at(first, index).as_bytes(), &new)?;
-                *slot = new;
+        staying
+            .into_iter()
+            .filter_map(|slot| slot.or_else(|| slotless.next()))
+            .collect()
+    }
+
+    fn edit(
+        &mut self,
+        writer: &mut Writer,
+        first: SlotKey,
+        mut slots: Vec<Slot<A>>,
+        change: &Change,
+        unseen: &mut Unseen,
+    ) -> Written<Edit<A>> {
+        let mut table = match slots != self.slots || change.check_table {
+            true => table_for(&slots, change.scheduler),
+            false => Vec::new(),
+        };
+        for ((index, slot), new) in (0..).zip(&mut self.slots).zip(&slots) {
+            if slot != new {
+                writer.put(first.service, Self::MAP, at(first, index).as_bytes(), new)?;
+                *slot = *new;
             }
         }
-        let indexes = kept as u32..;
-        Ok(slotless
-            .zip(indexes)
-            .map(|(slot, index)| placed(slot, index))
-            .collect())
+        let (kept, count) = (self.slots.len().min(slots.len()), slots.len());
+        let appended = slots.split_off(kept);
+        writer.put_all(
+            Self::MAP,
+            &keys(first, kept as u32..count as u32),
+            &appended,
+            unseen,
+        )?;
+        // No entry may lead past the set's end, before the switch or after it.
+        if appended.is_empty() {
+            self.edit_table(writer, first, &mem::take(&mut table))?;
+        }
+        Ok(Edit::InPlace { appended, table })
+    }
+
+    fn edit_table(
+        &mut self,
+        writer: &mut Writer,
+        first: SlotKey,
+        table: &[MaglevChunk],
+    ) -> Written {
+        for (index, chunk) in (0..).zip(table) {
+            if !self.table.has(index, chunk) {
+                writer.put(
+                    first.service,
+                    Map::Maglev,
+                    at(first, index).as_bytes(),
+                    chunk,
+                )?;
+                self.table.set(index, chunk);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -255,7 +303,8 @@ fn table_for<A: Address>(slots: &[Slot<A>], scheduler: Scheduler) -> Vec<MaglevC
     }
 }
 
-fn slots_for<A: Address>(backends: &[Backend], scheduler: Scheduler) -> Vec<Slot<A>> {
+/// Sorted, and with the total weight that `wrr` goes by.
+fn slots_for<A: Address>(backends: &[Backend], scheduler: Scheduler) -> (Vec<Slot<A>>, u32) {
     let mut slots = Vec::with_capacity(backends.len());
     slots.extend(backends.iter().filter_map(|backend| {
         Some(Slot {
@@ -265,16 +314,24 @@ fn slots_for<A: Address>(backends: &[Backend], scheduler: Scheduler) -> Vec<Slot
             cumulative_weight: 0,
         })
     }));
-    if scheduler == Scheduler::WeightedRoundRobin {
-        // The shortest round with the right shares interleaves best.
-        let divisor = slots.iter().map(|slot| slot.weight).fold(0, gcd).max(1);
-        let mut sum = 0_u32;
-        for slot in &mut slots {
-            sum = sum.saturating_add(u32::from(slot.weight / divisor));
-            slot.cumulative_weight = sum;
-        }
+    let total_weight = match scheduler {
+        Scheduler::WeightedRoundRobin => sum_weights(&mut slots),
+        _ => 0,
+    };
+    (slots, total_weight)
+}
+
+/// Makes a Fenwick tree of the weights, in which each is part of few sums, and returns their total.
+fn sum_weights<A>(slots: &mut [Slot<A>]) -> u32 {
+    // The shortest round with the right shares interleaves best.
+    let divisor = slots.iter().map(|slot| slot.weight).fold(0, gcd).max(1);
+    let mut totals = vec![0_u32];
+    for (index, slot) in slots.iter_mut().enumerate() {
+        let total = totals[index].saturating_add(u32::from(slot.weight / divisor));
+        slot.cumulative_weight = total - totals[index & (index + 1)];
+        totals.push(total);
     }
-    slots
+    totals[slots.len()]
 }
 
 fn gcd(a: u16, b: u16) -> u16 {
@@ -291,17 +348,4 @@ fn at(key: SlotKey, index: u32) -> SlotKey {
 
 fn keys(first: SlotKey, indexes: impl IntoIterator<Item = u32>) -> Vec<SlotKey> {
     indexes.into_iter().map(|index| at(first, index)).collect()
-}
-
-/// In a set that is edited, a slot has either no cumulative weight or that of equal weights.
-fn placed<A>(slot: Slot<A>, index: u32) -> Slot<A> {
-    let cumulative_weight = if slot.cumulative_weight == 0 {
-        0
-    } else {
-        index + 1
-    };
-    Slot {
-        cumulative_weight,
-        ..slot
-    }
 }

@@ -90,6 +90,57 @@ fn wrr_is_exact_in_every_round_and_interleaves() {
     });
 }
 
+/// Serves `all` after a history that leaves its slots out of order.
+fn serve_shuffled(rig: &Rig, all: impl Fn() -> Service) {
+    for first in [40_usize, 25, 3, 0] {
+        let mut service = all();
+        service.backends.drain(..first);
+        service.backends.truncate(280 + first % 2 * 5);
+        rig.serve(&service);
+    }
+    rig.serve(&all());
+}
+
+#[test]
+fn wrr_is_exact_in_a_large_set_that_was_edited() {
+    let (rig, weights) = (&Rig::new(|_| {}), [1, 3, 2].repeat(110));
+    serve_shuffled(rig, || weighted(Scheduler::WeightedRoundRobin, &weights));
+    let expected = Vec::from_iter(weights.into_iter().map(usize::from));
+    assert_eq!(tally(&picks(rig, Family::V4, 10000..10660)), expected);
+}
+
+#[test]
+fn nodes_agree_on_a_large_maglev_set_and_on_where_a_refused_client_goes() {
+    let by_port = || weighted(Scheduler::PortMaglev, &[1, 3, 2].repeat(110));
+    let attempts = |rig: &Rig| {
+        let of_client = |client: u16| {
+            let from = POD.at(Family::V4, 10000 + client);
+            let syn = Packet::first(Protocol::Tcp, from, CLUSTER_IP.at(Family::V4, PORT));
+            let first = rig.forward(&syn);
+            let reset = Body::Tcp {
+                flags: RST | ACK,
+                sequence: 0,
+                acknowledged: 1001,
+            };
+            rig.carry(&first.answer().with(reset).bytes()).unwrap();
+            [first.destination, rig.forward(&syn).destination]
+        };
+        Vec::from_iter((0..10).map(of_client))
+    };
+
+    let expected = {
+        let fresh = &Rig::new(|_| {});
+        fresh.serve(&by_port());
+        attempts(fresh)
+    };
+    // No backend is met twice, so no ejection has a say.
+    let met = Vec::from_iter(expected.as_flattened().iter().map(|it| it.ip()));
+    assert_eq!(tally(&met), [1; 20]);
+    let edited = &Rig::new(|_| {});
+    serve_shuffled(edited, by_port);
+    assert_eq!(attempts(edited), expected);
+}
+
 #[test]
 fn lc_is_exact_at_64_backends_and_counts_fall_on_fin_and_reset() {
     everywhere(|rig, family| {

@@ -4,7 +4,7 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use proxy_common::failover::{self, Evidence, FULL_SHARE, MAX_ATTEMPTS};
-use proxy_common::{BackendKey, Protocol, Rule, SetKind, Slot, mix};
+use proxy_common::{BackendKey, MOST_SORTED_SLOTS, Protocol, Rule, SetKind, Slot, mix};
 
 use super::earlier::{Tried, id};
 use super::{answers, health};
@@ -17,6 +17,9 @@ use crate::{constants, kernel};
 /// The most slots of a set that are looked at, and the most fit ones that are chosen from.
 const SLOTS: u32 = 256;
 const CHOICES: u32 = 32;
+/// Where nodes have their slots in different orders, this many entries of the Maglev table come first. The slots
+/// follow only if those are no better than the pick, as when a few heavy backends fill the table.
+const ENTRIES: u32 = 256;
 
 /// From the best down.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,7 +52,7 @@ pub struct Repick<A> {
     /// The backends of that fitness in the set being searched, and their weights.
     choices: u32,
     total_weight: u32,
-    /// How many sets have been begun, and how many slots of this one are left.
+    /// How many sets have been begun, and how many entries and slots of this one are left.
     sets: u32,
     left: u32,
     set: SetKind,
@@ -114,7 +117,7 @@ impl<A: Maps> Repick<A> {
             Fitness::Cold if pick.is_recalled => Fitness::Fit,
             fitness => fitness,
         };
-        kernel::repeat(5 * (1 + SLOTS), |_| self.step(pick));
+        kernel::repeat(5 * (1 + ENTRIES + SLOTS), |_| self.step(pick));
         if self.is_watched && !self.is_full() {
             self.note_pick(pick);
         }
@@ -143,7 +146,7 @@ impl<A: Maps> Repick<A> {
 
     #[inline(always)]
     fn step(&mut self, pick: &mut Pick<A>) -> ControlFlow<()> {
-        if self.left == 0 {
+        if self.left == 0 || (self.left == SLOTS && self.choices != 0) {
             let may_spill = self.may_spill && self.fitness > Fitness::Cold;
             self.set = match self.sets {
                 _ if self.fitness == Fitness::Fit => return Break(()),
@@ -154,7 +157,11 @@ impl<A: Maps> Repick<A> {
                 4 if may_spill && !self.has_met_full => SetKind::Backup,
                 _ => return Break(()),
             };
-            self.left = pick.service.set(self.set).count.min(SLOTS);
+            let count = pick.service.set(self.set).count;
+            self.left = match pick.service.scheduler.is_maglev() && count > MOST_SORTED_SLOTS {
+                true => ENTRIES + SLOTS,
+                false => count.min(SLOTS),
+            };
             (self.sets, self.choices) = (self.sets + 1, 0);
             return Continue(());
         }
@@ -169,10 +176,17 @@ impl<A: Maps> Repick<A> {
     #[inline(never)]
     fn slot(&self, pick: &Pick<A>) -> Option<&'static Slot<A>> {
         let count = u64::from(pick.service.set(self.set).count.max(1));
-        pick.slot_in(
-            self.set,
-            ((self.seed + u64::from(self.left)) % count) as u32,
-        )
+        let place = self.seed + u64::from(self.left);
+        let index = match self.is_in_table() {
+            true => pick.maglev(self.set, place as u32),
+            false => (place % count) as u32,
+        };
+        pick.slot_in(self.set, index)
+    }
+
+    #[inline(always)]
+    fn is_in_table(&self) -> bool {
+        self.left >= SLOTS
     }
 
     /// Among equals, takes the least loaded, or else each with a chance by its weight.
@@ -191,7 +205,12 @@ impl<A: Maps> Repick<A> {
         self.choices += 1;
         // In a split, those of one weight are of one Service, whose share is to stay.
         let is_sibling = pick.service.is_split && slot.weight == self.first_weight;
-        let weight = u32::from(slot.weight) << (8 * u32::from(is_sibling));
+        // The table has each backend as often as it weighs.
+        let weight = if self.is_in_table() {
+            1
+        } else {
+            u32::from(slot.weight)
+        } << (8 * u32::from(is_sibling));
         self.total_weight += weight;
         if fitness == Fitness::Fit && self.choices >= CHOICES {
             self.left = 0;

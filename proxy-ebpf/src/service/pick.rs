@@ -27,9 +27,9 @@ pub struct Pick<A> {
     /// The open connections of `backend`, after a search by load.
     load: u32,
     lowest_cost: u64,
-    /// The slots that a search has left.
+    /// The slot that a search has come to, and under `wrr` the weight that it has yet to pass.
     pub(super) low: u32,
-    high: u32,
+    position: u32,
     pub(super) contenders: [Contender; 2],
 }
 
@@ -153,7 +153,7 @@ impl<A: Maps> Pick<A> {
         let index = match self.service.scheduler {
             _ if count == 1 => 0,
             Scheduler::SourceHash | Scheduler::SourcePortHash => self.hash() % count,
-            Scheduler::Maglev | Scheduler::PortMaglev => self.maglev(),
+            Scheduler::Maglev | Scheduler::PortMaglev => self.maglev(self.set, self.hash()),
 
             scheduler if scheduler.is_least_loaded() => return self.least_loaded(scheduler),
             _ => self.by_turn(),
@@ -209,14 +209,22 @@ impl<A: Maps> Pick<A> {
         let set = self.members();
         let total = u64::from(set.total_weight.max(1));
         let position = (self.next_turn() % total * u64::from(set.stride) % total) as u32;
-        (self.low, self.high) = (0, set.count.saturating_sub(1));
-        kernel::repeat(u32::BITS, |_| {
-            let middle = self.low.wrapping_add(self.high) / 2;
-            match self.slot(middle) {
-                Some(_) if self.low >= self.high => return Break(()),
-                Some(slot) if slot.cumulative_weight > position => self.high = middle,
-                Some(_) => self.low = middle + 1,
-                None => return Break(()),
+        (self.low, self.position) = (0, position);
+        let widest = set.count.next_power_of_two() / 2;
+        kernel::repeat(u32::BITS, |round| {
+            let step = widest >> (round % u32::BITS);
+            if step == 0 {
+                return Break(());
+            }
+            let next = self.low.wrapping_add(step);
+            if next < self.members().count
+                && let Some(slot) = self.slot(next.wrapping_sub(1))
+                && slot.cumulative_weight <= self.position
+            {
+                self.low = next;
+                if self.members().is_tree {
+                    self.position = self.position.wrapping_sub(slot.cumulative_weight);
+                }
             }
             Continue(())
         });
@@ -224,9 +232,9 @@ impl<A: Maps> Pick<A> {
     }
 
     #[inline(always)]
-    fn maglev(&self) -> u32 {
-        let entry = self.hash() % MAGLEV_SIZE;
-        let chunk = MAGLEV.find(&self.key(entry / MAGLEV_CHUNK));
+    pub fn maglev(&self, set: SetKind, hash: u32) -> u32 {
+        let entry = hash % MAGLEV_SIZE;
+        let chunk = MAGLEV.find(&self.key(set, entry / MAGLEV_CHUNK));
         // Hidden from the compiler, which would drop the bounds check that the verifier needs.
         let offset = core::hint::black_box(entry % MAGLEV_CHUNK) as usize;
         chunk
@@ -271,13 +279,12 @@ impl<A: Maps> Pick<A> {
 
     #[inline(always)]
     pub fn slot_in(&self, set: SetKind, index: u32) -> Option<&'static Slot<A>> {
-        let key = SlotKey::new(self.id, set, self.service.set(set).generation, index);
-        A::slots().find(&key).map(|slot| &*slot)
+        A::slots().find(&self.key(set, index)).map(|slot| &*slot)
     }
 
     #[inline(always)]
-    fn key(&self, index: u32) -> SlotKey {
-        SlotKey::new(self.id, self.set, self.members().generation, index)
+    fn key(&self, set: SetKind, index: u32) -> SlotKey {
+        SlotKey::new(self.id, set, self.service.set(set).generation, index)
     }
 
     #[inline(always)]

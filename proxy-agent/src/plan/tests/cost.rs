@@ -70,6 +70,39 @@ fn a_service_of_5000_endpoints_among_many_costs_no_more() {
 }
 
 #[test]
+fn one_of_5000_weighted_or_hashed_endpoints_costs_few_writes() {
+    for (scheduler, most) in [
+        (Scheduler::WeightedRoundRobin, 13 + 3),
+        (Scheduler::Maglev, maglev::CHUNKS + 3),
+    ] {
+        let mut spec = Spec::new(Protocol::Tcp, scheduler, 0..5000);
+        for (host, endpoint) in &mut spec.endpoints {
+            endpoint.weight = 1 + (host % 7) as u16;
+        }
+        let mut world = World::of([spec]);
+        let mut node = Node::with(&world.state());
+        for (host, weight) in [(0, None), (2500, None), (17, Some(1000)), (0, Some(3))] {
+            let endpoints = &mut world.services.get_mut(&0).unwrap().endpoints;
+            match weight {
+                Some(weight) => endpoints.insert(
+                    host,
+                    Endpoint {
+                        ready: true,
+                        weight,
+                    },
+                ),
+                None => endpoints.remove(&host),
+            };
+            let writes = node.apply(&world.state()).writes;
+            assert!(writes <= most.into(), "{writes} under {scheduler:?}");
+        }
+        node.assert_holds(&Node::with(&world.state()).meaning());
+        node.restart();
+        assert_eq!(node.apply(&world.state()).writes, 0);
+    }
+}
+
+#[test]
 fn an_ordered_table_is_rewritten_for_its_service_alone() {
     let spec = Spec::new(Protocol::Tcp, Scheduler::Maglev, 0..3);
     let mut world = World::of([spec.clone(), spec]);

@@ -1,9 +1,10 @@
 //! Seeded random changes. A failure prints its seed; `PLAN_SEEDS=5000` tries more of them.
 
 use fastrand::Rng;
+use proxy_common::{MOST_SORTED_SLOTS, Protocol, Scheduler};
 
 use super::Node;
-use super::world::World;
+use super::world::{Endpoint, Spec, World};
 use crate::plan::{Map, Planner};
 
 const STEPS: usize = 25;
@@ -73,6 +74,50 @@ fn an_agent_killed_at_any_write_is_followed_by_one_that_finishes() {
         if rng.bool() {
             world.change(rng);
         }
+        node.apply(&world.state());
+        node.assert_holds(&Node::with(&world.state()).meaning());
+    });
+}
+
+#[test]
+fn a_large_weighted_or_hashed_set_outlasts_failed_writes_and_kills() {
+    for_each_seed(|rng| {
+        let scheduler = rng
+            .choice([Scheduler::WeightedRoundRobin, Scheduler::Maglev])
+            .unwrap();
+        let hosts = MOST_SORTED_SLOTS + 20;
+        let mut world = World::of([Spec::new(Protocol::Tcp, scheduler, 0..hosts)]);
+        let mut node = Node::with(&world.state());
+        node.check_each_write();
+        for _ in 0..4 {
+            let endpoints = &mut world.services.get_mut(&0).unwrap().endpoints;
+            for _ in 0..rng.u8(1..4) {
+                let weight = rng.u16(1..5);
+                match rng.bool() {
+                    true => endpoints.insert(
+                        rng.u32(..2 * hosts),
+                        Endpoint {
+                            ready: true,
+                            weight,
+                        },
+                    ),
+                    false => endpoints.remove(&rng.u32(..hosts)),
+                };
+            }
+            let (is_killed, writes) = (rng.bool(), rng.u8(..12));
+            match is_killed {
+                true => node.maps.life.set(Some(writes.into())),
+                false => node.maps.faults.set(1 << writes),
+            }
+            node.apply(&world.state());
+            node.maps.life.set(None);
+            node.maps.faults.set(0);
+            assert!(!node.has_drift(), "a failed write changed the books");
+            if is_killed {
+                node.restart();
+            }
+        }
+        node.maps.inspector = None;
         node.apply(&world.state());
         node.assert_holds(&Node::with(&world.state()).meaning());
     });

@@ -7,9 +7,9 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use proxy_common::tunnel::{Forwarding, LocalBackendKey, backend_id};
 use proxy_common::{
-    BackendKey, Frontend, FrontendKey, MAGLEV_CHUNK, MAGLEV_SIZE, Member, Protocol, Scheduler,
-    Service, ServiceId, ServiceName, Set, SetKind, Slot, SlotKey, SourceRangeKey, Stored, V4, V6,
-    stride,
+    BackendKey, Frontend, FrontendKey, MAGLEV_CHUNK, MAGLEV_SIZE, MOST_SORTED_SLOTS, Member,
+    Protocol, Scheduler, Service, ServiceId, ServiceName, Set, SetKind, Slot, SlotKey,
+    SourceRangeKey, Stored, V4, V6, stride,
 };
 
 use super::fake::Contents;
@@ -31,7 +31,10 @@ pub struct Meaning {
 pub struct Port {
     pub service: Service,
     pub sets: [Vec<(SocketAddr, u16)>; 4],
+    /// For each entry of a Maglev table, its backend's place in the sorted set.
     pub tables: Vec<Vec<u8>>,
+    /// Under `wrr`, each backend's turns in a round.
+    pub turns: Vec<BTreeMap<SocketAddr, i64>>,
     /// Whether each is in each set, and its node.
     pub members: BTreeMap<SocketAddr, ([bool; 4], Option<IpAddr>)>,
     pub local_backends: BTreeSet<SocketAddr>,
@@ -154,11 +157,16 @@ impl Reader<'_> {
                 IpNet::new_assert(prefix.key.address.to_ip(), prefix.bits as u8 - 32)
             })
             .collect();
-        let mut tables = Vec::new();
+        let (mut tables, mut turns) = (Vec::new(), Vec::new());
         let sets = SetKind::ALL.map(|kind| {
             let set = service.set(kind);
             let key = |index| SlotKey::new(id, kind, set.generation, index);
-            let slots = self.slots::<A>(key, set, service.scheduler);
+            let in_order = self.slots::<A>(key, set, service.scheduler);
+            let mut slots = Vec::from_iter(in_order.iter().map(|slot| (slot.0, slot.1)));
+            slots.sort_unstable();
+            if service.scheduler == Scheduler::WeightedRoundRobin && set.count > 0 {
+                turns.push(turns_in(set, &in_order));
+            }
             if protocol == Protocol::Udp
                 || service.affinity_seconds != 0
                 || service.options.is_timed()
@@ -175,7 +183,8 @@ impl Reader<'_> {
                 );
             }
             if service.scheduler.is_maglev() && set.count > 1 {
-                tables.push(self.table(key, set));
+                let rank = |slot: &ReadSlot| slots.partition_point(|it| it.0 < slot.0) as u16;
+                tables.push(self.table(key, &Vec::from_iter(in_order.iter().map(rank))));
             }
             slots
         });
@@ -191,6 +200,7 @@ impl Reader<'_> {
             service,
             sets,
             tables,
+            turns,
             members,
             local_backends,
             ranges,
@@ -202,38 +212,62 @@ impl Reader<'_> {
         key: impl Fn(u32) -> SlotKey,
         set: &Set,
         scheduler: Scheduler,
-    ) -> Vec<(SocketAddr, u16)> {
+    ) -> Vec<ReadSlot> {
         let slot = |index| {
             let slot: Slot<A> = self.get(Map::Slots(A::FAMILY), &key(index));
             assert_ne!(slot.weight, 0);
             let address = SocketAddr::new(slot.address.to_ip(), slot.port);
             (address, slot.weight, slot.cumulative_weight)
         };
-        let mut slots: Vec<_> = (0..set.count).map(slot).collect();
-        if scheduler.is_hashing() {
+        let slots: Vec<_> = (0..set.count).map(slot).collect();
+        if scheduler.is_hashing() && !(scheduler.is_maglev() && set.count > MOST_SORTED_SLOTS) {
             assert!(slots.is_sorted_by(|a, b| a.0 < b.0), "{slots:?}");
         }
-        if let (Scheduler::WeightedRoundRobin, Some(last)) = (scheduler, slots.last()) {
-            assert_eq!((set.total_weight, set.stride), (last.2, stride(last.2)));
-            let total: u32 = slots.iter().map(|slot| u32::from(slot.1)).sum();
-            let mut before = 0;
-            for &(_, weight, cumulative) in &slots {
-                assert_eq!((cumulative - before) * total, u32::from(weight) * last.2);
-                before = cumulative;
-            }
-        }
-        slots.sort_unstable();
-        slots.iter().map(|slot| (slot.0, slot.1)).collect()
+        slots
     }
 
-    /// Every chunk is looked up, and the first is checked entry by entry.
-    fn table(&self, key: impl Fn(u32) -> SlotKey, set: &Set) -> Vec<u8> {
+    /// Every chunk is looked up. Of a sorted set, which is never edited, only the first is checked entry by entry.
+    fn table(&self, key: impl Fn(u32) -> SlotKey, ranks: &[u16]) -> Vec<u8> {
         let chunks = 0..MAGLEV_SIZE.div_ceil(MAGLEV_CHUNK);
         let chunks: Vec<_> = chunks.map(|at| self.bytes(Map::Maglev, &key(at))).collect();
-        let mut indexes = chunks[0].as_chunks().0.iter();
-        assert!(indexes.all(|index| u32::from(u16::from_ne_bytes(*index)) < set.count));
-        chunks.concat()
+        let mut table = chunks.concat();
+        table.truncate(2 * MAGLEV_SIZE as usize);
+        let checked = if ranks.len() > MOST_SORTED_SLOTS as usize {
+            MAGLEV_SIZE
+        } else {
+            MAGLEV_CHUNK
+        };
+        for entry in &mut table.as_chunks_mut().0[..checked as usize] {
+            *entry = ranks[usize::from(u16::from_ne_bytes(*entry))].to_ne_bytes();
+        }
+        table
     }
+}
+
+/// Its address, weight and cumulative weight.
+type ReadSlot = (SocketAddr, u16, u32);
+
+/// Those of a small set follow its weights after every write, and those of a large one once its change is over.
+fn turns_in(set: &Set, slots: &[ReadSlot]) -> BTreeMap<SocketAddr, i64> {
+    assert!(set.is_tree && set.stride == stride(set.total_weight));
+    let before = |end: usize| -> i64 {
+        let nodes = std::iter::successors(Some(end), |&node| Some(node & node.checked_sub(1)?));
+        nodes
+            .filter(|&node| node > 0)
+            .map(|node| i64::from(slots[node - 1].2))
+            .sum()
+    };
+    let turns = (0..slots.len()).map(|index| before(index + 1) - before(index));
+    if set.count <= MOST_SORTED_SLOTS {
+        let total: i64 = slots.iter().map(|slot| i64::from(slot.1)).sum();
+        for (turns, slot) in turns.clone().zip(slots) {
+            assert_eq!(
+                turns * total,
+                i64::from(slot.1) * i64::from(set.total_weight)
+            );
+        }
+    }
+    slots.iter().map(|slot| slot.0).zip(turns).collect()
 }
 
 fn parse<T: Entry>(bytes: &[u8]) -> T {
