@@ -44,7 +44,7 @@ impl PinnedMaps {
 
     /// `None` also for a value that is not valid for its type.
     pub fn get<V: Entry>(&self, map: Map, key: &impl Stored) -> io::Result<Option<V>> {
-        let value = self.table(map)?.get_bytes(key.as_bytes())?;
+        let value = self.look_up(map, key.as_bytes())?;
         Ok(value.and_then(|value| V::try_read_from_bytes(&value).ok()))
     }
 
@@ -100,6 +100,10 @@ impl Maps for PinnedMaps {
     fn batch(&self, map: Map, keys: &[u8], values: Option<&[u8]>) -> usize {
         self.table(map)
             .map_or(0, |table| table.write_batch(keys, values))
+    }
+
+    fn look_up(&self, map: Map, key: &[u8]) -> io::Result<Option<Box<[u8]>>> {
+        self.table(map)?.get_bytes(key)
     }
 
     fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {

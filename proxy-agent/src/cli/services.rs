@@ -19,7 +19,7 @@ use super::pins::Pins;
 use crate::bpf::service_maps::PinnedMaps;
 use crate::bpf::table::{StoredAddress, Table};
 use crate::failover::ejections::Ejections;
-use crate::plan::{Planner, PortView};
+use crate::plan::{Planner, PortView, ports_of};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -118,16 +118,16 @@ pub fn write_all(out: &mut impl Write, pin_path: &Path) -> Result<()> {
 
 fn read(pin_path: &Path, filter: &Filter) -> Result<Vec<Port>> {
     let maps = in_datapath(pin_path, PinnedMaps::open(pin_path))?;
-    let planner = Planner::recover(&maps, [])?;
+    let mut views = match filter.names_services() {
+        true => ports_of(&maps, &|service| filter.admits_service(Some(service)))?,
+        false => Planner::recover(&maps, [])?.ports().collect(),
+    };
+    views.retain(|view| admits(filter, view));
     let mut counts = read_counts::<V4>(pin_path)?;
     counts.extend(read_counts::<V6>(pin_path)?);
 
     let ejections = Ejections::read(pin_path)?;
 
-    let mut views: Vec<_> = planner
-        .ports()
-        .filter(|view| admits(filter, view))
-        .collect();
     views.sort_unstable_by(|a, b| (&a.service, &a.port.name).cmp(&(&b.service, &b.port.name)));
     let is_timed = views
         .iter()

@@ -69,6 +69,8 @@ pub trait Maps {
     /// which can name a failure's cause.
     fn batch(&self, map: Map, keys: &[u8], values: Option<&[u8]>) -> usize;
 
+    fn look_up(&self, map: Map, key: &[u8]) -> io::Result<Option<Box<[u8]>>>;
+
     /// Visits every key and value. A value that cannot be read is given as empty.
     fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()>;
 

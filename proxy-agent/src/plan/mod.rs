@@ -29,6 +29,7 @@ use proxy_common::{FrontendKey, ServiceId, V4, V6};
 pub use self::maps::{Map, Maps, WriteError};
 use self::mirror::Mirror;
 pub use self::name::decode_name;
+pub use self::recover::ports_of;
 pub use self::view::PortView;
 use self::writer::{Ledger, Writer};
 use crate::model::{ObjectName, ServicePort};

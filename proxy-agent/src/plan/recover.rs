@@ -6,7 +6,7 @@ use std::io;
 use proxy_common::tunnel::LocalBackendKey;
 use proxy_common::{
     Address, BackendKey, Family, Frontend, FrontendKey, MaglevChunk, Member, SESSION_GROUP,
-    Service, ServiceId, ServiceName, SetKind, Slot, SlotKey, V4, V6,
+    Service, ServiceId, ServiceName, SetKind, Slot, SlotKey, Stored, V4, V6,
 };
 use zerocopy::TryFromBytes;
 
@@ -17,13 +17,33 @@ use super::port::Port;
 use super::ranges::{self, Ranges};
 use super::set::has_table;
 use super::writer::{Ledger, Orphans};
-use super::{Map, Maps, Planner, maglev};
+use super::{Map, Maps, Planner, PortView, maglev};
 use crate::model::{ObjectName, PortName};
+
+/// Someone else may have written any count.
+const MOST_SLOTS: u32 = 1 << 20;
 
 /// `held` are ids that something besides these maps may still bear.
 pub fn recover(maps: &dyn Maps, held: impl IntoIterator<Item = ServiceId>) -> io::Result<Planner> {
+    read(maps, held, None)
+}
+
+/// The ports of the Services that are wanted, in no order. Other Services' backends are not read.
+pub fn ports_of(
+    maps: &dyn Maps,
+    is_wanted: &dyn Fn(&ObjectName) -> bool,
+) -> io::Result<Vec<PortView>> {
+    Ok(read(maps, [], Some(is_wanted))?.ports().collect())
+}
+
+fn read(
+    maps: &dyn Maps,
+    held: impl IntoIterator<Item = ServiceId>,
+    only: Option<&dyn Fn(&ObjectName) -> bool>,
+) -> io::Result<Planner> {
     let mut reader = Reader {
         maps,
+        is_partial: only.is_some(),
         orphans: Orphans::new(),
     };
     let (mut v4, mut v6) = (Found::<V4>::default(), Found::<V6>::default());
@@ -32,7 +52,7 @@ pub fn recover(maps: &dyn Maps, held: impl IntoIterator<Item = ServiceId>) -> io
     let mut names = Vec::new();
     reader.typed(Map::Names, |id: ServiceId, name: ServiceName| {
         let name = decode_name(&name).filter(|_| id != 0).ok_or(id)?;
-        names.push((name, id));
+        names.extend(only.is_none_or(|only| only(&name.0)).then_some((name, id)));
         Ok(())
     })?;
     names.sort_unstable();
@@ -49,10 +69,11 @@ pub fn recover(maps: &dyn Maps, held: impl IntoIterator<Item = ServiceId>) -> io
         }
     }
 
-    reader.typed(Map::Services, |id, service| {
+    reader.typed_at(Map::Services, ids.iter().copied(), |id, service| {
         v4.service(id, service).or_else(|_| v6.service(id, service))
     })?;
-    reader.typed(Map::Maglev, |key, chunk| {
+    // No view has a table.
+    reader.typed_at(Map::Maglev, [], |key, chunk| {
         v4.chunk(key, &chunk).or_else(|_| v6.chunk(key, &chunk))
     })?;
     let (v4, v6) = (
@@ -61,7 +82,7 @@ pub fn recover(maps: &dyn Maps, held: impl IntoIterator<Item = ServiceId>) -> io
     );
 
     let mut ledger = Ledger::default();
-    for filter in Map::FILTERS {
+    for filter in Map::FILTERS.into_iter().filter(|_| !reader.is_partial) {
         maps.scan(filter, &mut |key, value| {
             if let Some((index, 1..)) = decode::<u32, u8>(key, value) {
                 ledger.marks.insert((filter, index));
@@ -99,16 +120,39 @@ type Taken<T = ()> = Result<T, ServiceId>;
 
 struct Reader<'a> {
     maps: &'a dyn Maps,
+    /// Only some ports are wanted, so what the others have is no orphan.
+    is_partial: bool,
     orphans: Orphans,
 }
 
 impl Reader<'_> {
     fn raw(&mut self, map: Map, mut take: impl FnMut(&[u8], &[u8]) -> Taken) -> io::Result<()> {
         self.maps.scan(map, &mut |key, value| {
-            if let Err(id) = take(key, value) {
+            if let Err(id) = take(key, value)
+                && !self.is_partial
+            {
                 self.orphans.insert((map, key.into()), id);
             }
         })
+    }
+
+    /// A partial reading looks these keys up, and leaves the rest of the map unread.
+    fn typed_at<K: Stored + TryFromBytes, V: TryFromBytes>(
+        &mut self,
+        map: Map,
+        keys: impl IntoIterator<Item = K>,
+        mut take: impl FnMut(K, V) -> Taken,
+    ) -> io::Result<()> {
+        if !self.is_partial {
+            return self.typed(map, take);
+        }
+        for key in keys {
+            let value = self.maps.look_up(map, key.as_bytes())?;
+            if let Some((key, value)) = value.and_then(|value| decode(key.as_bytes(), &value)) {
+                _ = take(key, value);
+            }
+        }
+        Ok(())
     }
 
     fn typed<K: TryFromBytes, V: TryFromBytes>(
@@ -183,10 +227,22 @@ impl<A: Address + TryFromBytes> Found<A> {
         Ok(())
     }
 
+    fn slot_keys(&self) -> impl Iterator<Item = SlotKey> + use<A> {
+        let sets = self.0.iter().flat_map(|(&id, partial)| {
+            let service = partial.port.backends.service;
+            SetKind::ALL.map(|kind| Some((id, kind, *service?.set(kind))))
+        });
+        let sets = Vec::from_iter(sets.flatten().filter(|(.., set)| set.count != 0));
+        sets.into_iter().flat_map(|(id, kind, set)| {
+            (0..set.count.min(MOST_SLOTS))
+                .map(move |index| SlotKey::new(id, kind, set.generation, index))
+        })
+    }
+
     /// Adds to `ids` those that deadlines bear.
     fn read(mut self, reader: &mut Reader, ids: &mut Vec<ServiceId>) -> io::Result<Mirror<A>> {
         let mut mirror = Mirror::default();
-        reader.typed(Map::Slots(A::FAMILY), |key: SlotKey, slot| {
+        reader.typed_at(Map::Slots(A::FAMILY), self.slot_keys(), |key, slot| {
             let partial = self.reaching(key, |service| service.set(key.set).count)?;
             partial.slots[key.set as usize].push((key.index, slot));
             Ok(())

@@ -90,6 +90,10 @@ impl Maps for GrowingMaps {
         self.current().batch(map, keys, values)
     }
 
+    fn look_up(&self, map: Map, key: &[u8]) -> io::Result<Option<Box<[u8]>>> {
+        self.current().look_up(map, key)
+    }
+
     fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
         self.current().scan(map, visit)
     }

@@ -123,6 +123,10 @@ impl Maps for MeteredMaps {
         done
     }
 
+    fn look_up(&self, map: Map, key: &[u8]) -> io::Result<Option<Box<[u8]>>> {
+        self.maps.look_up(map, key)
+    }
+
     fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
         let mut entries = 0;
         self.maps.scan(map, &mut |key, value| {

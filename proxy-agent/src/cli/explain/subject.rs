@@ -18,7 +18,7 @@ use crate::host::lookup::Question;
 use crate::host::netlink::Netlink;
 use crate::model::address::parse_ip;
 use crate::model::{Frontend, ObjectName, ServicePort};
-use crate::plan::Planner;
+use crate::plan::ports_of;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Subject {
@@ -92,8 +92,7 @@ impl<'a> Asked<'a> {
         name: &ObjectName,
         wanted: Option<&str>,
     ) -> Result<Vec<Connection<'a>>> {
-        let planner = Planner::recover(maps, [])?;
-        let views = planner.ports().filter(|view| view.service == *name);
+        let views = ports_of(maps, &|service| service == name)?.into_iter();
         let mut ports: Vec<_> = views.map(|view| view.port).collect();
         ports.sort_by(|a, b| a.name.cmp(&b.name));
         let (mut connections, mut pods) = (Vec::new(), None);

@@ -75,6 +75,13 @@ impl Maps for FakeMaps {
         .count()
     }
 
+    fn look_up(&self, map: Map, key: &[u8]) -> io::Result<Option<Box<[u8]>>> {
+        let contents = self.contents.borrow();
+        Ok(contents
+            .get(&map)
+            .and_then(|entries| Some(entries.get(key)?[..].into())))
+    }
+
     fn scan(&self, map: Map, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
         for (key, value) in self.contents.borrow().get(&map).into_iter().flatten() {
             visit(key, value);

@@ -1,11 +1,13 @@
 //! Seeded random changes. A failure prints its seed; `PLAN_SEEDS=5000` tries more of them.
 
+use std::collections::BTreeMap;
+
 use fastrand::Rng;
 use proxy_common::{MOST_SORTED_SLOTS, Protocol, Scheduler};
 
 use super::Node;
 use super::world::{Endpoint, Spec, World};
-use crate::plan::{Map, Planner};
+use crate::plan::{Map, Planner, PortView, ports_of};
 
 const STEPS: usize = 25;
 
@@ -38,6 +40,25 @@ fn a_restart_with_nothing_changed_writes_nothing() {
         node.apply(&world.state());
         node.restart();
         assert_eq!(node.apply(&world.state()).writes, 0);
+    });
+}
+
+#[test]
+fn one_services_ports_read_alone_as_among_all() {
+    for_each_change(|node, world, rng| {
+        let state = world.state();
+        node.apply(&state);
+        let Some(name) = rng.choice(state.keys()) else {
+            return;
+        };
+        let sorted = |views: Vec<PortView>| {
+            BTreeMap::from_iter(views.into_iter().map(|it| (it.id, it.port)))
+        };
+        let among_all = node.planner.ports().filter(|view| view.service == *name);
+        assert_eq!(
+            sorted(ports_of(&node.maps, &|it| it == name).unwrap()),
+            sorted(among_all.collect())
+        );
     });
 }
 
