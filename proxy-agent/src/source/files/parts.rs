@@ -1,7 +1,7 @@
-//! Reads a long file of YAML documents in parts, so that a change costs only the parts that it touches.
+//! Reads a long file of YAML documents, or a long List, in parts, so that a change costs only the parts that it touches.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::mem;
 use std::path::Path;
 
@@ -9,7 +9,10 @@ use super::content::Content;
 use crate::document::Text;
 
 /// On average.
-const DOCUMENTS_IN_A_PART: u64 = 64;
+const OBJECTS_IN_A_PART: u64 = 64;
+
+/// Of what is before and after a List's items, which each part repeats.
+const LONGEST_FRAME: usize = 4096;
 
 /// What a file's parts held when it was last read, by the hash of their text.
 #[derive(Default)]
@@ -29,17 +32,30 @@ impl Parts {
     }
 
     fn join(&mut self, text: &str, node_name: &str) -> Option<Content> {
-        let (mut known, parts) = (mem::take(&mut self.0), split(text));
+        let mut known = mem::take(&mut self.0);
+        let [head, items, tail] = around_items(text).unwrap_or(["", text, ""]);
+        let parts = split(
+            items,
+            if head.is_empty() {
+                "---"
+            } else {
+                marker_of(items)
+            },
+        );
         // The limits on anchors are for the whole file, and a run of JSON objects is no YAML.
         if parts.len() < 2 || text.contains('&') || text.trim_start().starts_with('{') {
             return None;
         }
         let mut whole = Content::default();
         for part in parts {
-            let key = hash(part);
+            // As a List of its own, it has the kind of the whole.
+            let key = hash([head, part, tail]);
             let content = match known.remove(&key) {
                 Some(content) => content,
-                None => Content::of(&Text::new(part.as_bytes()).ok()?, node_name),
+                None => Content::of(
+                    &Text::new([head, part, tail].concat().as_bytes()).ok()?,
+                    node_name,
+                ),
             };
             whole.append(self.0.entry(key).or_insert(content))?;
         }
@@ -47,25 +63,55 @@ impl Parts {
     }
 }
 
-/// A document's own text says whether a part ends with it, so one that comes or goes moves no other end.
-fn split(text: &str) -> Vec<&str> {
-    let starts = text.match_indices("\n---").filter_map(|(at, marker)| {
-        let rest = &text[at + marker.len()..];
-        rest.starts_with([' ', '\r', '\n']).then_some(at + 1)
+/// What comes before the items of a List in block style, those, and what follows them.
+fn around_items(text: &str) -> Option<[&str; 3]> {
+    let mut lines = text.split_inclusive('\n').scan(0, |end, line| {
+        let start = mem::replace(end, *end + line.len());
+        Some((start, line.trim_end()))
     });
-    let (mut parts, mut part, mut document) = (Vec::new(), 0, 0);
-    for next in starts {
-        if hash(&text[document..next]).is_multiple_of(DOCUMENTS_IN_A_PART) {
+    let mut head = lines
+        .by_ref()
+        .take_while(|(start, _)| *start <= LONGEST_FRAME);
+    head.find(|(_, line)| *line == "items:")?;
+    let (first, _) = lines.next()?;
+    let marker = marker_of(&text[first..]);
+    let is_of_items =
+        |line: &str| line.is_empty() || line.starts_with([' ', '#']) || begins(line, marker);
+    let end = lines
+        .find(|(_, line)| !is_of_items(line))
+        .map_or(text.len(), |(start, _)| start);
+    (marker.ends_with('-') && text.len() - end <= LONGEST_FRAME)
+        .then(|| [&text[..first], &text[first..end], &text[end..]])
+}
+
+/// The indentation and the dash by which each of these items begins.
+fn marker_of(items: &str) -> &str {
+    let indentation = items.len() - items.trim_start_matches(' ').len();
+    items.get(..=indentation).unwrap_or_default()
+}
+
+fn begins(text: &str, marker: &str) -> bool {
+    text.strip_prefix(marker)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', '\r', '\n']))
+}
+
+/// At lines that begin with `marker`. An object's own text says whether a part ends with it, so one that comes or
+/// goes moves no other end.
+fn split<'a>(text: &'a str, marker: &str) -> Vec<&'a str> {
+    let lines = text.match_indices('\n').map(|(at, _)| at + 1);
+    let (mut parts, mut part, mut object) = (Vec::new(), 0, 0);
+    for next in lines.filter(|&at| begins(&text[at..], marker)) {
+        if hash(&text[object..next]).is_multiple_of(OBJECTS_IN_A_PART) {
             parts.push(&text[part..next]);
             part = next;
         }
-        document = next;
+        object = next;
     }
     parts.push(&text[part..]);
     parts
 }
 
-fn hash(text: &str) -> u64 {
+fn hash(text: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(text)
 }
 
@@ -90,8 +136,8 @@ mod tests {
     fn a_new_document_changes_one_part() {
         let before = services();
         let after = format!("kind: Secret\n{before}");
-        let known: HashSet<_> = split(&before).into_iter().collect();
-        let new = split(&after)
+        let known: HashSet<_> = split(&before, "---").into_iter().collect();
+        let new = split(&after, "---")
             .into_iter()
             .filter(|part| !known.contains(part));
         assert!(known.len() > 2);
@@ -100,7 +146,23 @@ mod tests {
 
     #[test]
     fn every_version_reads_as_the_whole_file_does() {
-        let (file, clean) = (tempfile::NamedTempFile::new().unwrap(), services());
+        let items = services()
+            .replace("---\n", "- ")
+            .replace("\nm", "\n  m")
+            .replace("\ns", "\n  s");
+        let indented = String::from_iter(items.lines().map(|line| format!("  {line}\n")));
+        for clean in [
+            services(),
+            format!("apiVersion: v1\nitems:\n{items}kind: List\n"),
+            format!("kind: ServiceList\nitems:\n{indented}")
+                .replace("kind: Service\n", "# a comment\n"),
+        ] {
+            assert_reads_as_a_whole(&clean);
+        }
+    }
+
+    fn assert_reads_as_a_whole(clean: &str) {
+        let file = tempfile::NamedTempFile::new().unwrap();
         let mut parts = Parts::default();
         for (old, new, problems) in [
             ("s300}", "s300}", 0),
