@@ -71,7 +71,7 @@ impl Cluster {
         ));
         let services = fillers(self.size()..size, endpoints_each);
         match self.lab.api() {
-            Ok(api) => post_all(api, &services)?,
+            Ok(api) => post_all(api, self.lab.stack(), &services)?,
             Err(_) => write_list(
                 &self.lab.manifests()?.join(format!("up-to-{size}.json")),
                 &services,
@@ -125,18 +125,20 @@ pub fn slice_of(service: &Service) -> Value {
     service.objects(Stack::V4Only).swap_remove(1)
 }
 
-fn post_all(api: &ApiServer, services: &[Service]) -> Result<()> {
-    const COLLECTIONS: [&str; 2] = [
-        "/api/v1/namespaces/default/services",
-        "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices",
-    ];
+fn post_all(api: &ApiServer, stack: Stack, services: &[Service]) -> Result<()> {
+    const SERVICES: &str = "/api/v1/namespaces/default/services";
+    const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
     in_parallel(WRITERS, services.len(), |index| {
         if index > 0 && index % 2000 == 0 {
             progress(format!("  {index} of {} written", services.len()));
         }
-        let objects = services[index].objects(Stack::V4Only);
-        for (collection, object) in COLLECTIONS.iter().zip(&objects) {
-            api.request("POST", collection, object)?;
+        for object in services[index].objects(stack) {
+            let collection = if object["kind"] == "Service" {
+                SERVICES
+            } else {
+                SLICES
+            };
+            api.request("POST", collection, &object)?;
         }
         Ok(())
     })

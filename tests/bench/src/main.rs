@@ -2,6 +2,7 @@
 
 mod cluster;
 mod contender;
+mod kernel_memory;
 mod load;
 mod options;
 mod process;

@@ -13,7 +13,7 @@ use rustix::process::{Pid, kill_process};
 
 use crate::rounds::TimedOut;
 
-const MIB: f64 = 1024.0 * 1024.0;
+pub const MIB: f64 = 1024.0 * 1024.0;
 
 pub struct ProxyProcess {
     process: Process,
@@ -124,7 +124,7 @@ impl Drop for ProxyProcess {
 }
 
 /// The number on the line that starts with `name`.
-fn field(text: &str, name: &str) -> Option<u64> {
+pub fn field(text: &str, name: &str) -> Option<u64> {
     let rest = text.lines().find_map(|line| line.strip_prefix(name))?;
     rest.split_whitespace().next()?.parse().ok()
 }

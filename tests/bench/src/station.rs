@@ -11,6 +11,7 @@ use proxy_lab::{Addresses, Cni, Endpoint, Family, Host, Lab, Node, Port, Proxy, 
 use proxy_lab::{SERVER_PORT, SERVICE_PORT, Service};
 
 use crate::contender::Contender;
+use crate::kernel_memory;
 use crate::load::sockets::LOAD_PORT;
 use crate::options::Options;
 use crate::process::ProxyProcess;
@@ -197,12 +198,22 @@ impl Station {
         if self.contender.is_ours() {
             return self.node.cli(&["cleanup"]).map(drop);
         }
-        self.node
-            .nft(format!("flush ruleset\n{}", self.cni_rules))?;
+        self.restore_cni_rules()?;
         let legacy = "if iptables --version | grep -qv nf_tables; then
             for table in filter nat mangle; do iptables -t $table -F; iptables -t $table -X; done
         fi";
         self.node.sh(legacy).map(drop)
+    }
+
+    /// Ends the proxy, and returns the kernel's memory for its nftables rules and sets.
+    pub fn stop_and_weigh_rules(&self) -> Result<f64> {
+        self.with_process(|process| process.set_paused(true))?;
+        let mib = kernel_memory::mib_freed_by(|| self.restore_cni_rules());
+        self.stop().and(mib)
+    }
+
+    fn restore_cni_rules(&self) -> Result<()> {
+        self.node.nft(format!("flush ruleset\n{}", self.cni_rules))
     }
 
     /// All namespaces share conntrack's hash table, so one contender's entries slow the next.

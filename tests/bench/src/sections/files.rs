@@ -39,7 +39,7 @@ pub fn run(options: &Options, sheet: &mut Sheet) -> Result<()> {
         let (directory, who) = (lab.manifests()?, Tc.label());
         let path = |number| directory.join(format!("measured-{number}.yaml"));
         for (number, objects) in files.iter().enumerate() {
-            fs::write(path(number), text(form, objects))?;
+            fs::write(path(number), text(form, objects)?)?;
         }
         let last = files.len() - 1;
         let write = |turn| write_version(lab, station, &path(last), form, &files[last], turn);
@@ -76,13 +76,20 @@ pub fn run(options: &Options, sheet: &mut Sheet) -> Result<()> {
         }
         measure("A file for each Service", size, Form::YamlDocuments, each)?;
     }
-    for scheduler in ["random", "wrr", "mh"] {
+    for (scheduler, weights) in [("random", 1), ("wrr", 1), ("wrr", 3), ("mh", 1)] {
         let service = tcp_service(SERVER_PORT).annotate("scheduler", scheduler);
         let service = (0..50).fold(service, |service, number| {
-            service.slice(&number.to_string(), absent_pods(100), json!({}))
+            let weight = json!({"ebpf-proxy/weight": (1 + number % weights).to_string()});
+            let patch = if weights > 1 {
+                json!({"metadata": {"annotations": weight}})
+            } else {
+                json!({})
+            };
+            service.slice(&number.to_string(), absent_pods(100), patch)
         });
         let files = objects(&service).into_iter().map(|object| vec![object]);
-        let case = format!("5,000 endpoints under {scheduler}");
+        let with = if weights > 1 { " with weights" } else { "" };
+        let case = format!("5,000 endpoints under {scheduler}{with}");
         measure(&case, 0, Form::JsonList, files.collect())?;
     }
     Ok(())
@@ -107,7 +114,7 @@ fn write_version(
     let probe = station.probe_service.clone();
     objects.push(slice_of(&probe.backends(&[station.probe_backend(turn)])));
     let draft = lab.directory().join("draft");
-    fs::write(&draft, text(form, &objects))?;
+    fs::write(&draft, text(form, &objects)?)?;
     Ok(fs::rename(draft, path)?)
 }
 
@@ -128,15 +135,12 @@ fn time_change(
     })
 }
 
-/// YAML is in its flow style, which is JSON behind a document marker.
-fn text(form: Form, objects: &[Value]) -> String {
+/// YAML is in its block style, as `kubectl` prints it.
+fn text(form: Form, objects: &[Value]) -> Result<String> {
     let list = || json!({"apiVersion": "v1", "kind": "List", "items": objects});
-    match form {
+    Ok(match form {
         Form::JsonList => list().to_string(),
-        Form::YamlList => format!("---\n{:#}\n", list()),
-        Form::YamlDocuments => objects
-            .iter()
-            .map(|object| format!("---\n{object:#}\n"))
-            .collect(),
-    }
+        Form::YamlList => serde_saphyr::to_string(&list())?,
+        Form::YamlDocuments => serde_saphyr::to_string_multiple(objects)?,
+    })
 }

@@ -11,9 +11,11 @@ mod latency;
 mod networks;
 mod nodeport;
 mod pods;
+mod policies;
 mod programs;
 mod start;
 mod steering;
+mod tools;
 mod updates;
 
 use anyhow::{Result, ensure};
@@ -40,6 +42,8 @@ pub enum Section {
     Nodeport,
     /// Connections, packets and bulk between pods
     Pods,
+    /// Pod traffic and an endpoint change under a CNI's rules and 100 policies
+    Policies,
     /// The main rows in IPv6, and on an overlay
     Networks,
     /// A backend that dies and stays listed
@@ -58,6 +62,8 @@ pub enum Section {
     Growth,
     /// ebpf-proxy alone: one change in a large file, or in a large Service
     Files,
+    /// ebpf-proxy alone: each subcommand, at up to 50,000 Services, 250,000 flows and 2,000 ports
+    Tools,
     /// 150,000 endpoints, and 100 changes a second
     Large,
 }
@@ -69,6 +75,7 @@ impl Section {
             Self::Start => "Start and memory",
             Self::Nodeport => "NodePort",
             Self::Pods => "Pod traffic",
+            Self::Policies => "With network policies",
             Self::Networks => "IPv6 and an overlay",
             Self::Failover => "Failover",
             Self::Latency => "A hung or slow backend",
@@ -78,6 +85,7 @@ impl Section {
             Self::Steering => "Steering",
             Self::Growth => "Growth",
             Self::Files => "From files",
+            Self::Tools => "Subcommands",
             Self::Large => "A large cluster",
         }
     }
@@ -85,7 +93,7 @@ impl Section {
     /// Who takes part in the shared lab.
     fn contenders(self) -> &'static [Contender] {
         match self {
-            Self::Updates | Self::Start | Self::Steering => &Contender::PROXIES,
+            Self::Updates | Self::Start | Self::Policies | Self::Steering => &Contender::PROXIES,
             Self::Nodeport => &[Limit, Iptables, Nftables, Tc, Xdp, Stack],
             Self::Pods => &[Limit, Iptables, Nftables, Tc, All, Stack],
             Self::Programs => &[Tc, Xdp],
@@ -96,6 +104,7 @@ impl Section {
             | Self::Forwarding
             | Self::Growth
             | Self::Files
+            | Self::Tools
             | Self::Large => &[],
         }
     }
@@ -103,6 +112,9 @@ impl Section {
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     run_in_shared_lab(options, report)?;
+    if options.wants(Section::Start) {
+        start::measure_dual_stack(options, report.sheet(Section::Start))?;
+    }
     if options.wants(Section::Networks) {
         networks::run(options, report.sheet(Section::Networks))?;
     }
@@ -123,6 +135,9 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     }
     if options.wants(Section::Files) && options.enters(Tc) {
         files::run(options, report.sheet(Section::Files))?;
+    }
+    if options.wants(Section::Tools) && options.enters(Tc) {
+        tools::run(options, report.sheet(Section::Tools))?;
     }
     if options.wants(Section::Large) {
         large::run(options, report.sheet(Section::Large))?;
@@ -150,7 +165,8 @@ fn run_in_shared_lab(options: &Options, report: &mut Report) -> Result<()> {
         return Ok(());
     }
     let times_the_api = wants(Section::Updates) || wants(Section::Start);
-    let needs_api = times_the_api || Contender::PEERS.iter().any(takes_part);
+    let needs_api =
+        times_the_api || wants(Section::Policies) || Contender::PEERS.iter().any(takes_part);
     let source = if needs_api {
         Source::Api
     } else {
@@ -168,7 +184,12 @@ fn run_in_shared_lab(options: &Options, report: &mut Report) -> Result<()> {
     let smaller = smaller
         .iter()
         .filter(|&&size| times_the_api && size < largest);
-    let at_size = [Section::Nodeport, Section::Pods, Section::Programs];
+    let at_size = [
+        Section::Nodeport,
+        Section::Pods,
+        Section::Programs,
+        Section::Policies,
+    ];
     if !times_the_api && !at_size.into_iter().any(wants) {
         return Ok(());
     }
@@ -197,6 +218,7 @@ fn run_in_shared_lab(options: &Options, report: &mut Report) -> Result<()> {
         match section {
             Section::Nodeport => nodeport::run(options, &cluster, &node_port, sheet)?,
             Section::Pods => pods::run(options, &cluster, sheet),
+            Section::Policies => policies::run(options, &cluster, sheet)?,
             _ => programs::run(options, &cluster, sheet),
         }
     }

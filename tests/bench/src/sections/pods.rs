@@ -148,6 +148,10 @@ impl Row {
             options.rounds(31, 9),
             sheet,
         );
+        self.judge(cluster, sheet);
+    }
+
+    pub fn judge(self, cluster: &Cluster, sheet: &mut Sheet) {
         let (measure, services) = (self.measure, cluster.size());
         let [for_connections, for_others] = match self.path {
             NoService => [1.0, 1.25],

@@ -22,7 +22,17 @@ const MOST_CHANGES: usize = 12;
 const TURN: Duration = Duration::from_secs(2);
 
 pub fn measure(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
-    let entries = cluster.stations_of(&Contender::PROXIES).map(|station| {
+    alternate(
+        sheet,
+        [LATENCY, CPU, API_WRITE],
+        options.rounds(3, 2),
+        entries(cluster),
+    );
+}
+
+/// A sample is the time to the first answer, the proxy's CPU time, and the time of the API write.
+pub fn entries(cluster: &Cluster) -> impl Iterator<Item = Entry<'_, 3>> {
+    cluster.stations_of(&Contender::PROXIES).map(|station| {
         _ = station.ensure_started();
         let mut mover = Mover {
             lab: &cluster.lab,
@@ -32,9 +42,7 @@ pub fn measure(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
         Entry::of_many(station.contender.label(), cluster.size(), move || {
             station.awake(|process| mover.turn(process))
         })
-    });
-    let rounds = options.rounds(3, 2);
-    alternate(sheet, [LATENCY, CPU, API_WRITE], rounds, entries);
+    })
 }
 
 /// Moves a Service's one endpoint between two pods.
