@@ -17,7 +17,7 @@ use proxy_common::{Path, Protocol, ServiceId, Settings, State, Timeouts, Tuple, 
 
 use self::progress::{Meter, request_of};
 use self::row::{HEADER, Row};
-use self::tracked::Tracked;
+use self::tracked::{Tracked, Wanted};
 use super::fast_path::{BY_NETFILTER, Obstacles};
 use super::filter::{Filter, Names};
 use super::output::{Output, word, write_json};
@@ -29,6 +29,9 @@ use crate::host::sockets::Sockets;
 use crate::model::ObjectName;
 use crate::netfilter::conntrack;
 use crate::netfilter::conntrack::Direction;
+
+/// With more flows, reading all of conntrack is quicker than asking it for each.
+const MOST_LOOKUPS: usize = 2000;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -109,6 +112,7 @@ pub fn write_all(out: &mut impl Write, pin_path: &std::path::Path) -> Result<()>
 struct Listing<'a> {
     filter: &'a Filter,
     pin_path: &'a std::path::Path,
+    /// Of the Services that the filter admits.
     names: HashMap<ServiceId, ObjectName>,
     tracked: Tracked,
     /// If the flows that are listed are to be deleted.
@@ -121,11 +125,22 @@ impl<'a> Listing<'a> {
     fn open(filter: &'a Filter, pin_path: &'a std::path::Path, measures: bool) -> Result<Self> {
         // A summary does not show what SNAT has made of a client.
         let with_snat = !measures || (filter.address, filter.port) != (None, None);
+        let mut names = Names::open(pin_path)?.all()?;
+        names.retain(|_, name| filter.admits_service(Some(name)));
+        let wanted = match (with_snat, filter.names_services()) {
+            (false, _) => Some(Vec::new()),
+            (true, false) => None,
+            (true, true) => {
+                let mut requests = requests_to::<V4>(pin_path, &names)?;
+                requests.extend(requests_to::<V6>(pin_path, &names)?);
+                (requests.len() <= MOST_LOOKUPS).then_some(requests)
+            }
+        };
         Ok(Self {
             filter,
             pin_path,
-            names: Names::open(pin_path)?.all()?,
-            tracked: Tracked::read(with_snat).unwrap_or_else(|error| {
+            names,
+            tracked: Tracked::read(wanted).unwrap_or_else(|error| {
                 tracing::warn!(
                     "what netfilter translates is left out, as conntrack cannot be read: {error}"
                 );
@@ -175,24 +190,9 @@ impl<'a> Listing<'a> {
         flows::scan::<A>(self.pin_path, |key, flow, outside| {
             let service = names.get(&flow.service);
             let [client, frontend] = ends(&key);
-            let [source, backend] = ends(outside);
-            // The backend's node gets the client's own port.
-            let source = if flow.state.has(State::TUNNELLED) {
-                client
-            } else {
-                source
-            };
-
-            let direction = |source, destination| Direction {
-                source,
-                destination,
-                protocol: key.protocol,
-            };
-            let seen_as = match flow.path {
-                Path::Netfilter => tracked.seen_as(&direction(client, frontend)),
-                _ => tracked.seen_as(&direction(source, backend)),
-            }
-            .unwrap_or(source);
+            let [_, backend] = ends(outside);
+            let request = before_snat(&key, flow, outside);
+            let seen_as = tracked.seen_as(&request).unwrap_or(request.source);
             // An attempt that another has replaced is no connection, but a summary counts its failure.
             if !flow.state.has(State::ENDED)
                 && (key.attempt == 0 || self.measures)
@@ -251,6 +251,39 @@ impl<'a> Listing<'a> {
             .zip(rows)
             .map(|((key, state), row)| Ok(end_flow.run(key, state)?.then_some(row)));
         ended.filter_map(Result::transpose).collect()
+    }
+}
+
+/// Those of these ports' flows, as conntrack has them.
+fn requests_to<A: StoredAddress>(
+    pin_path: &std::path::Path,
+    ports: &HashMap<ServiceId, ObjectName>,
+) -> Result<Vec<Wanted>> {
+    let mut requests = Vec::new();
+    flows::scan::<A>(pin_path, |key, flow, outside| {
+        if ports.contains_key(&flow.service) && key.attempt == 0 && !flow.state.has(State::ENDED) {
+            requests.push(Wanted {
+                request: before_snat(&key, flow, outside),
+                is_open: !flow.state.has(State::ENDING),
+            });
+        }
+    })?;
+    Ok(requests)
+}
+
+/// Its requests as they reach the node's SNAT.
+fn before_snat<A: StoredAddress>(key: &Tuple<A>, flow: &Flow<A>, outside: &Tuple<A>) -> Direction {
+    let ([client, frontend], [source, backend]) = (ends(key), ends(outside));
+    let (source, destination) = match flow.path {
+        Path::Netfilter => (client, frontend),
+        // The backend's node gets the client's own port.
+        _ if flow.state.has(State::TUNNELLED) => (client, backend),
+        _ => (source, backend),
+    };
+    Direction {
+        source,
+        destination,
+        protocol: key.protocol,
     }
 }
 

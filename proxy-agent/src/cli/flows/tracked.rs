@@ -20,6 +20,12 @@ use crate::netfilter::conntrack::{self, Direction, Entry};
 #[derive(Default)]
 pub struct Tracked(HashMap<Direction, Translation>);
 
+pub struct Wanted {
+    pub request: Direction,
+    /// Otherwise conntrack may have forgotten it.
+    pub is_open: bool,
+}
+
 struct Translation {
     reply: Direction,
     state: &'static str,
@@ -27,29 +33,29 @@ struct Translation {
 }
 
 impl Tracked {
-    /// On a node that outside clients use, most entries have SNAT alone.
-    pub fn read(with_snat: bool) -> io::Result<Self> {
+    /// On a node that outside clients use, most entries have SNAT alone. If only `some` of those are wanted, they
+    /// are looked up.
+    pub fn read(some: Option<Vec<Wanted>>) -> io::Result<Self> {
         let (mut entries, meter) = (HashMap::new(), TrackedMeter::open());
-        for status in with_snat
-            .then_some(Status::SrcNat)
-            .into_iter()
-            .chain([Status::DstNat])
-        {
-            conntrack::each_with(status, |entry| {
-                if let Some((request, reply)) = entry.request().zip(entry.reply()) {
-                    let state = state(&entry, request.protocol);
-                    let progress = meter.read(&entry, &request);
-                    entries.insert(
-                        request,
-                        Translation {
-                            reply,
-                            state,
-                            progress,
-                        },
-                    );
-                }
-            })?;
+        let mut add = |entry: Entry| {
+            if let Some((request, reply)) = entry.request().zip(entry.reply()) {
+                let state = state(&entry, request.protocol);
+                let progress = meter.read(&entry, &request);
+                entries.insert(
+                    request,
+                    Translation {
+                        reply,
+                        state,
+                        progress,
+                    },
+                );
+            }
+        };
+        match some.and_then(look_up) {
+            Some(found) => found.into_iter().for_each(&mut add),
+            None => conntrack::each_with(Status::SrcNat, &mut add)?,
         }
+        conntrack::each_with(Status::DstNat, add)?;
         Ok(Self(entries))
     }
 
@@ -115,6 +121,18 @@ impl Translation {
             progress: Some(self.progress),
         }
     }
+}
+
+/// `None` if an open one is missing, as it would be in another zone.
+fn look_up(wanted: Vec<Wanted>) -> Option<Vec<Entry>> {
+    let mut entries = Vec::new();
+    for Wanted { request, is_open } in wanted {
+        match conntrack::get(request).ok()? {
+            None if is_open => return None,
+            found => entries.extend(found),
+        }
+    }
+    Some(entries)
 }
 
 fn state(entry: &Entry, protocol: Protocol) -> &'static str {
