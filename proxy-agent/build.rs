@@ -1,7 +1,7 @@
 //! Builds the eBPF object, which the agent embeds.
 
 use std::error::Error;
-use std::ops::Range;
+
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -73,22 +73,18 @@ fn build() -> Result<(), String> {
     Ok(())
 }
 
-/// Leaves out DWARF, which nothing reads, and the source lines, which aya copies for every
+/// Leaves out DWARF and the relocations of BTF's lines, which nothing reads, and the source lines, which aya copies for every
 /// function: they would double the agent's peak memory.
 fn slim(from: &Path, to: &Path) -> Result<(), Box<dyn Error>> {
-    /// In the header of `.BTF.ext`.
-    const LINE_INFO_LEN: Range<usize> = 20..24;
-
     let bytes = fs::read(from)?;
     let mut object = Builder::read(&*bytes)?;
     for section in &mut object.sections {
         let name = section.name.strip_prefix(b".rel").unwrap_or(&section.name);
-        section.delete = name.starts_with(b".debug_");
+        section.delete = name.starts_with(b".debug_") || *section.name == *b".rel.BTF.ext";
         if let (b".BTF.ext", SectionData::Data(data)) = (name, &mut section.data)
             && env::var_os(KEEP_LINES).is_none()
         {
-            let length = data.to_mut().get_mut(LINE_INFO_LEN);
-            length.ok_or("its BTF is cut short")?.fill(0);
+            cut_lines(data.to_mut()).ok_or("its BTF is cut short, or has CO-RE relocations")?;
         }
     }
     // LLVM keeps the sections' names among the symbols', and the writer wants them apart.
@@ -98,4 +94,14 @@ fn slim(from: &Path, to: &Path) -> Result<(), Box<dyn Error>> {
     let mut slimmed = Vec::new();
     object.write(&mut slimmed)?;
     Ok(fs::write(to, slimmed)?)
+}
+
+/// `.BTF.ext` has a header, and then the functions, the lines and the CO-RE relocations.
+fn cut_lines(section: &mut Vec<u8>) -> Option<()> {
+    let word = |at: usize| Some(u32::from_le_bytes(*section.get(at..)?.first_chunk()?));
+    let (header_len, lines_offset, relocations_len) = (word(4)?, word(16)?, word(28)?);
+    // The lines' length, and the relocations' offset.
+    section[20..28].fill(0);
+    section.truncate((header_len + lines_offset) as usize);
+    (relocations_len == 0).then_some(())
 }

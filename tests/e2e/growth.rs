@@ -28,7 +28,7 @@ fn tables_grow_and_lose_nothing(lab: &Lab) -> Result<()> {
             .map(|map| capacity(node, map))
             .collect::<Result<Vec<_>>>()
     };
-    ensure_eq!(capacities()?, [65_536, 65_536, 1024, 2048]);
+    ensure_eq!(capacities()?, [65_536, 32_768, 1024, 2048]);
 
     traffic::without_loss(&paths(lab, &service), || {
         let sticky = Service::cluster_ip()
@@ -61,7 +61,7 @@ fn tables_grow_and_lose_nothing(lab: &Lab) -> Result<()> {
         let listing = node.cli(&["services", &wide.name, "--output=json"])?;
         ensure_eq!(listing.matches("]:8000").count(), 140_000);
         eventually(|| {
-            ensure_eq!(capacities()?, [262_144, 262_144, 65_536, 131_072]);
+            ensure_eq!(capacities()?, [262_144, 524_288, 65_536, 131_072]);
             Ok(())
         })
     })?;
@@ -75,7 +75,7 @@ fn tables_grow_and_lose_nothing(lab: &Lab) -> Result<()> {
     restart(lab, Signal::TERM, &[])?;
     ensure_eq!(
         capacities()?,
-        [262_144, 262_144, 65_536, 131_072],
+        [262_144, 524_288, 65_536, 131_072],
         "after a restart"
     );
     Ok(())
@@ -87,7 +87,7 @@ fn a_family_that_the_node_lacks_gets_next_to_nothing() -> Result<()> {
         let node = &lab.nodes[0];
         ensure_eq!(
             [capacity(node, "flows_v6")?, capacity(node, "slots_v6")?],
-            [1024, 1024]
+            [1024, 512]
         );
         Ok(())
     })
@@ -146,6 +146,6 @@ fn an_upgrade_gives_memory_back(lab: &Lab) -> Result<()> {
     node.stop_proxy(Signal::TERM)?;
     node.start_as(&Proxy::agent(), &[])?;
     lab.settle()?;
-    ensure_eq!(capacities(), [65_536, 131_072, 65_536, 32_768].map(Some));
+    ensure_eq!(capacities(), [65_536, 131_072, 32_768, 16_384].map(Some));
     Held::check_all(&mut held)
 }

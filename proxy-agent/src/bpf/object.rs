@@ -289,6 +289,8 @@ fn loader<'a>(options: &Options, constants: &'a Constants) -> EbpfLoader<'a> {
     let log_level = if options.debug_log {
         &(aya_log::Level::Debug as u8)
     } else {
+        // aya rounds this up to a page.
+        loader.map_max_entries("AYA_LOGS", 1);
         &0
     };
     loader

@@ -16,7 +16,7 @@ use crate::options::Limits;
 /// Maps that grow together, each with its size for a start.
 pub type Group = &'static [(&'static str, u32)];
 
-pub const PORTS: Group = &[("services", 32_768), ("names", 32_768), ("maglev", 8192)];
+pub const PORTS: Group = &[("services", 16_384), ("names", 16_384), ("maglev", 4096)];
 /// The programs count in these, so they cannot be copied once they are in use.
 pub const SCHEDULERS: Group = &[
     ("cursors", COUNTS),
@@ -26,11 +26,7 @@ pub const SCHEDULERS: Group = &[
 ];
 const COUNTS: u32 = 131_072;
 /// The rest are for each family.
-pub const BACKENDS: Group = &[
-    ("frontends", 32_768),
-    ("slots", 65_536),
-    ("members", 32_768),
-];
+pub const BACKENDS: Group = &[("frontends", 16_384), ("slots", 32_768), ("members", 8192)];
 pub const FLOWS: Group = &[
     ("flows", 65_536),
     ("flow_slots", 65_536),
@@ -249,9 +245,9 @@ mod tests {
     fn a_first_sync_gets_its_room_at_once_up_to_the_ceilings() {
         let small = Sizes::small(Limits::default(), Path::new("/nonexistent"), |_| true);
         for (needs, expected) in [
-            ((10_000, 20_000), [32_768, 65_536, 65_536]),
-            ((40_000, 200_000), [131_072, 262_144, 65_536]),
-            ((usize::MAX, usize::MAX), [262_144, 1_048_576, 65_536]),
+            ((10_000, 20_000), [16_384, 32_768, 32_768]),
+            ((40_000, 200_000), [65_536, 524_288, 32_768]),
+            ((usize::MAX, usize::MAX), [262_144, 1_048_576, 32_768]),
         ] {
             let sizes = small.fitting(|family| if family == Family::V4 { needs } else { (0, 0) });
             assert_eq!(

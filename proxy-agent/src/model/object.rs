@@ -52,7 +52,8 @@ pub struct Service {
     pub health_check_node_port: Option<u16>,
     /// Zero for no session affinity.
     pub affinity_seconds: u32,
-    pub steering: Steering,
+    /// Most Services share the default.
+    pub steering: Arc<Steering>,
     pub problems: Box<[Problem]>,
 }
 

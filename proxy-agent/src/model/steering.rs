@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::num::NonZeroU32;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use proxy_common::Scheduler;
@@ -29,6 +30,15 @@ pub struct Steering {
 }
 
 impl Steering {
+    pub(crate) fn shared(self) -> Arc<Self> {
+        static DEFAULT: LazyLock<Arc<Steering>> = LazyLock::new(Arc::default);
+        if self == **DEFAULT {
+            DEFAULT.clone()
+        } else {
+            self.into()
+        }
+    }
+
     pub fn policies(&self) -> &Policies {
         self.policies.as_deref().unwrap_or(Policies::NONE)
     }

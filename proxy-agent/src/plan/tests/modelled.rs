@@ -105,7 +105,8 @@ fn service(number: u8, rng: &mut Rng) -> Service {
             },
             forwarding: rng.choice(Forwarding::ALL),
             pod_selector: None,
-        },
+        }
+        .into(),
         problems: [].into(),
     }
 }

@@ -169,7 +169,7 @@ impl Convert for Service {
             internal_policy_local: spec.internal_traffic_policy == Some(Policy::Local),
             external_policy_local,
             health_check_node_port: port_number(spec.health_check_node_port).filter(|_| is_checked),
-            steering: Steering::read(&metadata.annotations, spec.selector, &mut problems),
+            steering: Steering::read(&metadata.annotations, spec.selector, &mut problems).shared(),
             problems: problems.into(),
         };
         Ok(Some(service))
