@@ -1,6 +1,10 @@
 //! `explain` goes by what has become of the client's own connections, wherever the cause is.
 
-use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use super::{expect, explain, is_broken, remote_service, works};
 use crate::support::*;
@@ -10,8 +14,10 @@ matrix!(once:
     a_backend_that_admits_only_pods,
     a_backend_that_never_answers,
     datagrams_that_need_no_answer,
+    a_stream_that_needs_no_answer,
+    an_answer_is_lost_beyond_the_node,
     some_connections_fail,
-one_backend_is_dead,
+    one_backend_is_dead,
     the_only_backend_is_ejected,
 );
 
@@ -99,6 +105,7 @@ fn a_backend_that_never_answers(lab: &Lab) -> Result<()> {
     let request = service.on_cluster_ip(Family::V4.tcp());
     let words = [&format!("{address}, which accepts and never answers")[..]];
 
+    expect(&explain(node, client, request)?, "degraded", &words)?;
     let wait = |client: &Host| {
         let mut waiting = client.connect(request)?;
         waiting
@@ -112,13 +119,7 @@ fn a_backend_that_never_answers(lab: &Lab) -> Result<()> {
     expect(&explain(node, node, request)?, "failing", &words)?;
     expect(&explain(node, bystander, request)?, "degraded", &words)?;
     drop(nodes);
-    eventually(|| {
-        expect(
-            &explain(node, node, request)?,
-            "degraded",
-            &[&format!("{address} may accept and never answer")],
-        )
-    })?;
+    eventually(|| expect(&explain(node, node, request)?, "failing", &words))?;
 
     lab.update(&mut service, |service| service.backends(&[hung, good]))?;
     let _waiting = eventually(|| wait(client))?;
@@ -140,6 +141,57 @@ fn datagrams_that_need_no_answer(lab: &Lab) -> Result<()> {
         expect(&explain(node, &node.pods[0], request)?, outcome, &[])?;
     }
     Ok(())
+}
+
+fn a_stream_that_needs_no_answer(lab: &Lab) -> Result<()> {
+    let (node, sink) = (&lab.nodes[0], &lab.nodes[1].pods[0]);
+    let listener = sink.enter(|| Ok(TcpListener::bind((sink.ip[Family::V4], 9))?))?;
+    thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            thread::spawn(move || io::copy(&mut stream, &mut io::sink()));
+        }
+    });
+    let service = Service::cluster_ip().ports(Port::tcp_and_udp(514, 9));
+    let request = lab
+        .create(service.backends(&[sink]))?
+        .on_cluster_ip(Family::V4.tcp());
+    let [steady, quiet] = &node.pods;
+    let connect = |client: &Host| client.enter(|| Ok(TcpStream::connect(request.to)?));
+    let (mut busy, mut idle) = (connect(steady)?, connect(quiet)?);
+    idle.write_all(b"a line")?;
+    let (_until_the_end, ended) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        while busy.write_all(b"a line").is_ok()
+            && ended.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout)
+        {
+        }
+    });
+    for (client, outcome, words) in [
+        (quiet, "unverified", "as some protocols do not"),
+        (steady, "served", "worked"),
+    ] {
+        eventually(|| {
+            let told = explain(node, client, request)?;
+            expect(&told, outcome, &[])?;
+            ensure_mentions(&told["checks"].to_string(), &[words])
+        })?;
+    }
+    Ok(())
+}
+
+/// The backend's last acknowledgement comes by, and its sequence number tells of an answer.
+fn an_answer_is_lost_beyond_the_node(lab: &Lab) -> Result<()> {
+    let ([node, there, _], service) = (&lab.nodes, remote_service(lab)?);
+    there.nft("table inet wall { chain gate { type filter hook forward priority 0; tcp sport 8000 meta length > 500 drop; }; }")?;
+    let (client, request) = (&node.pods[0], service.on_cluster_ip(Family::V4.tcp()));
+    eventually(|| {
+        is_broken(
+            node,
+            client,
+            request.size(1000),
+            &["not acknowledged", "MTU"],
+        )
+    })
 }
 
 fn some_connections_fail(lab: &Lab) -> Result<()> {

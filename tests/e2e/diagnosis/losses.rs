@@ -24,30 +24,49 @@ fn ipsec_with_no_key(lab: &Lab) -> Result<()> {
             &["IPsec policy", "no key", "ip xfrm"],
         )?;
     }
-    Ok(())
+
+    // Conntrack sees the answer, and so does not show that it is lost.
+    node.sh(format!("ip xfrm policy flush; ip xfrm policy add src {backend} dir fwd tmpl src {to} dst {from} proto esp mode tunnel"))?;
+    is_broken(
+        node,
+        &node.pods[1],
+        service.on_cluster_ip(Family::V4.udp()),
+        &["IPsec policy drops what comes in"],
+    )
 }
 
 fn snat_to_a_lost_address(lab: &Lab) -> Result<()> {
     let (node, backend) = (&lab.nodes[0], &lab.nodes[1].pods[0]);
     let service = lab.create(Service::node_port().backends(&[backend]))?;
     let (lost, tcp) = (address::LAN.host(223)[Family::V4], Family::V4.tcp());
-    node.nft(format!("table ip old {{ chain out {{ type nat hook postrouting priority 0; tcp dport 8000 snat to {lost}; }}; }}"))?;
+    node.nft(format!("table ip old {{ chain out {{ type nat hook postrouting priority 0; th dport 8000 snat to {lost}; }}; }}"))?;
     let words = ["SNAT", &lost.to_string(), "does not have"];
     expect(
         &explain(node, &node.pods[0], service.on_cluster_ip(tcp))?,
         "failing",
         &words,
     )?;
-    is_broken(node, &lab.outside, service.on_node(node, tcp), &words)
+    is_broken(node, &lab.outside, service.on_node(node, tcp), &words)?;
+    let datagram = service.on_cluster_ip(Family::V4.udp());
+    expect(&explain(node, node, datagram)?, "degraded", &words)?;
+    is_broken(node, &node.pods[0], datagram, &words)
 }
 
 fn a_stale_neighbour(lab: &Lab) -> Result<()> {
     let ([node, there, _], service) = (&lab.nodes, remote_service(lab)?);
-    let (client, request) = (&node.pods[0], service.on_cluster_ip(Family::V4.tcp()));
-    for (host, device) in [(&there.host, "eth0"), (client, "pod0")] {
-        let entry = format!("{} dev {device}", host.ip[Family::V4]);
+    let client = &node.pods[0];
+    for (host, device, channel, state) in [
+        (&there.host, "eth0", Family::V6.udp(), "permanent"),
+        (client, "pod0", Family::V6.udp(), "permanent"),
+        (&there.host, "eth0", Family::V4.tcp(), "permanent"),
+        (client, "pod0", Family::V4.tcp(), "permanent"),
+        (&there.host, "eth0", Family::V4.tcp(), "reachable"),
+    ] {
+        let request = service.on_cluster_ip(channel);
+        let entry = format!("{} dev {device}", host.ip[Family::of(request.to.ip())]);
         node.sh(format!(
-            "ip neighbour replace {entry} lladdr 02:00:00:00:00:09"
+            "ip ntable change name arp_cache dev eth0 base_reachable 3600000
+            ip neighbour replace {entry} lladdr 02:00:00:00:00:09 nud {state}"
         ))?;
         is_broken(
             node,
@@ -68,12 +87,14 @@ fn a_qdisc_that_drops(lab: &Lab) -> Result<()> {
     works(node, client, request)?;
     for device in ["pod0", "eth0"] {
         node.sh(format!("tc qdisc add dev {device} root pfifo limit 0"))?;
-        is_broken(
-            node,
-            client,
-            request,
-            &[&format!("qdisc pfifo on {device}")],
-        )?;
+        for request in [request, service.on_cluster_ip(Family::V4.udp())] {
+            is_broken(
+                node,
+                client,
+                request,
+                &[&format!("qdisc pfifo on {device}")],
+            )?;
+        }
         node.sh(format!("tc qdisc del dev {device} root"))?;
     }
     Ok(())

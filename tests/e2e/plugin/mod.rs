@@ -257,6 +257,8 @@ fn explain(lab: &Lab) -> Result<()> {
         address::Subnet::pods_of(1).cidr(Family::V4),
     );
 
+    let backend = there.pods[0].ip[Family::V4];
+
     eventually(|| {
         let text = ask(lab, &words)?;
         ensure_mentions(
@@ -274,6 +276,11 @@ fn explain(lab: &Lab) -> Result<()> {
             format!("ip route del {pods}"),
             format!("ip route add {pods} via {}", here.ip[Family::V4]),
             "on node2, no route back to the client",
+        ),
+        (
+            format!("ip route del {backend}"),
+            format!("ip route add {backend} dev pod0"),
+            "on node2, no route to the backend",
         ),
     ] {
         there.sh(make)?;

@@ -91,6 +91,18 @@ impl Finding {
         }
     }
 
+    /// For UDP, whose silence alone proves nothing. It keeps its fix, for when the client's flows bear it out.
+    pub fn suspected(self) -> Self {
+        Self {
+            result: Grade::Unchecked,
+            ..self
+        }
+    }
+
+    pub fn is_suspected(&self) -> bool {
+        self.result == Grade::Unchecked && self.fix.is_some()
+    }
+
     /// Gives way to better evidence, which `why` tells of.
     pub fn overrule(&mut self, result: Grade, why: &str) {
         self.result = result;

@@ -28,6 +28,8 @@ pub struct History {
     frontends: HashMap<Frontend, Vec<Past>>,
     /// For each client, when its newest flow to any Service was opened, and where that came in.
     hops: HashMap<IpAddr, Option<(u32, Hop)>>,
+    /// The UDP backends that have answered any flow, at any frontend.
+    answering: HashSet<SocketAddr>,
 }
 
 pub struct Past {
@@ -37,6 +39,23 @@ pub struct Past {
     /// The connection has gone on to another backend.
     pub is_attempt: bool,
     pub tracked_as: Direction,
+    /// Its client has sent more since the first reading, and so waits for no answer.
+    pub is_sending: bool,
+}
+
+impl Past {
+    /// Whether a second reading may show that it only ever sends.
+    pub fn may_be_sending(&self) -> bool {
+        let Progress {
+            is_open,
+            received,
+            fate,
+            ..
+        } = self.progress;
+        is_open
+            && received == Some(0)
+            && matches!(fate, Fate::Ignored | Fate::Failed(Failure::Stalled))
+    }
 }
 
 impl History {
@@ -62,6 +81,35 @@ impl History {
         Ok(history)
     }
 
+    pub fn reread(&mut self, pin_path: &Path, connections: &[Connection]) -> Result<()> {
+        let before = std::mem::replace(self, Self::read(pin_path, connections)?);
+        let before = HashMap::<_, _>::from_iter(
+            before
+                .frontends
+                .into_values()
+                .flatten()
+                .map(|it| (it.tracked_as, it)),
+        );
+        for past in self
+            .frontends
+            .values_mut()
+            .flatten()
+            .filter(|it| it.may_be_sending())
+        {
+            let before = before.get(&past.tracked_as);
+            if before.is_some_and(|it| {
+                it.is_sending
+                    || it
+                        .progress
+                        .sent
+                        .is_some_and(|sent| sent != 0 && Some(sent) < past.progress.sent)
+            }) {
+                (past.is_sending, past.progress.fate) = (true, Fate::Ignored);
+            }
+        }
+        Ok(())
+    }
+
     /// Every client's, the newest first.
     pub fn to(&self, frontend: SocketAddr, protocol: Protocol) -> &[Past] {
         self.frontends
@@ -72,7 +120,10 @@ impl History {
     /// Whether a frontend is known to answer what it is sent.
     pub fn answers(&self, frontend: SocketAddr, protocol: Protocol) -> bool {
         let mut pasts = self.to(frontend, protocol).iter();
-        always_answers(frontend.port()) || pasts.any(|it| it.progress.fate == Fate::Answered)
+        let answers_elsewhere =
+            |it: &Past| protocol == Protocol::Udp && self.answering.contains(&it.backend);
+        always_answers(frontend.port())
+            || pasts.any(|it| it.progress.fate == Fate::Answered || answers_elsewhere(it))
     }
 
     pub fn hop_of(&self, client: IpAddr) -> Option<Hop> {
@@ -95,6 +146,9 @@ impl History {
             if let Some(hop) = hop.filter(|it| it.is_none_or(|(opened, _)| opened <= flow.opened)) {
                 *hop = Some((flow.opened, flow.client));
             }
+            if key.protocol == Protocol::Udp && flow.state.has(State::REPLIED) {
+                self.answering.insert(ends(&flow.inside)[1]);
+            }
             let Some(pasts) = self.frontends.get_mut(&(frontend, key.protocol)) else {
                 return;
             };
@@ -113,6 +167,7 @@ impl History {
                     progress,
                     is_attempt: key.attempt != 0,
                     tracked_as: tracked_as(&key, flow),
+                    is_sending: false,
                 });
             }
         })
@@ -137,6 +192,7 @@ impl History {
                     progress: meter.read(&entry, &request),
                     is_attempt: false,
                     tracked_as: request,
+                    is_sending: false,
                 };
                 pasts.extend((past.progress.age <= RECENT).then_some(past));
             }

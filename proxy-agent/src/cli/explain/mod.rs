@@ -44,6 +44,8 @@ use crate::model::ObjectName;
 /// Of a Service with more ways in than this, the others are left out.
 const MOST_CONNECTIONS: usize = 64;
 const REREAD_PERIOD: Duration = Duration::from_millis(400);
+/// How long a connection that has had no answer is watched, to see whether its client goes on sending.
+const WATCH: Duration = Duration::from_secs(2);
 
 const EXAMPLES: &str = "\
 It looks at the client's recent connections, probes the backends, checks this node's programs, routes and
@@ -99,6 +101,7 @@ impl Explain {
             return self.explain_absence(name, &view);
         }
         let history = in_datapath(pin_path, History::read(pin_path, &connections))?;
+        let watched_until = Instant::now() + WATCH;
         let omission = keep_the_busiest(&mut connections, &history);
         let mut stories = self.decide(&connections)?;
         stories
@@ -114,18 +117,22 @@ impl Explain {
         node.probe(attempts.iter().flatten().filter(|_| !self.no_probe))?;
         // A connection that has only just been opened may be about to fail.
         let deadline = Instant::now() + PATIENCE + REREAD_PERIOD;
+        let mut is_watched = true;
         loop {
             for ((story, arrival), attempts) in stories.iter_mut().zip(&arrivals).zip(&attempts) {
                 node.examine(story, arrival.as_ref(), attempts)?;
             }
             let is_open = |story: &Explanation| {
-                story.outcome != Verdict::Failing && node.record(story).is_awaited
+                let record = node.record(story);
+                (story.outcome != Verdict::Failing && record.is_awaited)
+                    || (is_watched && record.is_watched)
             };
             if Instant::now() >= deadline || !stories.iter().any(is_open) {
                 break;
             }
             std::thread::sleep(REREAD_PERIOD);
-            node.history = History::read(pin_path, &connections)?;
+            is_watched = Instant::now() < watched_until;
+            node.history.reread(pin_path, &connections)?;
         }
         let out = &mut io::stdout().lock();
         Ok(match self.output.format {

@@ -1,6 +1,7 @@
 //! How far a connection has got, by its flow or its entry in conntrack.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -44,6 +45,9 @@ pub enum Fate {
     Answered,
     /// Something was sent, and nothing came back. That is a failure only on a port that answers.
     OneWay,
+    /// The backend has taken what the client sent, and nothing has come back for long. That may be a request, or a
+    /// line of a log.
+    Ignored,
     /// The node has closed it and the backend has not, as one that hangs would not. Its bytes are not known.
     Unclosed,
     Failed(Failure),
@@ -67,7 +71,7 @@ impl Fate {
         match self {
             Self::Failed(failure) => Some(failure),
             Self::OneWay if port_answers && protocol == Protocol::Udp => Some(Failure::Unanswered),
-            Self::OneWay if port_answers => Some(Failure::Hung),
+            Self::OneWay | Self::Ignored if port_answers => Some(Failure::Hung),
             _ => None,
         }
     }
@@ -76,6 +80,12 @@ impl Fate {
 /// Some protocols never answer over UDP, but DNS always does.
 pub fn always_answers(port: u16) -> bool {
     port == 53
+}
+
+/// HTTP's usual ports, on which a client that waits is taken to wait for an answer.
+pub fn is_for_http(ends: [SocketAddr; 2]) -> bool {
+    ends.iter()
+        .any(|it| matches!(it.port(), 80 | 443 | 8000 | 8080 | 8443))
 }
 
 /// The NAT entries, which hold TCP's sequence numbers.
@@ -91,6 +101,8 @@ struct Exchange {
     sent: u32,
     received: u32,
     is_acknowledged: bool,
+    /// The client has acknowledged nothing but the handshake, as far as 16 bits tell.
+    has_heard_nothing: bool,
 }
 
 impl<A: StoredAddress> Meter<A> {
@@ -151,6 +163,7 @@ impl<A: StoredAddress> Meter<A> {
             sent: bytes(&request, flow.initial_sequence, State::CLIENT_FIN),
             received: bytes(&reply, flow.backend_sequence, State::BACKEND_FIN),
             is_acknowledged: reply.checked == request.sequence as u16,
+            has_heard_nothing: request.checked == flow.backend_sequence.wrapping_add(1) as u16,
         })
     }
 }
@@ -187,14 +200,26 @@ fn fate(
     }
     let has_given_up = state.has(State::CLIENT_FIN | State::RESET_BY_CLIENT) && busy_for >= HASTE;
     match exchange {
+        // The answer was lost, and only what followed it has come by.
+        Some(Exchange {
+            received: 1..0xffff,
+            has_heard_nothing: true,
+            ..
+        }) if has_given_up && state.has(State::CLIENT_FIN) => Fate::Failed(Stalled),
         Some(Exchange { received: 1.., .. }) => Fate::Answered,
         Some(Exchange {
             sent: 1..=LONGEST_REQUEST,
             is_acknowledged,
             ..
         }) => match state.phase().is_over() {
-            true if has_given_up || is_reset_by_backend => Fate::Failed(Hung),
+            true if is_reset_by_backend => Fate::Failed(Hung),
+            true if has_given_up && state.has(State::BACKEND_FIN) => Fate::Ignored,
+            true if has_given_up => Fate::Failed(Hung),
             true => Fate::OneWay,
+            // A backend that reads would have closed its end too.
+            false if state.has(State::CLIENT_FIN) && *is_acknowledged => {
+                after(PATIENCE, Fate::Failed(Hung))
+            }
             false => waiting(*is_acknowledged, age),
         },
         _ => Fate::Connected,
@@ -203,12 +228,11 @@ fn fate(
 
 /// For a request that has had no answer for this long.
 fn waiting(is_acknowledged: bool, time: Duration) -> Fate {
-    let failure = if is_acknowledged {
-        Failure::Hung
-    } else {
-        Failure::Stalled
+    let fate = match is_acknowledged {
+        true => Fate::Ignored,
+        false => Fate::Failed(Failure::Stalled),
     };
-    after(PATIENCE, time, Fate::Failed(failure))
+    after(PATIENCE, time, fate)
 }
 
 fn after(limit: Duration, time: Duration, fate: Fate) -> Fate {
@@ -333,7 +357,8 @@ mod tests {
             (State::REPLIED, [0, 0], [1500, 0], Failed(Unconfirmed)),
             (OPEN, [0, 0], [9000, 0], Connected),
             (OPEN, [20, 0], [2000, 0], Pending),
-            (OPEN, [20, 0], [4000, 0], Failed(Hung)),
+            (OPEN, [20, 0], [4000, 0], Ignored),
+            (OPEN | State::CLIENT_FIN, [20, 0], [4000, 0], Failed(Hung)),
             (OPEN, [1 << 20, 0], [4000, 4000], Connected),
             (
                 OPEN | State::AWAITS_BACKEND,
@@ -342,7 +367,7 @@ mod tests {
                 Failed(Stalled),
             ),
             (OPEN | State::RESET, [20, 0], [0, 0], Failed(Hung)),
-            (CLOSED, [20, 0], [1000, 1000], Failed(Hung)),
+            (CLOSED, [20, 0], [1000, 1000], Ignored),
             (CLOSED, [20, 0], [1000, 0], OneWay),
             (CLOSED, [20, 9], [1000, 1000], Answered),
         ] {
@@ -350,6 +375,7 @@ mod tests {
                 sent,
                 received,
                 is_acknowledged: true,
+                has_heard_nothing: received == 0,
             };
             let [age, busy_for] = [age, busy_for].map(Duration::from_millis);
             let found = fate(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::progress::{Fate, always_answers};
+use super::progress::{Fate, always_answers, is_for_http};
 use super::row::Row;
 use crate::cli::output::or_empty;
 
@@ -48,7 +48,8 @@ pub fn of(rows: &[Row]) -> Vec<Total> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (row, progress) in measured {
         let answers = always_answers(row.frontend.port())
-            || answering.contains(&(row.frontend, row.protocol));
+            || answering.contains(&(row.frontend, row.protocol))
+            || (progress.fate == Fate::Ignored && is_for_http([row.frontend, row.backend]));
         let has_failed = progress
             .fate
             .failure(row.tracked_as.protocol, answers)

@@ -13,6 +13,10 @@ pub struct Arrival {
 }
 
 impl Arrival {
+    pub fn has(&self, device: u32) -> bool {
+        self.device == device || self.edges.contains(&device)
+    }
+
     pub fn has_reverse_path(&self) -> bool {
         self.way_back.is_some_and(|way| way.device == self.device)
     }

@@ -18,6 +18,8 @@ pub struct Attempt<'a> {
     pub dnat: Dnat,
     /// The probe from the client's address, if one would fare as its own packets do.
     pub injection: Option<Injection>,
+    /// It is TCP, and the client's last connection to this backend, if it has one, has had no answer.
+    pub may_hang: bool,
 }
 
 impl Attempt<'_> {

@@ -36,9 +36,13 @@ impl Node<'_> {
                 format!("{neighbour}, does not answer {}", if hop.is_ipv4() { "ARP" } else { "solicitations" }),
                 format!("see that {hop} is up and has that address, and that {name} has a link to it: `ip neighbour show {hop}`"),
             ),
-            Permanent if self.probes.silent_hops.contains(&hop) => Neighbour.failed(
-                format!("{neighbour}, does not answer at {address}, which a permanent entry gives for it"),
-                format!("see that {hop} is up and has that address; if the entry is stale: ip neighbour del {hop} dev {name}"), ).guessed(), _ => Neighbour.ok(format!("{hop} on {name} is at {address}")),
+            Permanent if self.probes.silent_hops.contains(&hop) => {
+                let detail = format!("{neighbour}, does not answer at {address}, which a permanent entry gives for it");
+                let fix = format!("see that {hop} is up and has that address; if the entry is stale: ip neighbour del {hop} dev {name}");
+                let finding = Neighbour.failed(detail, fix).guessed();
+                if attempt.protocol == Protocol::Udp { finding.suspected() } else { finding }
+            }
+            _ => Neighbour.ok(format!("{hop} on {name} is at {address}")),
         })
     }
 
@@ -113,6 +117,15 @@ impl Node<'_> {
         self.silence(attempt, way, &format!("{backend} {how}"))
     }
 
+    /// The kernel accepts for a process that has stopped, so a handshake does not show it.
+    pub(super) fn hang(&self, attempt: &Attempt) -> Option<Finding> {
+        let backend = attempt.backend;
+        (attempt.may_hang && !*self.probes.reacts.get(&backend)?).then(|| {
+            let detail = format!("a probe connects to {backend}, which accepts and never answers: it does not even close its end");
+            Listener.warning(detail, "look at that pod's process and log")
+        })
+    }
+
     /// `detail` tells of a probe that has had no answer.
     fn silence(&self, attempt: &Attempt, way: Way, detail: &str) -> Finding {
         let address = attempt.backend.ip();
@@ -124,6 +137,18 @@ impl Node<'_> {
             )
         } else if way.gateway.is_none() {
             Listener.failed(detail, "look in the pod, at its routes and firewall, and at a full accept queue: `ss -lnt`")
+        } else if let Some(hop) = way
+            .gateway
+            .filter(|it| self.probes.silent_hops.contains(it))
+        {
+            let entry = self
+                .entry_for(way.device, hop)
+                .and_then(|it| it.mac.as_deref());
+            let (address, name) = (mac(entry.unwrap_or_default()), self.hooks.name(way.device));
+            Listener.failed(
+                format!("{detail}, for the neighbour {hop} at {address}, which is silent too"),
+                format!("if that entry is stale: ip neighbour del {hop} dev {name}. Otherwise {LOOK_BEYOND}"),
+            )
         } else {
             Listener.failed(detail, LOOK_BEYOND)
         };

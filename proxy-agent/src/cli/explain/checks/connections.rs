@@ -14,7 +14,7 @@ use crate::cli::explain::explanation::{Explanation, Stage};
 use crate::cli::explain::finding::{Check, Finding, Grade};
 use crate::cli::explain::history::Past;
 use crate::cli::explain::probe::Reply;
-use crate::cli::flows::progress::{Failure, Fate, PATIENCE};
+use crate::cli::flows::progress::{Failure, Fate, PATIENCE, is_for_http};
 use crate::cli::output::{duration, some_of};
 use crate::netfilter::conntrack;
 
@@ -32,6 +32,10 @@ pub struct Record<'a> {
     others: Vec<Settled<'a>>,
     /// The end of the client's newest to some backend is not known yet.
     pub is_awaited: bool,
+    /// One of the client's may yet turn out to be only sending.
+    pub is_watched: bool,
+    /// The client's UDP flows that have had no answer, on a port that is not known to give any.
+    one_way: Vec<&'a Past>,
 }
 
 impl Record<'_> {
@@ -42,6 +46,12 @@ impl Record<'_> {
                 .copied()
                 .filter(|(it, _)| it.backend == backend),
         )
+    }
+
+    pub fn is_answered_by(&self, backend: SocketAddr) -> bool {
+        self.to(backend)
+            .first()
+            .is_some_and(|(it, _)| it.progress.fate == Fate::Answered)
     }
 
     /// Whether some have failed and some have worked.
@@ -66,12 +76,9 @@ impl Node<'_> {
         let (frontend, protocol) = (story.destination, story.transport);
         let pasts = self.history.to(frontend, protocol);
         let answers_probes = protocol == Protocol::Udp
-            && story.possible_backends().any(|backend| {
-                self.probes
-                    .own
-                    .get(&(backend, protocol))
-                    .is_some_and(|it| matches!(it.reply, Reply::Answered))
-            });
+            && story
+                .possible_backends()
+                .any(|backend| self.probes.has_answered((backend, protocol)));
         let answers = answers_probes || self.history.answers(frontend, protocol);
         // Backends may be far away.
         let quickest = pasts.iter().filter_map(|it| it.progress.connect_time).min();
@@ -80,20 +87,31 @@ impl Node<'_> {
             own: Vec::new(),
             others: Vec::new(),
             is_awaited: false,
+            is_watched: false,
+            one_way: Vec::new(),
         };
         let mut newest = BTreeMap::new();
         for past in pasts {
             let (fate, is_own) = (past.progress.fate, past.client.ip() == story.from);
-            let failure = fate
-                .failure(protocol, answers)
-                .or((fate == Fate::Unclosed).then_some(Failure::Hung));
+            let failure = match fate {
+                Fate::Ignored if !answers => {
+                    self.is_owed_an_answer(story, past).then_some(Failure::Hung)
+                }
+                Fate::Unclosed => Some(Failure::Hung),
+                _ => fate.failure(protocol, answers),
+            };
+            record.is_watched |= is_own && !answers && past.may_be_sending() && !past.is_sending;
+            let is_one_way = protocol == Protocol::Udp && fate == Fate::OneWay && failure.is_none();
+            record
+                .one_way
+                .extend((is_own && is_one_way).then_some(past));
             let is_pending = fate == Fate::Pending
                 || (failure == Some(Failure::Unanswered) && past.progress.age < patience);
             let age = past.progress.age;
             record.is_awaited |=
                 is_own && *newest.entry(past.backend).or_insert(age) == age && is_pending;
             let says_nothing = is_pending
-                || (protocol == Protocol::Udp && fate == Fate::OneWay && failure.is_none())
+                || is_one_way
                 || (past.is_attempt
                     && !matches!(failure, Some(Failure::Unanswered | Failure::Refused)));
             match is_own {
@@ -105,6 +123,15 @@ impl Node<'_> {
         record
     }
 
+    /// For TCP that has had none, on a port that is not known to give any. Logs and metrics are sent like that, to a
+    /// backend that is at work.
+    fn is_owed_an_answer(&self, story: &Explanation, past: &Past) -> bool {
+        let name = story.port.as_deref().unwrap_or_default();
+        let is_http = is_for_http([story.destination, past.backend])
+            || ["http", "grpc"].iter().any(|it| name.starts_with(it));
+        !past.is_sending && (is_http || self.probes.reacts.get(&past.backend) != Some(&true))
+    }
+
     /// Adds what the connections to one backend show to what the checks have `found` of it.
     pub(super) fn weigh(
         &self,
@@ -113,6 +140,15 @@ impl Node<'_> {
         record: &Record,
         found: &mut Vec<Finding>,
     ) {
+        if attempt.protocol == Protocol::Udp {
+            let lost = self.lost_answers(attempt);
+            let is_sure = lost.iter().any(|it| it.result == Grade::Failed);
+            found.extend(lost);
+            // The flows would seem to work.
+            if is_sure {
+                return;
+            }
+        }
         let settled = record.to(attempt.backend);
         let probe = self.injected(attempt).or(self
             .own_probe(attempt)
@@ -131,8 +167,12 @@ impl Node<'_> {
             None => {
                 self.discount_own_probe(attempt, found, None);
                 found.extend(hung_for_others(attempt, record));
+                weigh_silence(attempt, record, found);
             }
-            Some((past, None)) if past.progress.fate == Fate::OneWay => {
+            Some((past, None))
+                if matches!(past.progress.fate, Fate::OneWay | Fate::Ignored)
+                    && !past.is_sending =>
+            {
                 let detail = format!(
                     "{} took what the client sent {}, and did not answer, as some protocols do not",
                     attempt.backend,
@@ -168,7 +208,9 @@ impl Node<'_> {
                     false => Check::Connections.ok(worked),
                 });
             }
-            Some((past, _)) if past.progress.fate == Fate::Unclosed => {
+            Some((past, _))
+                if past.progress.fate == Fate::Unclosed && self.hang(attempt).is_none() =>
+            {
                 let (backend, (_, fix)) = (attempt.backend, describe(Failure::Hung, attempt, true));
                 let detail = format!(
                     "{backend} may accept and never answer: the node closed its connection {}, and it has not closed its own end",
@@ -179,10 +221,7 @@ impl Node<'_> {
             Some((past, Some(failure))) => {
                 let entry = conntrack::get(past.tracked_as).ok().flatten();
                 match failure {
-                    Failure::Unanswered => {
-                        let source = entry.as_ref().and_then(|it| it.seen_as());
-                        found.extend(source.and_then(|it| lost_source(attempt, it)));
-                    }
+                    Failure::Unanswered => bear_out(attempt, entry.as_ref(), found),
                     Failure::Unconfirmed => found.extend(self.clients_neighbour(attempt)),
                     _ => {}
                 }
@@ -320,7 +359,43 @@ fn newest<'a>(settled: &[Settled<'a>], passes: bool) -> Option<Settled<'a>> {
     })
 }
 
-/// A probe cannot show it, since it asks nothing.
+/// For a client that has no connection whose end is known. It may have sent datagrams and had no answer.
+fn weigh_silence(attempt: &Attempt, record: &Record, found: &mut Vec<Finding>) {
+    let Some(past) = record
+        .one_way
+        .iter()
+        .find(|it| it.backend == attempt.backend)
+    else {
+        for finding in found
+            .iter_mut()
+            .filter(|it| it.is_suspected() && !it.is_guess)
+        {
+            finding.result = Grade::Warning;
+        }
+        return;
+    };
+    let entry = conntrack::get(past.tracked_as).ok().flatten();
+    bear_out(attempt, entry.as_ref(), found);
+    let (how_far, fix) = describe(Failure::Unanswered, attempt, entry.is_some());
+    found.push(Check::Connections.unchecked(format!(
+        "the client's last flow to {}, {}, {how_far}. If its protocol has answers, {fix}",
+        attempt.backend,
+        ago(past)
+    )));
+}
+
+/// The client has had no answer, so what could be the cause is taken for it. `entry` is that connection's.
+fn bear_out(attempt: &Attempt, entry: Option<&conntrack::Entry>, found: &mut Vec<Finding>) {
+    let is_suspect =
+        |it: &Finding| it.is_suspected() || (it.check, it.result) == (Check::Ipsec, Grade::Warning);
+    for finding in found.iter_mut().filter(|it| is_suspect(it)) {
+        finding.result = Grade::Failed;
+    }
+    let source = entry.and_then(|it| it.seen_as());
+    found.extend(source.and_then(|it| lost_source(attempt, it)));
+}
+
+/// A backend may be at work, and still leave requests unanswered.
 fn hung_for_others(attempt: &Attempt, record: &Record) -> Option<Finding> {
     let (past, failure) = record
         .others

@@ -40,6 +40,7 @@ impl Node<'_> {
             mark: 0,
             dnat: Dnat::Tc,
             injection: None,
+            may_hang: protocol == Protocol::Tcp,
         };
         attempt.injection = self.injection(&attempt);
         self.probe(probes.then_some(&attempt).into_iter())?;
@@ -50,6 +51,13 @@ impl Node<'_> {
             && Question::to(client).meets_only_the_default_route()
         {
             let detail = format!("no route back to the client {client} but the default one");
+            found.push(Check::Route.warning(detail, RESTORE_ROUTE));
+        }
+        if Question::to(backend.ip()).meets_only_the_default_route() {
+            let detail = format!(
+                "no route to the backend {} but the default one, though it is on this node",
+                backend.ip()
+            );
             found.push(Check::Route.warning(detail, RESTORE_ROUTE));
         }
         found.sort_by_key(|it| (it.check, it.result));

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use proxy_common::Protocol;
+use rtnetlink::packet_route::neighbour::NeighbourState::Permanent;
 
 use super::attempt::Attempt;
 use super::node::Node;
@@ -11,6 +12,8 @@ use crate::cli::explain::finding::Finding;
 use crate::cli::explain::probe::{Reply, Sent};
 use crate::cli::output::mac;
 use crate::host::lookup::{self, Way};
+
+const COMPARE_IPSEC: &str = "compare `ip xfrm policy` with `ip xfrm state`, and look at the daemon or CNI that makes the keys";
 
 impl Node<'_> {
     pub(super) fn losses(&self, attempt: &Attempt, way: Way) -> Vec<Finding> {
@@ -23,13 +26,11 @@ impl Node<'_> {
         match (&sent.reply, sent.exit()) {
             (Reply::Answered | Reply::Refused, _) => {}
             (Reply::Unconfirmed, _) => {
-                let arrival = attempt.arrival.into_iter();
-                let devices =
-                    Vec::from_iter(arrival.flat_map(|it| it.edges.iter().chain([&it.device])));
-                found.extend(self.qdisc(&format!("the answer to {probe}"), |it| {
-                    devices.contains(&&it)
+                found.extend(self.qdisc(&format!("the answer to {probe}"), |device| {
+                    attempt.arrival.is_some_and(|it| it.has(device))
                 }));
                 found.extend(self.clients_neighbour(attempt));
+                found.extend(self.ipsec(&format!("the answer to {probe}"), "XfrmOut"));
                 found.extend(self.inbound_drop(attempt, way, &probe));
             }
             (_, Some(_)) if is_answer_owed => found.extend(self.inbound_drop(attempt, way, &probe)),
@@ -40,7 +41,7 @@ impl Node<'_> {
                 let drop = sent.passage.as_ref().and_then(|it| it.drop.as_ref());
                 found.extend(self.ipsec(&probe, "XfrmOut"));
                 // An overlay's packets also pass the uplink's qdisc.
-                let is_by_qdisc = drop.is_some_and(|it| it.contains("QDISC"));
+                let is_by_qdisc = sent.is_dropped_by_a_qdisc();
                 let qdisc = self.qdisc(&probe, |it| it == way.device);
                 found.extend(qdisc.or_else(|| self.qdisc(&probe, |_| is_by_qdisc)));
                 found.extend(drop.map(|drop| {
@@ -58,8 +59,37 @@ impl Node<'_> {
                     .then(|| self.inbound_drop(attempt, way, &probe))
                     .flatten(),
             );
-            found.extend(sent.seen_as.and_then(|source| lost_source(attempt, source)));
         }
+        if matches!(sent.reply, Reply::Silent) {
+            let lost = sent.seen_as.and_then(|source| lost_source(attempt, source));
+            found.extend(lost.map(|it| if is_answer_owed { it } else { it.suspected() }));
+        }
+        found
+    }
+
+    /// What keeps UDP's answers from the client, after this node has seen them come.
+    pub(super) fn lost_answers(&self, attempt: &Attempt) -> Vec<Finding> {
+        let (client, mut found) = (attempt.client, Vec::new());
+        if let Some(arrival) = attempt.arrival {
+            // The kernel mends any other entry by itself.
+            if self
+                .entry_for(arrival.device, client)
+                .is_some_and(|it| it.state == Permanent)
+            {
+                found.extend(self.clients_neighbour(attempt));
+            }
+            if self.probes.cut_off.contains(&client) {
+                found.extend(self.qdisc(&format!("the answers to {client}"), |it| arrival.has(it)));
+            }
+        }
+        let by_policy = ["XfrmInTmplMismatch", "XfrmInNoPols", "XfrmInPolBlock"];
+        let counter = by_policy
+            .into_iter()
+            .find(|it| self.probes.rises.ipsec.contains_key(*it));
+        found.extend(counter.map(|counter| {
+            let detail = format!("an IPsec policy drops what comes in, and perhaps the answers to {client}: {counter} has risen");
+            Ipsec.warning(detail, COMPARE_IPSEC)
+        }));
         found
     }
 
@@ -93,10 +123,7 @@ impl Node<'_> {
             _ if direction == "XfrmOut" => format!("IPsec drops {probe}"),
             _ => format!("{probe} gets no answer, and IPsec drops what comes in"),
         };
-        Some(Ipsec.failed(
-            format!("{what}: {counter} has risen"),
-            "compare `ip xfrm policy` with `ip xfrm state`, and look at the daemon or CNI that makes the keys",
-        ))
+        Some(Ipsec.failed(format!("{what}: {counter} has risen"), COMPARE_IPSEC))
     }
 
     fn qdisc(&self, packet: &str, is_on_the_way: impl Fn(u32) -> bool) -> Option<Finding> {
@@ -116,7 +143,10 @@ impl Node<'_> {
     /// The client's own frames show its address.
     pub(super) fn clients_neighbour(&self, attempt: &Attempt) -> Option<Finding> {
         let (arrival, client) = (attempt.arrival?, attempt.client);
-        let hop = self.history.hop_of(client).filter(|it| it.has_macs())?;
+        let hop = self
+            .history
+            .hop_of(client)
+            .filter(|it| it.has_macs() && arrival.has(it.device))?;
         let known = self.entry_for(arrival.device, client)?.mac.as_ref()?;
         let name = self.hooks.name(arrival.device);
         (*known != hop.macs.destination).then(|| {

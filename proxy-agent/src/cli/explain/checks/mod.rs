@@ -15,7 +15,7 @@ mod stages;
 mod way;
 
 use anyhow::Result;
-use proxy_common::{Client, Family};
+use proxy_common::{Client, Family, Protocol};
 
 use self::arrival::Arrival;
 use self::attempt::Attempt;
@@ -66,6 +66,7 @@ impl Node<'_> {
                     0
                 },
                 injection: None,
+                may_hang: story.transport == Protocol::Tcp && !record.is_answered_by(backend),
             };
             if let Some(mut injection) = injects.then(|| self.injection(&attempt)).flatten() {
                 injection.is_burst = record.is_mixed(backend);

@@ -10,7 +10,7 @@ use super::attempt::Attempt;
 use crate::bpf::flows;
 use crate::cli::explain::finding::{Check, Finding};
 use crate::cli::explain::history::History;
-use crate::cli::explain::probe::{Probes, Sent};
+use crate::cli::explain::probe::{Probes, Sent, Wanted};
 use crate::cli::view::View;
 use crate::host::lookup::{self, Neighbour};
 use crate::host::tunables;
@@ -44,7 +44,11 @@ impl<'a> Node<'a> {
     }
 
     pub fn probe<'b>(&mut self, attempts: impl Iterator<Item = &'b Attempt<'b>>) -> Result<()> {
-        let wanted = attempts.map(|it| ((it.backend, it.protocol), it.injection));
+        let wanted = attempts.map(|it| Wanted {
+            backend: (it.backend, it.protocol),
+            injection: it.injection,
+            may_hang: it.may_hang,
+        });
         self.probes = Probes::send(wanted, &self.hooks.inventory)?;
         // The kernel has now asked for the next hops.
         self.neighbours = lookup::neighbours()?;

@@ -21,6 +21,7 @@ impl Node<'_> {
                 found.push(self.listener(attempt, way));
             }
             found.extend(losses);
+            found.extend(self.hang(attempt));
         }
         if self
             .injected(attempt)

@@ -43,6 +43,13 @@ impl Counters {
         })
     }
 
+    /// Whether a device has a qdisc that could drop what it sends.
+    pub fn queues_on(&self, device: u32) -> bool {
+        let mut qdiscs = self.qdiscs.keys();
+        qdiscs
+            .any(|it| it.device == device && !matches!(&*it.kind, "noqueue" | "clsact" | "ingress"))
+    }
+
     /// Those that have risen.
     pub fn since(mut self, before: &Self) -> Self {
         fn subtract<K: Ord>(counts: &mut BTreeMap<K, u64>, before: &BTreeMap<K, u64>) {

@@ -8,11 +8,13 @@ use anyhow::Result;
 use futures::future::join_all;
 use proxy_common::Protocol;
 use socket2::{Domain, Socket, Type};
-use tokio::io::Interest;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UdpSocket};
+use tokio::time::timeout;
 
 use super::passage::Tracer;
 use super::reply::{Reply, Sent, TIMEOUT};
+use crate::cli::flows::progress::PATIENCE;
 use crate::cli::runtime::block_on;
 use crate::netfilter::conntrack::{self, Direction};
 
@@ -38,6 +40,29 @@ pub fn ask(
     Ok(probes.into_iter().collect())
 }
 
+/// For each that accepts a connection: whether it reacts when that is closed, as any server does that reads.
+pub fn ask_to_close(backends: HashSet<SocketAddr>) -> Result<HashMap<SocketAddr, bool>> {
+    let probes = backends.into_iter().map(|backend| async move {
+        let mut stream = timeout(TIMEOUT, TcpStream::connect(backend))
+            .await
+            .ok()?
+            .ok()?;
+        _ = stream.shutdown().await;
+        Some((backend, timeout(PATIENCE, stream.read_u8()).await.is_ok()))
+    });
+    block_on(async { Ok(join_all(probes).await.into_iter().flatten().collect()) })
+}
+
+/// Whether a qdisc drops each of a few datagrams for a pod.
+pub fn is_lost_in_a_qdisc(pod: IpAddr, tracer: &mut Tracer) -> bool {
+    const DISCARD: u16 = 9;
+    (0..3).all(|_| {
+        let mut sent = Sent::with(Reply::Silent);
+        follow((pod, DISCARD).into(), Protocol::Udp, &mut sent, tracer).is_ok()
+            && sent.is_dropped_by_a_qdisc()
+    })
+}
+
 async fn exchange(backend: SocketAddr, protocol: Protocol) -> Reply {
     let exchange = async {
         match protocol {
@@ -45,7 +70,7 @@ async fn exchange(backend: SocketAddr, protocol: Protocol) -> Reply {
             _ => send_datagram(backend).await,
         }
     };
-    match tokio::time::timeout(TIMEOUT, exchange).await {
+    match timeout(TIMEOUT, exchange).await {
         Ok(Ok(())) => Reply::Answered,
         Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Reply::Refused,
         Ok(Err(error)) => Reply::Failed(error),

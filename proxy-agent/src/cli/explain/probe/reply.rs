@@ -44,6 +44,11 @@ impl Sent {
         self.passage.as_ref().is_some_and(|it| it.drop.is_some())
     }
 
+    pub fn is_dropped_by_a_qdisc(&self) -> bool {
+        let drop = self.passage.as_ref().and_then(|it| it.drop.as_ref());
+        drop.is_some_and(|it| it.contains("QDISC"))
+    }
+
     /// The device by which it has left the node.
     pub fn exit(&self) -> Option<&str> {
         self.passage.as_ref()?.exit.as_deref()
