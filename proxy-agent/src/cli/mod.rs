@@ -102,11 +102,12 @@ impl Command {
 
 pub fn main() -> ExitCode {
     if let Some(plugin) = plugin::Plugin::if_called_as_one() {
-        logging::Settings::default().install();
         return plugin.run().map_or_else(report, |()| ExitCode::SUCCESS);
     }
     let cli = Cli::parse_from(std::env::args_os().map(config::normalize));
     let result = match (cli.command, cli.version.as_deref()) {
+        // kube would log each error that the plugin reports.
+        (Some(command @ Command::Cluster(_)), _) => command.run(),
         (Some(command), _) => {
             logging::Settings::default().install();
             command.run()

@@ -1,18 +1,18 @@
 //! Finding the agents, and asking many of them at once.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueHint};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
 use kube::client::ClientBuilder;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config};
+use kube::{Api, Client};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,8 +20,8 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tower::util::MapRequestLayer;
 
-use super::exec::{Agent, offer_v4, plainly};
-use super::progress::Progress;
+use super::exec::{Agent, offer_v4, plainly, silence};
+use super::{kubeconfig, progress};
 use crate::cli::output::{printable, some_of};
 use crate::config::parse;
 
@@ -30,6 +30,7 @@ const SELECTOR: &str = "app.kubernetes.io/name=ebpf-proxy";
 const AT_ONCE: usize = 64;
 /// A call that takes longer goes on, and leaves its turn to the next.
 const TURN: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
@@ -44,6 +45,14 @@ pub struct Access {
     /// The user to impersonate
     #[arg(long = "as", global = true, value_name = "USER")]
     user: Option<String>,
+    /// A group of that user's. It may be repeated
+    #[arg(
+        long = "as-group",
+        global = true,
+        value_name = "GROUP",
+        requires = "user"
+    )]
+    groups: Vec<String>,
     /// Where the agents' pods are
     #[arg(
         long,
@@ -68,6 +77,7 @@ pub struct Cluster {
     pub client: Client,
     pub timeout: Duration,
     namespace: String,
+    server: String,
 }
 
 #[derive(Serialize)]
@@ -78,21 +88,20 @@ pub struct Unanswered {
 
 impl Cluster {
     pub async fn connect(access: Access) -> Result<Self> {
-        let options = KubeConfigOptions {
-            context: access.context,
-            ..Default::default()
-        };
-        let config = match &access.kubeconfig {
-            Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options)
-                .await
-                .map_err(anyhow::Error::from),
-            None if options.context.is_some() => {
-                Config::from_kubeconfig(&options).await.map_err(Into::into)
-            }
-            None => Config::infer().await.map_err(Into::into),
-        };
+        let config = kubeconfig::load(access.kubeconfig, access.context).await;
         let mut config = config.context("cannot use the kubeconfig")?;
-        config.auth_info.impersonate = access.user.or(config.auth_info.impersonate);
+        if access.user.is_some() {
+            (
+                config.auth_info.impersonate,
+                config.auth_info.impersonate_groups,
+            ) = (access.user, Some(access.groups));
+        }
+        let server = config
+            .cluster_url
+            .authority()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        config.connect_timeout = Some(access.timeout.max(CONNECT_TIMEOUT));
         // The API server gives 503 for a kubelet that it cannot reach, and asking again would only delay that.
         (config.default_retry, config.read_timeout) =
             (false, Some(REQUEST_TIMEOUT.saturating_add(access.timeout)));
@@ -105,7 +114,15 @@ impl Cluster {
             client: client.with_layer(&MapRequestLayer::new(offer_v4)).build(),
             timeout: access.timeout,
             namespace: access.agent_namespace,
+            server,
         })
+    }
+
+    /// For what only the API server does. An error names it.
+    pub async fn awaiting<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let server = format!("the API server at {}", self.server);
+        let answer = progress::during(request, || format!("waiting for {server}")).await;
+        answer.with_context(|| format!("asking {server}"))
     }
 
     /// By their nodes. With no `nodes` given, all of them.
@@ -115,12 +132,14 @@ impl Cluster {
             wanted = wanted.fields(&format!("spec.nodeName={node}"));
         }
         let namespace = &self.namespace;
-        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace)
-            .list(&wanted)
-            .await;
-        let pods = pods
-            .map_err(plainly)
-            .with_context(|| format!("cannot list the agents' pods in {namespace}"))?;
+        let list = async {
+            let pods = Api::<Pod>::namespaced(self.client.clone(), namespace)
+                .list(&wanted)
+                .await;
+            pods.map_err(plainly)
+                .with_context(|| format!("cannot list the agents' pods in {namespace}"))
+        };
+        let pods = self.awaiting(list).await?;
         let mut found = Vec::from_iter(pods.into_iter().filter_map(Agent::of));
         // During an update a node may have two.
         found.sort_by_key(|it| it.obstacle.is_none());
@@ -147,21 +166,22 @@ impl Cluster {
         calls: &[(&Agent, &[String])],
         limit: Duration,
     ) -> Vec<Result<T, Unanswered>> {
-        let (turns, progress) = (&Semaphore::new(AT_ONCE), &Progress::new(calls.len()));
+        let (turns, done) = (&Semaphore::new(AT_ONCE), &Cell::new(0));
         let answers = calls.iter().map(|&(agent, words)| async move {
             let turn = turns.acquire().await;
-            let mut call = pin!(timeout(limit, agent.run(&self.client, words)));
+            let mut call = pin!(timeout(limit, agent.run(&self.client, words, self.timeout)));
             let early = timeout(TURN, &mut call).await;
             drop(turn);
             let answer = match early {
                 Ok(answer) => answer,
                 Err(_) => call.await,
             };
-            progress.advance();
-            let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {limit:?}")));
+            done.set(done.get() + 1);
+            let answer = answer.unwrap_or_else(|_| Err(silence(limit)));
             answer.map_err(|error| Unanswered::new(&agent.node, &error))
         });
-        progress.during(join_all(answers)).await
+        let tell = || format!("asking the agents: {} of {} done", done.get(), calls.len());
+        progress::during(join_all(answers), tell).await
     }
 
     /// The same subcommand in all. The answers come with their nodes.

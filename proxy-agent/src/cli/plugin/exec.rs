@@ -1,5 +1,7 @@
 //! Running a subcommand in one agent's pod.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow, bail};
 use hyper::Request;
 use hyper::header::{HeaderValue, SEC_WEBSOCKET_PROTOCOL};
@@ -9,6 +11,7 @@ use kube::client::Body;
 use kube::{Api, Client};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::time::timeout;
 
 /// The name of the container, and of the program in it.
 const AGENT: &str = "proxy-agent";
@@ -58,8 +61,14 @@ impl Agent {
         })
     }
 
-    /// What it prints as JSON, even if it then fails, as `status` does on an unhealthy node.
-    pub async fn run<T: DeserializeOwned>(&self, client: &Client, words: &[String]) -> Result<T> {
+    /// What it prints as JSON, even if it then fails, as `status` does on an unhealthy node. It must have
+    /// started within `limit`.
+    pub async fn run<T: DeserializeOwned>(
+        &self,
+        client: &Client,
+        words: &[String],
+        limit: Duration,
+    ) -> Result<T> {
         if let Some(obstacle) = &self.obstacle {
             bail!("{obstacle}");
         }
@@ -72,10 +81,8 @@ impl Agent {
             .container(AGENT)
             .max_stdout_buf_size(64 << 10);
         let pods = Api::<Pod>::namespaced(client.clone(), &self.namespace);
-        let mut process = pods
-            .exec(&self.pod, command, &streams)
-            .await
-            .map_err(plainly)?;
+        let started = timeout(limit, pods.exec(&self.pod, command, &streams)).await;
+        let mut process = started.map_err(|_| silence(limit))?.map_err(plainly)?;
         let status = process.take_status().context("the stream has no status")?;
         let (output, errors) = tokio::try_join!(read(process.stdout()), read(process.stderr()))?;
         let unreadable = match serde_json::from_slice(&output) {
@@ -117,6 +124,10 @@ async fn read(stream: Option<impl AsyncRead + Unpin>) -> Result<Vec<u8>> {
         .read_to_end(&mut bytes)
         .await?;
     Ok(bytes)
+}
+
+pub fn silence(limit: Duration) -> anyhow::Error {
+    anyhow!("no answer in {limit:?}")
 }
 
 /// The API server's own words, where kube would print its whole answer.

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::agents::{Cluster, Nodes, Unanswered, complaints};
 use super::pods::{Ends, Pods};
+use super::progress;
 use crate::cli::filter::Filter;
 use crate::cli::output::{Format, Output, duration, or_empty, printable, write_json, write_table};
 
@@ -57,10 +58,12 @@ impl Flows {
     pub async fn run(self, cluster: &Cluster) -> Result<()> {
         let agents = cluster.agents(&self.nodes.names).await?;
         let words = [vec!["flows".to_owned()], self.filter.arguments()].concat();
-        let ((answers, unanswered), pods) = tokio::join!(
-            cluster.ask_all::<Vec<Flow>>(&agents, &words, cluster.timeout),
-            Pods::read(&cluster.client),
-        );
+        let client = cluster.client.clone();
+        let pods = tokio::spawn(async move { Pods::read(&client).await });
+        let (answers, unanswered) = cluster
+            .ask_all::<Vec<Flow>>(&agents, &words, cluster.timeout)
+            .await;
+        let pods = progress::during(pods, Pods::waiting).await?;
         let mut listing = Listing {
             flows: Vec::new(),
             unanswered,

@@ -5,6 +5,7 @@ mod agents;
 mod exec;
 mod explain;
 mod flows;
+mod kubeconfig;
 mod pods;
 mod progress;
 mod status;

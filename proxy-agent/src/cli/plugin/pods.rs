@@ -65,6 +65,10 @@ impl Pods {
         pods
     }
 
+    pub fn waiting() -> String {
+        "listing the pods, for their names".into()
+    }
+
     async fn add_all(&mut self, client: &Client) -> Result<()> {
         // One that has ended keeps its address in its status, while another pod has that.
         let mut wanted = ListParams::default()

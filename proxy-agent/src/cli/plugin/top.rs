@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use super::agents::{Cluster, Nodes, Unanswered, complaints};
 use super::pods::{Ends, Pods};
+use super::progress;
 use crate::cli::filter::Filter;
 use crate::cli::flows::summary::{HEADER, Total};
 use crate::cli::output::{Format, Output, printable, write_table};
@@ -70,7 +71,7 @@ impl Top {
         .concat();
         let (mut agents, mut pods) = (
             cluster.agents(&self.nodes.names).await?,
-            Pods::read(&cluster.client).await,
+            progress::during(Pods::read(&cluster.client), Pods::waiting).await,
         );
         let mut listed = Instant::now();
         // So that a node which does not answer does not slow the table down.

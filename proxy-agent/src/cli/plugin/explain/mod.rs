@@ -58,8 +58,8 @@ impl Explain {
             &self.from,
             self.namespace.as_deref(),
             service,
-        )
-        .await?;
+        );
+        let client = cluster.awaiting(client).await?;
         let mut stories = self.ask_near_end(cluster, &client).await?;
         let unanswered = self
             .ask_far_ends(cluster, service, &client, &mut stories)
