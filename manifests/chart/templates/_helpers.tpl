@@ -9,8 +9,10 @@
 {{- toJson $labels }}
 {{- end }}
 
+{{/* A tag such as 20270102 comes from a file as a float, which would print as 2.0270102e+07. */}}
 {{- define "ebpf-proxy.image" -}}
-image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+image: {{ .Values.image.repository }}:{{ kindIs "float64" $tag | ternary (toJson $tag) $tag }}
 {{- with .Values.image.pullPolicy }}
 imagePullPolicy: {{ . }}
 {{- end }}

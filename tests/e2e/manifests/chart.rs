@@ -156,6 +156,16 @@ fn the_daemon_set_takes_several_servers_a_priority_and_a_strategy() -> Result<()
 }
 
 #[test]
+fn an_images_tag_may_be_a_number() -> Result<()> {
+    let objects = render(json!({"apiServer": API_SERVER, "image": {"tag": 20_270_102}}))?;
+    ensure_eq!(
+        pod(&objects)?["containers"][0]["image"],
+        "localhost/ebpf-proxy:20270102"
+    );
+    Ok(())
+}
+
+#[test]
 fn no_affinity_admits_a_disabled_node() -> Result<()> {
     let (pool, name) = (
         json!({"key": "pool", "operator": "Exists"}),
