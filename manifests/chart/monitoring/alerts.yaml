@@ -70,7 +70,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: kube-proxy has rules on {{ $labels.instance }}, beside the agent. Stop one of the two.
+          summary: kube-proxy has rules on {{ $labels.instance }}, beside the agent. Stop it, and restart the agent to remove them.
       - alert: EbpfProxyDraining
         expr: ebpf_proxy_fault{reason="draining"} == 1
         for: 5m

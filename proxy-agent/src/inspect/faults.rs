@@ -112,7 +112,7 @@ pub fn of_datapath(pin_path: &Path, hooks: &Hooks, tables: &[Fill]) -> Vec<Found
         (
             handback::has_rules(),
             Fault::KubeProxyRules,
-            "kube-proxy has rules here too: stop one of the two; `cleanup --drain=10m` hands the node back",
+            "kube-proxy has rules here too: stop it and restart the agent, which removes them; or stop the agent, and `cleanup --drain=10m` hands the node back",
         ),
         (
             is_draining(pin_path),
