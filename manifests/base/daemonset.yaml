@@ -42,6 +42,7 @@ spec:
             - --hostname-override=$(NODE_NAME)
             - --host-root=/host
             - --cgroup-root=/host/sys/fs/cgroup
+            - --state-path=/var/lib/ebpf-proxy
             - --remove-kube-proxy-rules
           # The in-cluster address of the API server is a ClusterIP, which nobody serves yet:
           #   kubectl -n kube-system create configmap ebpf-proxy \
@@ -92,6 +93,7 @@ spec:
             - {name: sysctls, mountPath: /host/proc/sys/net}
             - {name: modules, mountPath: /host/sys/module}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
+            - {name: state, mountPath: /var/lib/ebpf-proxy}
       volumes:
         - name: bpf
           hostPath: {path: /sys/fs/bpf, type: Directory}
@@ -103,3 +105,5 @@ spec:
           hostPath: {path: /sys/module, type: Directory}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        - name: state
+          hostPath: {path: /var/lib/ebpf-proxy, type: DirectoryOrCreate}

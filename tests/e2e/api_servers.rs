@@ -1,5 +1,6 @@
 //! Several API servers, with no balancer in front of them.
 
+use std::fs;
 use std::net::SocketAddr;
 
 use proxy_lab::address::LAN;
@@ -34,14 +35,29 @@ fn a_learnt_server_stands_in_now_and_at_the_next_start(lab: &Lab) -> Result<()> 
     let second = SocketAddr::new(LAN.host(2)[Family::V4], first.port());
     lab.router.add_address("lan", LAN.host(2), LAN)?;
     let mut other = api.add_server(second.ip())?;
-    start(lab, &[])?;
+    let state = lab.directory().join("state");
+    fs::create_dir(&state)?;
+    let flag = format!("--state-path={}", state.display());
+    start(lab, &[&flag])?;
     node.await_log(&[&second.to_string(), "stand in"])?;
 
     silence(lab, first)?;
     lab.settle()?;
     node.await_log(&["leaving", &first.to_string()])?;
+    eventually(|| {
+        ensure_mentions(
+            &fs::read_to_string(state.join("api-servers"))?,
+            &[&second.to_string()],
+        )
+    })?;
 
     restart(lab, Signal::KILL, &[])?;
+    node.await_log(&["watching", &second.to_string()])?;
+
+    // As after a reboot, with no pins.
+    node.stop_proxy(Signal::TERM)?;
+    node.cli(&["cleanup"])?;
+    start(lab, &[&flag])?;
     node.await_log(&["watching", &second.to_string()])?;
 
     lab.router.nft("delete table inet silence")?;
@@ -50,7 +66,8 @@ fn a_learnt_server_stands_in_now_and_at_the_next_start(lab: &Lab) -> Result<()> 
     node.await_log(&["leaving", &second.to_string()])?;
 
     node.stop_proxy(Signal::TERM)?;
-    node.cli(&["cleanup"])?;
+    node.cli(&["cleanup", &flag])?;
+    ensure_eq!(fs::read_dir(&state)?.count(), 0);
     ensure!(!node.pin_path.join("api_servers").is_symlink());
     Ok(())
 }

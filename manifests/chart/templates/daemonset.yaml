@@ -53,6 +53,7 @@ spec:
             - --hostname-override=$(NODE_NAME)
             - --host-root=/host
             - --cgroup-root=/host/sys/fs/cgroup
+            - --state-path=/var/lib/ebpf-proxy
             - --remove-kube-proxy-rules
           args:
             {{- include "ebpf-proxy.args" . | trim | nindent 12 }}
@@ -100,6 +101,7 @@ spec:
             - {name: sysctls, mountPath: /host/proc/sys/net}
             - {name: modules, mountPath: /host/sys/module}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
+            - {name: state, mountPath: /var/lib/ebpf-proxy}
             {{- with include "ebpf-proxy.volumeMounts" . | trim }}
             {{- nindent 12 . }}
             {{- end }}
@@ -114,6 +116,8 @@ spec:
           hostPath: {path: /sys/module, type: Directory}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        - name: state
+          hostPath: {path: /var/lib/ebpf-proxy, type: DirectoryOrCreate}
         {{- with include "ebpf-proxy.volumes" . | trim }}
         {{- nindent 8 . }}
         {{- end }}

@@ -61,7 +61,11 @@ pub async fn run(config: &Config) -> Result<Infallible> {
     let datapath = spawn_blocking(move || Datapath::open(&options)).await??;
     let datapath = SharedDatapath::new(datapath);
     let lease = Lease::take(pin_path)?;
-    tokio::spawn(learnt::remember(api_servers, pin_path.clone()));
+    tokio::spawn(learnt::remember(
+        api_servers,
+        pin_path.clone(),
+        config.state_path.clone(),
+    ));
 
     let programmer = Programmer::open(datapath.clone(), &mut registry)?;
     let repairs = programmer.drift_repairs();
@@ -175,8 +179,10 @@ async fn open_source(
         Source::Api { kubeconfig, master } => {
             let metrics = api::Metrics::register(registry);
             let (kubeconfig, master) = (kubeconfig.as_deref(), master.as_deref());
-            sink.api_servers
-                .send_replace(learnt::recall(&config.datapath.pin_path));
+            sink.api_servers.send_replace(learnt::recall(
+                &config.datapath.pin_path,
+                config.state_path.as_deref(),
+            ));
             let learnt = sink.api_servers.subscribe();
             let client = api::learning_client(kubeconfig, master, metrics.clone(), learnt).await?;
             let outbox = Outbox::spawn(client.clone(), &node_name);

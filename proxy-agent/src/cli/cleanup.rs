@@ -4,7 +4,7 @@ mod cluster;
 mod daemon_sets;
 
 use std::io::{Write, stdout};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread::{park, sleep};
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,7 @@ use crate::bpf::state::set_draining;
 use crate::config::parse;
 use crate::datapath::detach;
 use crate::host::saved_sysctls;
+use crate::source::api::learnt;
 use crate::takeover;
 use crate::takeover::handback;
 use crate::takeover::lease::Lease;
@@ -48,6 +49,9 @@ pub struct Cleanup {
     /// Go on serving until kube-proxy has written its rules
     #[arg(long)]
     wait_for_kube_proxy: bool,
+    /// The agent's, to remove what it has kept there too
+    #[arg(long, value_name = "DIR")]
+    state_path: Option<PathBuf>,
     #[command(flatten)]
     pins: Pins,
 }
@@ -97,11 +101,11 @@ impl Cleanup {
         {
             hand_back(pin_path, limit)?;
         }
-        remove(pin_path)
+        remove(pin_path, self.state_path.as_deref())
     }
 }
 
-pub fn remove(pin_path: &Path) -> Result<()> {
+pub fn remove(pin_path: &Path, state_path: Option<&Path>) -> Result<()> {
     if pin_path.try_exists()? {
         let _claim = pins::Pins::claim(pin_path)?;
         if has_links(pin_path) && handback::has_rules()? {
@@ -110,6 +114,7 @@ pub fn remove(pin_path: &Path) -> Result<()> {
     }
     crate::cleanup::cleanup(pin_path)?;
     takeover::abandon()?;
+    state_path.map_or(Ok(()), learnt::forget)?;
     say(&format!(
         "no program is attached, and nothing is pinned under {}",
         pin_path.display()

@@ -38,7 +38,10 @@ pub fn run(flags: &Flags) -> Result<()> {
             .map_or(Ok(()), Err),
         Action::Cleanup => {
             takeover::remove_now(&startup.config)?;
-            cleanup::remove(&startup.config.datapath.pin_path)
+            cleanup::remove(
+                &startup.config.datapath.pin_path,
+                startup.config.state_path.as_deref(),
+            )
         }
         Action::Run => {
             // Before anything else can fail for the same cause and bury it.

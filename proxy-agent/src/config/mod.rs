@@ -54,6 +54,7 @@ pub struct Config {
     /// `--bind-address`: stands in for the Node's primary address in its family.
     pub node_address: Option<IpAddr>,
     pub source: Source,
+    pub state_path: Option<PathBuf>,
     pub datapath: Options,
     pub defaults: Defaults,
     pub gates: FeatureGates,

@@ -62,6 +62,7 @@ impl Flags {
         let config = Config {
             node_name: node_name(&values)?,
             node_address: Some(bind_address).filter(|ip| !ip.is_unspecified() && !ip.is_loopback()),
+            state_path: values.optional(&STATE_PATH),
             source: source(&values),
             datapath: datapath(&values, mode, &logging, &servers)?,
             defaults: defaults(&values, mode)?,

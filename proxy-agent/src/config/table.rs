@@ -35,6 +35,8 @@ settings! {
         .help("Read Services, EndpointSlices and the Node from watched YAML or JSON files, with no API server");
     PIN_PATH = flag("pin-path", Text("DIR")).default(DEFAULT_PIN_PATH)
         .help("Where maps and links are pinned, on a BPF file system");
+    STATE_PATH = flag("state-path", Text("DIR"))
+        .help("A directory that outlasts a reboot, for the addresses of the API servers that have been learnt");
     CGROUP_ROOT = flag("cgroup-root", Text("DIR"))
         .help("Where socket hooks attach; by default the node's cgroup v2 root");
     HOST_ROOT = flag("host-root", Text("DIR")).default("/")

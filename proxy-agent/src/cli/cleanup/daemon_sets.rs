@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 
-use crate::config::{self, DEFAULT_PIN_PATH};
+use crate::config;
 
 pub const AGENT: &str = "ebpf-proxy";
 pub const CLEANUP: &str = "ebpf-proxy-cleanup";
@@ -28,10 +28,14 @@ pub fn cleanup(agent: &DaemonSet, drain: Duration, has_kube_proxy: bool) -> Resu
     let proxy = proxy.with_context(|| format!("{AGENT} has no container named {PROGRAM}"))?;
 
     let mut arguments = vec![
-        format!("--pin-path={}", pin_path(proxy)),
         format!("--drain={}s", drain.as_secs_f64()),
         "--wait-for-agent".into(),
     ];
+    arguments.extend(
+        ["--pin-path", "--state-path"]
+            .into_iter()
+            .filter_map(|name| last_flag(proxy, name)),
+    );
     arguments.extend(has_kube_proxy.then(|| "--wait-for-kube-proxy".into()));
     // With no ports and no requests, it fits on a node beside the agent.
     let container = |name: &str, arguments| Container {
@@ -91,18 +95,26 @@ pub fn release(cleanup: &DaemonSet) -> Option<Value> {
     is_held.then(|| json!({"spec": {"template": {"spec": {"nodeSelector": {HELD: null}}}}}))
 }
 
-fn pin_path(proxy: &Container) -> String {
+/// With its value.
+fn last_flag(proxy: &Container, name: &str) -> Option<String> {
     let words = proxy.command.iter().chain(&proxy.args).flatten();
     let mut words = words.map(|word| config::normalize(word.into()).display().to_string());
-    let mut path = DEFAULT_PIN_PATH.to_owned();
+    let mut value = None;
     while let Some(word) = words.next() {
         match word.split_once('=') {
-            Some(("--pin-path", value)) => path = value.into(),
-            None if word == "--pin-path" => path = words.next().unwrap_or(path),
+            Some((flag, given)) if flag == name => value = Some(given.into()),
+            None if word == name => value = words.next().or(value),
             _ => {}
         }
     }
-    path
+    value.map(|value| format!("{name}={value}"))
+}
+
+/// Whether the controller has seen it as it is, and has found no node for it.
+pub fn has_no_node(daemon_set: &DaemonSet) -> bool {
+    let status = daemon_set.status.clone().unwrap_or_default();
+    status.observed_generation >= daemon_set.metadata.generation
+        && status.desired_number_scheduled == 0
 }
 
 /// How far the cleanup is, unless it is done.
@@ -204,12 +216,15 @@ mod tests {
     #[test]
     fn the_cleanup_gets_the_agents_last_pin_path() {
         for (args, path) in [
-            (json!(["--xdp=native"]), DEFAULT_PIN_PATH),
-            (json!(["--pin-path=/a", "--pin_path=/b_c"]), "/b_c"),
-            (json!(["--pin-path", "/a"]), "/a"),
+            (json!(["--xdp=native"]), None),
+            (
+                json!(["--pin-path=/a", "--pin_path=/b_c"]),
+                Some("--pin-path=/b_c"),
+            ),
+            (json!(["--pin-path", "/a"]), Some("--pin-path=/a")),
         ] {
             let proxy = serde_json::from_value(json!({"name": PROGRAM, "args": args})).unwrap();
-            assert_eq!(pin_path(&proxy), path);
+            assert_eq!(last_flag(&proxy, "--pin-path").as_deref(), path);
         }
     }
 }
