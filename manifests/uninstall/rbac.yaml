@@ -27,7 +27,7 @@ rules:
   - apiGroups: ["", rbac.authorization.k8s.io]
     resources: [serviceaccounts, clusterroles, clusterrolebindings]
     resourceNames: [ebpf-proxy, ebpf-proxy-pods]
-    verbs: [delete]
+    verbs: [get, delete]
   - apiGroups: ["", batch, rbac.authorization.k8s.io]
     resources: [serviceaccounts, jobs, clusterroles, clusterrolebindings]
     resourceNames: [ebpf-proxy-uninstall]

@@ -302,6 +302,48 @@ fn applying_the_rendered_chart_only_installs() -> Result<()> {
 }
 
 #[test]
+fn a_wrong_namespace_or_a_kube_proxy_that_is_turned_off_is_refused() -> Result<()> {
+    cluster().proxies(0).run(|lab| {
+        let (api, _controllers) = (lab.api()?, start_controllers(lab)?);
+        create_kube_proxy(api)?;
+        let off = json!({"spec": {"template": {"spec": {"nodeSelector": {"none": "true"}}}}});
+        api.request("PATCH", KUBE_PROXY, &off)?;
+        administer(
+            lab,
+            "helm template chart -n default --set apiServer=https://api | kubectl apply -f -",
+        )?;
+        administer(lab, "kubectl wait daemonset/ebpf-proxy --for=jsonpath={.status.desiredNumberScheduled}=3 --timeout=200s")?;
+let uninstall = |flags: &[&str]| {
+            let mut command = lab.router.command(agent_path());
+            command
+                .args(["cleanup", "cluster", "--kubeconfig"])
+                .arg(api.kubeconfig())
+                .args(flags);
+            command
+        };
+        for (flag, words) in [
+            ("--force", "Give --namespace=default"),
+            ("--namespace=default", "selects no node"),
+        ] {
+            ensure_mentions(
+                &complaint(&lab.router, &mut uninstall(&[flag]))?,
+                &["nothing was removed", words],
+            )?;
+        }
+        administer(
+            lab,
+            "kubectl get daemonset/ebpf-proxy clusterrolebinding/ebpf-proxy",
+        )?;
+
+        let _forced = lab.router.spawn(
+            "forced",
+            &mut uninstall(&["--namespace=default", "--force"]),
+        )?;
+        eventually(|| ensure_daemon_sets(lab, "ebpf-proxy-cleanup kube-proxy"))
+    })
+}
+
+#[test]
 fn with_no_kube_proxy_an_uninstall_needs_force_and_gives_way_to_an_install() -> Result<()> {
     cluster().proxies(0).run(|lab| {
         let [node, node2, _] = &lab.nodes;

@@ -80,6 +80,9 @@ impl Cluster {
             )
             .await?;
             self.ensure_wanted(&client).await?;
+            if !self.keep_rbac {
+                self.ensure_namespace(&client).await?;
+            }
             self.clean_nodes(&client).await?;
             if !self.keep_rbac {
                 self.delete_rbac(&client).await?;
@@ -106,23 +109,38 @@ impl Cluster {
         Ok(())
     }
 
+    /// The roles are in no namespace, and agents that run in another would lose them.
+    async fn ensure_namespace(&self, client: &Client) -> Result<()> {
+        let binding = get(&Api::<ClusterRoleBinding>::all(client.clone()), AGENT).await?;
+        let subjects = binding.and_then(|it| it.subjects).unwrap_or_default();
+        let namespaces = Vec::from_iter(subjects.into_iter().filter_map(|it| it.namespace));
+        match namespaces.first() {
+            Some(other) if !namespaces.contains(&self.namespace) => bail!(
+                "nothing was removed: ebpf-proxy is installed in {other}, and not in {}. Give --namespace={other}",
+                self.namespace
+            ),
+            _ => Ok(()),
+        }
+    }
+
     async fn clean_nodes(&self, client: &Client) -> Result<()> {
         let namespace = &self.namespace;
         let ours = Api::<DaemonSet>::namespaced(client.clone(), namespace);
         if let Some(agent) = get(&ours, AGENT).await? {
-            let has_kube_proxy = bring_back_kube_proxy(client, &agent).await?;
             let is_forced = self.force
                 || agent
                     .annotations()
                     .get(FORCE)
                     .is_some_and(|it| it == "true");
-            ensure!(
-                has_kube_proxy || is_forced,
-                "nothing was removed: there is no DaemonSet kube-system/kube-proxy to hand the nodes back to, so \
-                 every Service would stop. Install kube-proxy, or force the uninstall with --force or with \
-                 `kubectl -n {namespace} annotate daemonset {AGENT} {FORCE}=true`"
-            );
-            let cleanup = daemon_sets::cleanup(&agent, self.drain, has_kube_proxy)?;
+            let obstacle = bring_back_kube_proxy(client, &agent).await?;
+            if let Some(obstacle) = obstacle.filter(|_| !is_forced) {
+                bail!(
+                    "nothing was removed: {obstacle}, so Services would stop. Let kube-proxy run on the agent's nodes, \
+                     or force the uninstall with --force or with \
+                     `kubectl -n {namespace} annotate daemonset {AGENT} {FORCE}=true`"
+                );
+            }
+            let cleanup = daemon_sets::cleanup(&agent, self.drain, obstacle.is_none())?;
             // The pods of an earlier one may have finished before this agent came.
             delete(&ours, CLEANUP).await?;
             let created = ours.create(&PostParams::default(), &cleanup).await;
@@ -203,12 +221,14 @@ async fn await_cleanup(client: &Client, ours: &Api<DaemonSet>) -> bool {
     .await
 }
 
-/// Returns whether the cluster has kube-proxy. It does not wait for the pods to run: the agents must
+/// Returns why the nodes cannot be handed back, if so. It does not wait for the pods to run: the agents must
 /// go first, or kube-proxy finds the ports of its health checks taken.
-async fn bring_back_kube_proxy(client: &Client, agent: &DaemonSet) -> Result<bool> {
+async fn bring_back_kube_proxy(client: &Client, agent: &DaemonSet) -> Result<Option<&'static str>> {
     let api = Api::<DaemonSet>::namespaced(client.clone(), "kube-system");
     let Some(kube_proxy) = get(&api, KUBE_PROXY).await? else {
-        return Ok(false);
+        return Ok(Some(
+            "there is no DaemonSet kube-system/kube-proxy to hand the nodes back to",
+        ));
     };
     if let Some(patch) = daemon_sets::without_our_labels(&kube_proxy) {
         let params = PatchParams::default();
@@ -216,7 +236,12 @@ async fn bring_back_kube_proxy(client: &Client, agent: &DaemonSet) -> Result<boo
         patched.context("cannot change which nodes the DaemonSet kube-proxy runs on")?;
         say("kube-proxy's DaemonSet no longer selects nodes by our labels");
     }
-    let is_scheduled = wait_until(async || {
+    let obstacle = wait_until(async || {
+        // A node selector that nothing matches is the usual way to turn it off.
+        if daemon_sets::has_no_node(&api.get(KUBE_PROXY).await?) && !daemon_sets::has_no_node(agent)
+        {
+            return Ok(Some("the DaemonSet kube-system/kube-proxy selects no node"));
+        }
         let ours = nodes_of(client, agent, |_| true).await?;
         let theirs = nodes_of(client, &kube_proxy, |_| true).await?;
         ensure!(
@@ -224,13 +249,11 @@ async fn bring_back_kube_proxy(client: &Client, agent: &DaemonSet) -> Result<boo
             "kube-proxy has no pod on {}",
             some_of(ours.difference(&theirs))
         );
-        Ok(())
+        Ok(None)
     });
-    timeout(SCHEDULING_TIMEOUT, is_scheduled).await.context(
-        "kube-proxy does not come back to every node, so nothing was removed. Let its DaemonSet run \
-         there, or delete that and force the uninstall",
-    )?;
-    Ok(true)
+    Ok(timeout(SCHEDULING_TIMEOUT, obstacle)
+        .await
+        .unwrap_or(Some("kube-proxy does not come back to every node")))
 }
 
 /// It has started while `nf_conntrack_tcp_be_liberal` was on, and so left out its rule that drops invalid
