@@ -1,4 +1,5 @@
-//! A NAT entry's part in `entry_counts_v*`. The counts are pinned, so all of this is part of the format.
+//! The part in `entry_counts_v*` of an entry of `flows_v*` or `legs_v*`.
+//! The counts are pinned, so all of this is part of the format.
 //!
 //! Each bucket is one word, changed by one atomic addition. Its low bits count the entries, and its
 //! top byte sums their tags, so a bucket with a single entry tells which keys are not that entry's.

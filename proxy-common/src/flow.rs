@@ -1,7 +1,6 @@
-//! What a flow is made of: its tuples, its state, and a [`NatEntry`] for each place where its packets
-//! are rewritten.
+//! What a flow is made of: its tuples, its state and its timeouts.
 
-use crate::{Address, Family, Protocol, ServiceId};
+use crate::{Address, Family, Protocol};
 
 /// Time in the maps: `CLOCK_MONOTONIC` in units of 2^27 ns, about an eighth of a second, so that
 /// 32 bits last 18 years.
@@ -38,15 +37,7 @@ stored_enum! {
         Netfilter,
     }
 
-    pub enum Role {
-        /// A request where it is first seen.
-        FromClient,
 
-        /// A reply where it is first seen: on the client's own bridge.
-        FromBackend,
-        /// A reply that leaves the stack.
-        ToClient,
-    }
 }
 
 stored! {
@@ -79,32 +70,11 @@ stored! {
         pub source: [u8; 6],
     }
 
-    /// One rewrite of one direction of a flow, by the tuple and side before it.
-    pub struct NatEntry<A> {
-        /// What the packet becomes.
-        pub to: Tuple<A>,
-        /// The device that leads to the client.
-        pub client_device: u32,
-        pub service: ServiceId,
-        /// When the flow was last told of a packet here, in jiffies; zero to tell it of the next.
-        pub reported: u32,
-        /// TCP's next sequence number in this direction, or SCTP's tag. Resets and FINs are checked against it.
-        pub sequence: u32,
-        /// For UDP, when a request last found that its backend still serves, in jiffies. For TCP,
-        /// the low half of the number that this direction last acknowledged.
-        pub checked: u16,
-        pub has_sequence: bool,
-        pub role: Role,
-        pub path: Path,
-        pub flags: u8,
-        pub _pad: [u8; 2],
-        /// The key of its flow.
-        pub flow: Tuple<A>,
-    }
 
-    /// How long an entry goes without looking further, in jiffies.
+
+    /// How long a flow's packets are only noted in their [`crate::flow_table::Direction`], in jiffies.
     pub struct Pace {
-        /// Between reports to its flow: [`Timeouts::report_interval`].
+        /// [`Timeouts::report_interval`].
         pub report: u32,
         /// An eighth of a second.
         pub moment: u32,
@@ -190,31 +160,6 @@ impl<A: Address> Tuple<A> {
     }
 }
 
-/// The bits of [`NatEntry::flags`].
-pub mod entry_flags {
-    /// Netfilter is to masquerade it.
-    pub const MASQUERADE: u8 = 1;
-    /// As [`super::State::IN_RANGE`].
-    pub const IN_RANGE: u8 = 1 << 1;
-
-    /// Its packets may be for the tunnel: requests on an entry node, and replies on a backend's.
-    pub const TUNNEL: u8 = 1 << 3;
-    /// As the bits of these names in [`super::State`].
-    pub const DIRECT: u8 = 1 << 4;
-    pub const ADMITTED: u8 = 1 << 5;
-    /// The entry node is to be told of the next reply.
-    pub const UNTOLD: u8 = 1 << 6;
-}
-
-impl<A: Address> NatEntry<A> {
-    /// For an entry of requests: the backend, as its slot has it.
-    #[inline(always)]
-    pub fn backend(&self) -> crate::BackendKey<A> {
-        let port = self.to.destination_port * u16::from(self.flags & entry_flags::IN_RANGE == 0);
-        crate::BackendKey::new(self.service, self.to.destination, port)
-    }
-}
-
 impl Macs {
     #[inline(always)]
     pub fn is(&self, other: &Self) -> bool {
@@ -258,6 +203,12 @@ impl State {
     pub const REFUSED: u32 = 1 << 12;
     /// Only in format 2: `outside` is what netfilter's SNAT made of a request.
     pub const LEARNT: u32 = 1 << 13;
+    /// Its requests go back into the bridge that they came from.
+    pub const SAME_BRIDGE: u32 = 1 << 14;
+    /// For the tools: the fast path has learnt from the last request that it could have.
+    pub const CACHED: u32 = 1 << 15;
+    /// Beside [`Self::FROM_TUNNEL`]: the entry node has heard of a reply.
+    pub const TOLD: u32 = 1 << 16;
     /// Its backend has failed its handshake, and that has been counted.
     pub const FAILED: u32 = 1 << 17;
     /// Its next SYN or datagram is for another backend.
@@ -288,9 +239,6 @@ impl State {
     pub const IN_RANGE: u32 = 1 << 30;
     /// Beside [`Self::FAILED`]: nothing says that the client or its own node has caused that.
     pub const CREDIBLE: u32 = 1 << 31;
-
-    /// For the tools: the fast path has learnt from the last request that it could have.
-    pub const CACHED: u32 = 1 << 15;
 
     pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
     pub const ENDING: u32 = Self::BOTH_FINS | Self::RESET;

@@ -1,14 +1,12 @@
 //! The flow table, which the datapath writes.
 //!
-//! `flows_v*` holds each flow with the NAT entry of its original direction, and `legs_v*` the entry
-//! of its reply direction. A hash map cannot be walked a piece at a time, so an array, the index, lists
-//! the flows again, for expiry and eviction.
+//! `flows_v*` holds each flow by the tuple of its requests, and `legs_v*` leads there from that of its replies. A hash map
+//! cannot be walked a piece at a time, so an array, the index, lists the flows again, for expiry and eviction.
 
-use crate::failover::Syn;
 use crate::tunnel::{self, Forwarding};
 use crate::{
-    Address, BackendKey, Hop, NatEntry, Path, Phase, Role, ServiceId, Side, State, Tuple, V4,
-    bpf_timer,
+    Address, BackendKey, Hop, Path, Phase, Protocol, ServiceId, Side, State, Timeouts, Tuple, V4,
+    V6, bpf_timer,
 };
 
 stored_enum! {
@@ -18,39 +16,37 @@ stored_enum! {
         Handshake,
         Connection,
     }
+
+    /// Whether a flow's requests get past the node's routes and firewall, which come after our ingress.
+    pub enum Departure {
+        /// No egress can tell: they are for the node itself or the tunnel, or the flow is from an earlier release.
+        Unknown,
+        /// None has left yet.
+        Awaited,
+        Seen,
+        /// Earlier ones have left, but the client's reset has not.
+        ResetAwaited,
+    }
 }
 
 stored! {
-    /// Value of `flows_v*`, by the client's tuple.
-    pub struct FlowEntry<A> {
-        pub original: NatEntry<A>,
-        pub flow: Flow<A>,
-    }
-
+    /// Value of `flows_v*`.
     pub struct Flow<A> {
         /// A request as the stack sees it: from the client to the backend.
         pub inside: Tuple<A>,
-
-        pub client: Hop,
+        pub origin: Origin<A>,
+        pub requests: Direction,
         /// Zero for a flow that is no Service's, but had to move off a tuple that one holds.
         pub service: ServiceId,
         pub state: State,
+        pub client: Hop,
+        pub replies: Direction,
         pub last_seen: u32,
         /// Tells a retried SYN from a new connection on the same port. For UDP, any number that its attempts share.
         pub initial_sequence: u32,
         pub opened: u32,
         /// Its place in the index.
         pub position: u32,
-        pub path: Path,
-        /// Requests go back into the bridge that they came from.
-        pub same_bridge: bool,
-        /// How many backends may be tried in all. Zero without failover.
-        pub attempt_limit: u8,
-        /// How many backends its connection had tried before this one.
-        pub attempt: u8,
-        /// How many it has tried beside this one. That is more if it has come back to this.
-        pub other_attempts: u8,
-        pub _pad: [u8; 3],
         /// When what is being timed began, in microseconds that wrap.
         pub clock: u32,
         /// From its SYN or its first datagram to the answer, in microseconds. Zero until then.
@@ -59,8 +55,46 @@ stored! {
         pub backend_sequence: u32,
         /// The other end of the tunnel.
         pub peer: A,
+        /// [`crate::failover::Syn::digest`] of its first SYN.
+        pub syn_digest: u16,
+        pub path: Path,
+        pub departure: Departure,
+        /// How many backends may be tried in all. Zero without failover.
+        pub attempt_limit: u8,
+        /// How many backends its connection had tried before this one.
+        pub attempt: u8,
+        /// How many it has tried beside this one. That is more if it has come back to this.
+        pub other_attempts: u8,
+        /// The [`Tuple::attempt`] of its key.
+        pub place: u8,
+    }
 
-        pub syn: Syn<A>,
+    /// What DNAT takes from a request.
+    pub struct Origin<A> {
+        pub frontend: A,
+        pub frontend_port: u16,
+        pub client_port: u16,
+    }
+
+    /// All that most packets change: how far a flow's requests have got, or its replies.
+    #[derive(Default)]
+    pub struct Direction {
+        /// When one was last looked at in full, in jiffies. Zero has the next one looked at.
+        pub reported: u32,
+        /// TCP's next sequence number, or SCTP's tag. Resets and FINs are checked against it.
+        pub sequence: u32,
+        /// For UDP, when a request last found that its backend still serves, in jiffies. For TCP,
+        /// the low half of the number that this direction last acknowledged.
+        pub checked: u16,
+        pub has_sequence: bool,
+        pub _pad: u8,
+    }
+
+    /// Value of `legs_v*`: with a reply's tuple, it makes the key of its flow.
+    pub struct Leg<A> {
+        pub origin: Origin<A>,
+        pub place: u8,
+        pub _pad: [u8; 3],
     }
 
     /// Value of `flow_slots_v*`, the index.
@@ -92,74 +126,139 @@ stored! {
     }
 }
 
-// With its key and the kernel's 56 bytes, each just fills a slab's object. A byte more would double that.
-const _: () = assert!(size_of::<FlowEntry<V4>>() == 184 && size_of::<NatEntry<V4>>() == 56);
+// With its key and the kernel's 56 bytes, each fits a slab's object of 192, 256, 96 and 128 bytes.
+const _: () = assert!(size_of::<Flow<V4>>() <= 120 && size_of::<Flow<V6>>() <= 160);
+const _: () = assert!(size_of::<Leg<V4>>() <= 24 && size_of::<Leg<V6>>() <= 32);
 
-impl EvictionCost {
+impl<A: Address> Origin<A> {
     #[inline(always)]
-    pub fn of(phase: Phase) -> Self {
-        match phase {
-            Phase::Closed | Phase::Reset => Self::Nothing,
-            Phase::Opening => Self::Handshake,
-            Phase::Established | Phase::HalfClosed => Self::Connection,
+    pub fn of(request: &Tuple<A>) -> Self {
+        Self {
+            frontend: request.destination,
+            frontend_port: request.destination_port,
+            client_port: request.source_port,
+        }
+    }
+
+    /// Undoes the DNAT of a request.
+    #[inline(always)]
+    fn restore(&self, inside: &Tuple<A>, place: u8) -> Tuple<A> {
+        Tuple {
+            destination: self.frontend,
+            source_port: self.client_port,
+            destination_port: self.frontend_port,
+            attempt: place,
+            ..*inside
         }
     }
 }
 
+impl Direction {
+    /// For a SYN with this number.
+    #[inline(always)]
+    pub fn begin(&mut self, sequence: u32) {
+        (self.sequence, self.has_sequence) = (sequence.wrapping_add(1), true);
+    }
+}
+
+impl<A: Address> Leg<A> {
+    #[inline(always)]
+    pub fn flow_key(&self, reply: &Tuple<A>) -> Tuple<A> {
+        self.origin.restore(&reply.reply(Side::Ingress), self.place)
+    }
+}
+
 impl<A: Address> Flow<A> {
-    /// One of which nothing else is known.
-    pub fn of(inside: Tuple<A>) -> Self {
+    /// One that changes nothing, and of which nothing is known.
+    pub fn of(key: Tuple<A>) -> Self {
         Self {
-            inside,
-            client: Hop::default(),
+            inside: key,
+            origin: Origin::of(&key),
+            requests: Direction::default(),
             service: 0,
             state: State::default(),
+            client: Hop::default(),
+            replies: Direction::default(),
             last_seen: 0,
             initial_sequence: 0,
             opened: 0,
             position: 0,
-            path: Path::Stack,
-            same_bridge: false,
-            attempt_limit: 0,
-            attempt: 0,
-            other_attempts: 0,
-            _pad: [0; 3],
             clock: 0,
             connect_time: 0,
             backend_sequence: 0,
             peer: A::UNSPECIFIED,
-
-            syn: Syn {
-                tcp: [0; _],
-                ip: A::UNSPECIFIED,
-                mark: 0,
-            },
+            syn_digest: 0,
+            path: Path::Stack,
+            departure: Departure::Unknown,
+            attempt_limit: 0,
+            attempt: 0,
+            other_attempts: 0,
+            place: 0,
         }
     }
 
+    /// A request as it arrives.
     #[inline(always)]
-    pub fn has_entry(&self, role: Role) -> bool {
-        role != Role::FromBackend || self.same_bridge
+    pub fn key(&self) -> Tuple<A> {
+        self.origin.restore(&self.inside, self.place)
     }
 
-    /// The key of an entry of this flow, whose own key is `key`.
+    /// A reply as it leaves the stack, which is its key in `legs_v*`.
     #[inline(always)]
-    pub fn entry_key(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
-        match role {
-            Role::FromClient => *key,
-            Role::FromBackend => self.inside.reply(Side::Ingress),
-            Role::ToClient if self.path == Path::Netfilter => key.reply(Side::Egress),
-            Role::ToClient => self.inside.reply(Side::Egress),
+    pub fn reply_key(&self) -> Tuple<A> {
+        match self.path {
+            Path::Netfilter => self.answer(),
+            _ => self.inside.reply(Side::Egress),
         }
     }
 
-    /// What a packet becomes on an entry.
+    /// A reply as the client gets it.
     #[inline(always)]
-    pub fn entry_target(&self, key: &Tuple<A>, role: Role) -> Tuple<A> {
-        match role {
-            Role::FromClient => self.inside,
-            Role::FromBackend => self.inside.reply(Side::Ingress),
-            Role::ToClient => key.reply(Side::Egress),
+    pub fn answer(&self) -> Tuple<A> {
+        self.origin.restore(&self.inside, 0).reply(Side::Egress)
+    }
+
+    #[inline(always)]
+    pub fn leg(&self) -> Leg<A> {
+        Leg {
+            origin: self.origin,
+            place: self.place,
+            _pad: [0; 3],
+        }
+    }
+
+    /// A packet's own direction, and the other.
+    #[inline(always)]
+    pub fn directions(&mut self, is_request: bool) -> (&mut Direction, &mut Direction) {
+        match is_request {
+            true => (&mut self.requests, &mut self.replies),
+            false => (&mut self.replies, &mut self.requests),
+        }
+    }
+
+    /// For all that we know, the node has dropped each of its requests. It is then only a record of that.
+    #[inline(always)]
+    pub fn has_never_left(&self) -> bool {
+        self.departure == Departure::Awaited && !self.state.has(State::REPLIED)
+    }
+
+    /// After how many idle seconds it ends. A reset that the node has dropped counts only as a FIN would.
+    #[inline(always)]
+    pub fn idle_seconds(&self, timeouts: &Timeouts) -> u32 {
+        let mut state = self.state;
+        if self.departure == Departure::ResetAwaited && state.has(State::RESET_BY_CLIENT) {
+            state.bits = state.bits & !State::RESET | State::CLIENT_FIN;
+        }
+        timeouts.idle_seconds(self.inside.protocol, state)
+    }
+
+    #[inline(always)]
+    pub fn eviction_cost(&self) -> EvictionCost {
+        match self.state.phase() {
+            Phase::Closed | Phase::Reset => EvictionCost::Nothing,
+            Phase::Opening if self.has_never_left() => EvictionCost::Nothing,
+            Phase::Opening => EvictionCost::Handshake,
+            Phase::Established | Phase::HalfClosed => EvictionCost::Connection,
         }
     }
 
@@ -195,9 +294,9 @@ impl<A: Address> Flow<A> {
 
     /// Whether any backend can answer any of its datagrams, and each is to be answered.
     #[inline(always)]
-    pub fn is_dns(&self, key: &Tuple<A>) -> bool {
+    pub fn is_dns(&self) -> bool {
         const DNS: u16 = 53;
-        key.protocol == crate::Protocol::Udp
-            && (key.destination_port == DNS || self.inside.destination_port == DNS)
+        self.inside.protocol == Protocol::Udp
+            && (self.origin.frontend_port == DNS || self.inside.destination_port == DNS)
     }
 }

@@ -79,6 +79,10 @@ pub mod tc_index {
     pub const SAMPLE: u32 = 0xa000;
     /// Beside those two: the CPU that has noted it.
     pub const CPU: u32 = 0x1fff;
+    /// A request whose flow is to hear whether it leaves the node.
+    pub const DEPARTING: u32 = 0xc000;
+    /// Beside that: its index in `departures`.
+    pub const DEPARTURE: u32 = 0x1fff;
     /// A clone that is to become the held fragment whose index is in the low byte.
     pub const REPLAY: u32 = 0xeb00;
 }

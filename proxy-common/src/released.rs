@@ -1,6 +1,7 @@
 //! The flows of pin formats 1 and 2. [`flow_table`] explains the fields.
 
-use crate::{Address, Hop, Path, ServiceId, State, Tuple, bpf_timer, flow_table};
+use crate::flow_table::{self, Direction, Origin};
+use crate::{Address, Hop, Path, ServiceId, State, Tuple, bpf_timer};
 
 stored! {
     /// How the values of `legs_v*` start in both.
@@ -48,46 +49,42 @@ stored! {
         pub _failed_addresses: [A; 2],
         pub _failed_ports: [u32; 2],
         pub attempt_limit: u32,
-        pub syn_tcp: [u32; 12],
-        pub syn_ip: u32,
-        pub syn_mark: u32,
-        pub syn_hop_limit: u32,
+        pub _syn: [u32; 15],
         pub peer: [u32; 4],
+    }
+}
+
+impl<A> NatEntry<A> {
+    /// Format 1's number does for a FIN, and at worst a true reset is missed.
+    #[inline(always)]
+    pub fn upgrade(&self, new: &mut Direction) {
+        (new.sequence, new.checked, new.has_sequence) =
+            (self.sequence, self.checked, self.has_sequence);
     }
 }
 
 impl<A: Address> Flow<A> {
     /// What it lacks is left as it is in `new`. It is written in place, which spares a program's stack.
     #[inline(always)]
-    pub fn upgrade(&self, new: &mut flow_table::Flow<A>) {
-        new.inside = self.inside;
-        new.client = self.client;
-        (new.service, new.state, new.initial_sequence) =
-            (self.service, self.state, self.initial_sequence);
-        (new.opened, new.last_seen) = (self.opened, self.last_seen);
-        (new.path, new.same_bridge) = (self.path, self.same_bridge);
+    pub fn upgrade(&self, key: &Tuple<A>, new: &mut flow_table::Flow<A>) {
+        /// They meant something else.
+        const REUSED: u32 = State::SAME_BRIDGE | State::CACHED | State::TOLD;
+        new.inside = self.inside.on(key.side);
+        (new.origin, new.client) = (Origin::of(key), self.client);
+        new.state.bits =
+            self.state.bits & !REUSED | (State::SAME_BRIDGE * u32::from(self.same_bridge));
+        (new.service, new.initial_sequence) = (self.service, self.initial_sequence);
+        (new.opened, new.last_seen, new.path) = (self.opened, self.last_seen, self.path);
     }
 }
 
 impl<A: Address> Format2<A> {
-    /// As [`Flow::upgrade`].
+    /// As [`Flow::upgrade`]. A handshake that is under way goes to another backend only with its next SYN.
     #[inline(always)]
-    pub fn upgrade(&self, new: &mut flow_table::Flow<A>) {
-        self.flow.upgrade(new);
+    pub fn upgrade(&self, key: &Tuple<A>, new: &mut flow_table::Flow<A>) {
+        self.flow.upgrade(key, new);
+        self.original.upgrade(&mut new.requests);
         new.peer = A::from_words(self.peer);
-
-        let [kept @ .., _, _] = &self.syn_tcp;
-        new.syn.tcp = *kept;
-        let header_len = (u32::from_be(kept[0]) >> 28) as usize * 4;
-        let is_whole = new
-            .syn
-            .complete(self.syn_ip, self.syn_hop_limit as u8, self.syn_mark)
-            && header_len <= 12 + size_of_val(kept);
-        let is_udp = self.flow.inside.protocol == crate::Protocol::Udp;
-        new.attempt_limit = self.attempt_limit.min(if is_whole || is_udp {
-            u8::MAX.into()
-        } else {
-            1
-        }) as u8;
+        new.attempt_limit = self.attempt_limit.min(u8::MAX.into()) as u8;
     }
 }

@@ -71,6 +71,13 @@ pub fn load(word: &u32) -> u32 {
     unsafe { ptr::read_volatile(word) }
 }
 
+/// Writes a word before anything that follows.
+#[inline(always)]
+pub fn store(word: &mut u32, value: u32) {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { intrinsics::atomic_xchg::<u32, { SeqCst }>(word, value) };
+}
+
 #[inline(always)]
 pub fn set_bits(word: &mut u32, bits: u32) -> u32 {
     // SAFETY: a reference is valid and aligned.

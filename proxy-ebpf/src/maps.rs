@@ -11,9 +11,10 @@ use aya_ebpf::btf_maps::{
 };
 use aya_ebpf::helpers;
 use aya_ebpf::macros::btf_map;
-use proxy_common::failover::{Answers, Health};
-use proxy_common::fast_path::{CELLS, Cell, Entry, Exclusion, Gate, MOST_EXCLUSIONS, Sample};
-use proxy_common::flow_table::{FlowCursor, FlowEntry, IndexEntry, Sweeper};
+use proxy_common::failover::{Answers, Health, KEPT_SYNS, Syn};
+use proxy_common::fast_path::{CELLS, Cell, Entry, Exclusion, Gate, MOST_EXCLUSIONS, Sample, WAYS};
+use proxy_common::flow_table::{Flow, FlowCursor, IndexEntry, Leg, Sweeper};
+use proxy_common::metadata::tc_index;
 use proxy_common::tunnel::{LocalBackendKey, Peer};
 use proxy_common::*;
 
@@ -158,11 +159,11 @@ per_family! {
     source_ranges("source_ranges_v4", "source_ranges_v6"): LpmTrie<SourceRangeKey<A>, u8, SIZED_BY_AGENT>;
     addresses("addresses_v4", "addresses_v6"): Table<A, LocalAddress, 16384>;
     pod_ranges("pod_ranges_v4", "pod_ranges_v6"): LpmTrie<A, u8, 256>;
-    flows("flows_v4", "flows_v6"): Table<Tuple<A>, FlowEntry<A>>;
-    nat_entries("legs_v4", "legs_v6"): Table<Tuple<A>, NatEntry<A>>;
+    flows("flows_v4", "flows_v6"): Table<Tuple<A>, Flow<A>>;
+    legs("legs_v4", "legs_v6"): Table<Tuple<A>, Leg<A>>;
     /// The two above as an earlier run left them, while their flows move over.
-    old_flows("old_flows_v4", "old_flows_v6"): Table<Tuple<A>, FlowEntry<A>>;
-    old_nat_entries("old_legs_v4", "old_legs_v6"): Table<Tuple<A>, NatEntry<A>>;
+    old_flows("old_flows_v4", "old_flows_v6"): Table<Tuple<A>, Flow<A>>;
+    old_legs("old_legs_v4", "old_legs_v6"): Table<Tuple<A>, Leg<A>>;
     flow_index("flow_slots_v4", "flow_slots_v6"): Array<IndexEntry<A>, SIZED_BY_AGENT>;
     flow_cursors("flow_cursors_v4", "flow_cursors_v6"): Either<A, PerCpuArray<FlowCursor, 2>>;
     /// Spares most traffic the lookups in `flows_v*` and `legs_v*`. By [`Fingerprint::bucket`], two to a value.
@@ -170,6 +171,7 @@ per_family! {
     sweeper("sweeper_v4", "sweeper_v6"): Either<A, Array<Sweeper, 1>>;
     /// The flag only aligns its values to cache lines.
     fast_path("fast_path_v4", "fast_path_v6"): Array<Entry<A>, SIZED_BY_AGENT, { BPF_F_MMAPABLE as usize }>;
+    fast_path_tags("fast_path_tags_v4", "fast_path_tags_v6"): Either<A, Array<[u16; WAYS], SIZED_BY_AGENT>>;
     samples("samples_v4", "samples_v6"): PerCpuArray<Sample<A>, 1>;
     connections("connections_v4", "connections_v6"): Table<BackendKey<A>, u64>;
     affinity("affinity_v4", "affinity_v6"): LruHashMap<AffinityKey<A>, Affinity<A>, SIZED_BY_AGENT>;
@@ -210,6 +212,13 @@ pub static FAST_PATH_CELLS: Array<Cell, { CELLS as usize }> = Array::new();
 
 #[btf_map(name = "fast_path_rules")]
 pub static FAST_PATH_RULES: Array<Exclusion, { MOST_EXCLUSIONS as usize }> = Array::new();
+
+#[btf_map(name = "syns")]
+pub static SYNS: Array<Syn, { KEPT_SYNS as usize }> = Array::new();
+
+/// The flows of the requests that are on their way through the stack: see [`crate::flow::departure`].
+#[btf_map(name = "departures")]
+pub static DEPARTURES: Array<u32, { tc_index::DEPARTURE as usize + 1 }> = Array::new();
 
 #[btf_map(name = "services")]
 pub static SERVICES: Table<ServiceId, Service> = Table::new();

@@ -146,6 +146,6 @@ fn an_upgrade_gives_memory_back(lab: &Lab) -> Result<()> {
     node.stop_proxy(Signal::TERM)?;
     node.start_as(&Proxy::agent(), &[])?;
     lab.settle()?;
-    ensure_eq!(capacities(), [65_536, 131_072, 32_768, 16_384].map(Some));
+    ensure_eq!(capacities(), [65_536, 65_536, 32_768, 16_384].map(Some));
     Held::check_all(&mut held)
 }

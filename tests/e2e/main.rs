@@ -15,6 +15,7 @@ mod devices;
 mod diagnosis;
 mod differential;
 mod drift;
+mod dropped;
 mod endpoints;
 mod entry_nodes;
 

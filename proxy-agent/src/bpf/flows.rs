@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Map, MapData, MapInfo, MapType, PerCpuArray};
-use proxy_common::flow_table::{Flow, FlowCursor, FlowEntry};
+use proxy_common::flow_table::{Flow, FlowCursor};
 use proxy_common::released::{self, Format1, Format2};
 use proxy_common::{
     Family, FlowInput, Protocol, ServiceId, Settings, State, Stored, Tuple, V4, V6,
@@ -78,17 +78,17 @@ fn scan_table<A: StoredAddress>(
     check_format(pin_path)?;
     let name = &format!("flows_v{}", A::FAMILY as u8);
     let mut upgraded = |key, old: &released::Flow<A>, upgrade: &dyn Fn(&mut Flow<A>)| {
-        let mut flow = Flow::of(old.inside);
+        let mut flow = Flow::of(key);
         upgrade(&mut flow);
         visit(key, &flow, &old.outside);
     };
     if let Ok(first) = Table::<_, Format1<A>>::open(pin_path, name) {
-        first.scan(|key, old| upgraded(key, &old.flow, &|new| old.flow.upgrade(new)))?;
+        first.scan(|key, old| upgraded(key, &old.flow, &|new| old.flow.upgrade(&key, new)))?;
     } else if let Ok(second) = Table::<_, Format2<A>>::open(pin_path, name) {
-        second.scan(|key, old| upgraded(key, &old.flow, &|new| old.upgrade(new)))?;
+        second.scan(|key, old| upgraded(key, &old.flow, &|new| old.upgrade(&key, new)))?;
     } else {
-        scan_padded(&pin_path.join(name), |key, entry: FlowEntry<A>| {
-            visit(key, &entry.flow, &entry.flow.inside)
+        scan_padded(&pin_path.join(name), |key, flow: Flow<A>| {
+            visit(key, &flow, &flow.inside)
         })
         .with_context(|| format!("cannot read the map {name}"))?;
     }
@@ -98,20 +98,20 @@ fn scan_table<A: StoredAddress>(
 /// A value may have grown at its end since the table was made, and the new bytes are zeros.
 fn scan_padded<A: StoredAddress>(
     path: &Path,
-    mut visit: impl FnMut(Tuple<A>, FlowEntry<A>),
+    mut visit: impl FnMut(Tuple<A>, Flow<A>),
 ) -> Result<()> {
-    let (map, mut padded) = (MapData::from_pin(path)?, vec![0; size_of::<FlowEntry<A>>()]);
+    let (map, mut padded) = (MapData::from_pin(path)?, vec![0; size_of::<Flow<A>>()]);
     ensure!(
         map.info()?.value_size() as usize <= padded.len(),
         "it has a layout that this release does not know"
     );
     RawMap::of(&map)?.visit(MapType::Hash, |key, value| {
         padded[..value.len()].copy_from_slice(value);
-        if let (Ok(key), Ok(entry)) = (
+        if let (Ok(key), Ok(flow)) = (
             Tuple::try_read_from_bytes(key),
-            FlowEntry::try_read_from_bytes(&padded),
+            Flow::try_read_from_bytes(&padded),
         ) {
-            visit(key, entry);
+            visit(key, flow);
         }
     })?;
     Ok(())

@@ -95,7 +95,8 @@ impl Migration {
             );
             if FLOW_TABLES.contains(&stem(name)) {
                 if fixed.contains(name) {
-                    shape.entries = shape.entries.max(pinned.entries);
+                    let flows = shape_at(&pins.root().join(name.replace("legs", "flows")))?;
+                    shape.entries = shape.entries.max(flows.unwrap_or(pinned).entries);
                 }
                 outgrown.extend((pinned != *shape).then(|| name.clone()));
             } else if pinned != *shape && !WITH_FLOWS.contains(&stem(name)) {

@@ -26,14 +26,16 @@ use super::sizes::Sizes;
 use super::state;
 use super::sys;
 use crate::options::{Limits, Options, XdpMode};
-use proxy_common::flow_table::FlowEntry;
+use proxy_common::fast_path::WAYS;
+use proxy_common::flow_table::Flow;
 use std::collections::hash_map::Entry;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 6] = [
+const UNPINNED: [&str; 7] = [
     "fast_path",
+    "fast_path_tags",
     "scratch",
     "socket_scratch",
     "fragments_held",
@@ -100,11 +102,13 @@ impl Object {
         };
         let mut loader = loader(options, &constants);
         if options.has_fast_path() {
-            for (name, entries) in ["fast_path_v4", "fast_path_v6"]
-                .into_iter()
-                .zip(constants.cache_entries)
-            {
-                loader.map_max_entries(name, entries * cpus);
+            let names = [
+                ["fast_path_v4", "fast_path_tags_v4"],
+                ["fast_path_v6", "fast_path_tags_v6"],
+            ];
+            for ([cache, tags], entries) in names.into_iter().zip(constants.cache_entries) {
+                loader.map_max_entries(cache, entries * cpus);
+                loader.map_max_entries(tags, entries * cpus / WAYS as u32);
             }
         }
         for (name, path) in &migration.inherited {
@@ -268,8 +272,7 @@ fn needed(options: &Options, constants: &Constants) -> impl Iterator<Item = Prog
 pub fn try_verifier(options: &Options) -> Result<()> {
     let constants = Constants {
         tunnel_device: u32::MAX,
-        old_flow_size: [size_of::<FlowEntry<V4>>(), size_of::<FlowEntry<V6>>()]
-            .map(|size| size as u32),
+        old_flow_size: [size_of::<Flow<V4>>(), size_of::<Flow<V6>>()].map(|size| size as u32),
         ..constants(options)?
     };
     let mut ebpf =

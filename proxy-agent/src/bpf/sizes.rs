@@ -30,7 +30,7 @@ pub const BACKENDS: Group = &[("frontends", 16_384), ("slots", 32_768), ("member
 pub const FLOWS: Group = &[
     ("flows", 65_536),
     ("flow_slots", 65_536),
-    ("legs", 131_072),
+    ("legs", 65_536),
     ("expected", 8192),
     ("datagrams", 8192),
     ("health", 4096),
@@ -106,13 +106,13 @@ impl Sizes {
         sizes
     }
 
-    /// With the smallest flow tables that these flows fill to an eighth at most. The fast path's cache starts anew.
+    /// With the smallest flow tables in which these flows could double. The fast path's cache starts anew.
     pub fn for_flows(&self, family: Family, flows: u64) -> Self {
         let mut sizes = self.clone();
         sizes
             .grown_to
             .extend(names(FLOWS, Some(family)).chain(names(FAST_PATH, Some(family))));
-        while u64::from(sizes.flows(family) / 8) < flows
+        while sizes.is_crowded(family, 2 * flows)
             && let Some(grown) = sizes.grown(FLOWS, Some(family))
         {
             sizes = grown;
@@ -144,8 +144,7 @@ impl Sizes {
             "health" | "waiting" => 4096,
             "fast_path" => limits.flows.clamp(4096, 262_144),
             "maglev" => (limits.endpoints / 8).max(1024),
-            "flows" | "flow_slots" | "ipvs_tuples" => limits.flows,
-            "legs" => limits.flows.saturating_mul(2),
+            "flows" | "legs" | "flow_slots" | "ipvs_tuples" => limits.flows,
             "affinity" | "nodes" => 65_536,
             "expected" | "datagrams" | "answers" => 16_384,
             _ => return None,
@@ -155,6 +154,12 @@ impl Sizes {
     pub fn flows(&self, family: Family) -> u32 {
         self.of(&format!("flows_v{}", family as u8))
             .unwrap_or_default()
+    }
+
+    /// Whether the flow tables are to grow. That is early, since flows go on opening while the programs are loaded again.
+    pub fn is_crowded(&self, family: Family, flows: u64) -> bool {
+        let size = self.flows(family);
+        flows > u64::from(size / factor_for_flows(size))
     }
 
     /// The entries that each of so many CPUs has in the fast path's cache.
@@ -197,16 +202,25 @@ impl Sizes {
     /// `None` at the ceilings.
     pub fn grown(&self, group: Group, family: Option<Family>) -> Option<Self> {
         let mut grown = self.clone();
+        let factor = match family {
+            Some(family) if group == FLOWS => factor_for_flows(self.flows(family)),
+            _ => GROWTH,
+        };
         for (name, usual) in names(group, family) {
             grown
                 .grown_to
                 .entry(name)
-                .and_modify(|size| *size = size.saturating_mul(GROWTH).max(usual));
+                .and_modify(|size| *size = size.saturating_mul(factor).max(usual));
         }
         names(group, family)
             .any(|(name, _)| grown.of(&name) != self.of(&name))
             .then_some(grown)
     }
+}
+
+/// A large table has room enough for a burst in its second half, and its empty places are much of its memory.
+fn factor_for_flows(size: u32) -> u32 {
+    if size < 262_144 { GROWTH } else { 2 }
 }
 
 /// The size that a map would have grown to with so many entries. Zero for none.

@@ -1,8 +1,8 @@
 //! Keeping the flow tables within the memory limit of the agent's cgroup.
 
 use anyhow::{Result, ensure};
-use proxy_common::flow_table::{FlowEntry, IndexEntry};
-use proxy_common::{Address, Family, NatEntry, Tuple, V4, V6, fast_path};
+use proxy_common::flow_table::{Flow, IndexEntry, Leg};
+use proxy_common::{Address, Family, Tuple, V4, V6, fast_path};
 use tracing::info;
 
 use crate::host::cgroup;
@@ -65,8 +65,8 @@ pub fn require_room<A: Address>(flows: u32) -> Result<()> {
 /// as much of the fast path's cache as may come with it.
 fn flow_bytes<A: Address>() -> u64 {
     const BUCKET: usize = 16;
-    let entries = allocated::<A, FlowEntry<A>>() + allocated::<A, NatEntry<A>>();
-    (entries + 4 * BUCKET + size_of::<IndexEntry<A>>() + size_of::<fast_path::Entry<A>>()) as u64
+    let entries = allocated::<A, Flow<A>>() + allocated::<A, Leg<A>>();
+    (entries + 2 * BUCKET + size_of::<IndexEntry<A>>() + size_of::<fast_path::Entry<A>>()) as u64
 }
 
 /// An element of a hash map, in its slab.
@@ -74,10 +74,10 @@ fn allocated<A, V>() -> usize {
     const HEADER: usize = 56;
     const CGROUP_POINTER: usize = 8;
     let size = HEADER + size_of::<Tuple<A>>() + size_of::<V>();
-    let slab = if (129..=192).contains(&size) {
-        192
-    } else {
-        size.next_power_of_two()
+    let slab = match size {
+        65..=96 => 96,
+        129..=192 => 192,
+        _ => size.next_power_of_two(),
     };
     slab + CGROUP_POINTER
 }

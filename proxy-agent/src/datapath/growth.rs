@@ -94,8 +94,7 @@ impl FlowTables {
             (datapath.options.pin_path.clone(), datapath.sizes.clone())
         };
         let flows = flows::total(&pin_path, A::FAMILY)?;
-        // Early, since flows go on opening while the programs are loaded again.
-        if flows > u64::from(sizes.flows(A::FAMILY) / 4)
+        if sizes.is_crowded(A::FAMILY, flows)
             || (flows > 0 && sizes.is_unused(FLOWS, Some(A::FAMILY)))
         {
             let grown = sizes.grown(FLOWS, Some(A::FAMILY));

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use proxy_common::flow_table::FlowEntry;
-use proxy_common::{NatEntry, Protocol, Role, Service, ServiceId, State, Tuple, V4, V6, mix};
+use proxy_common::flow_table::Flow;
+use proxy_common::{Protocol, Service, ServiceId, State, Tuple, V4, V6, mix};
 
 use super::sockets;
 use crate::bpf::program::Program;
@@ -116,26 +116,19 @@ impl Ages {
         }
         // The tables must not be replaced meanwhile.
         let mut datapath = self.datapath.lock();
-        let table =
-            Table::<Tuple<A>, FlowEntry<A>>::open_family(&self.pin_path, "flows", A::FAMILY)?;
-        let replies =
-            Table::<Tuple<A>, NatEntry<A>>::open_family(&self.pin_path, "legs", A::FAMILY)?;
+        let table = Table::<Tuple<A>, Flow<A>>::open_family(&self.pin_path, "flows", A::FAMILY)?;
+
         for (key, watch) in watched.iter_mut().filter(|(_, watch)| watch.due <= now) {
-            let stored = table
-                .get(key)?
-                .filter(|it| !it.flow.state.phase().is_over());
-            let Some((FlowEntry { original, flow }, &age)) =
-                stored.and_then(|it| Some((it, self.limits.get(&it.flow.service)?)))
+            let stored = table.get(key)?.filter(|it| !it.state.phase().is_over());
+            let Some((flow, &age)) =
+                stored.and_then(|it| Some((it, self.limits.get(&it.service)?)))
             else {
                 watch.due = u32::MAX;
                 continue;
             };
             // Another connection may have its port by now.
             watch.due = due(flow.opened, age, flow.initial_sequence);
-            let reply = replies
-                .get(&flow.entry_key(key, Role::ToClient))?
-                .unwrap_or(original);
-            let progress = [original, reply].map(|entry| (entry.sequence, entry.checked));
+            let progress = [flow.requests, flow.replies].map(|it| (it.sequence, it.checked));
             let unchanged = watch.progress.filter(|(before, _)| *before == progress);
             let (_, since) = watch
                 .progress

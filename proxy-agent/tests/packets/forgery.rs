@@ -20,7 +20,7 @@ fn forge(rig: &Rig, packet: &Packet) {
 fn state(rig: &Rig) -> String {
     rig.shell(
         "for family in v4 v6; do
-            bpftool -j map dump pinned $PINS/flows_$family | jq -c 'map(.formatted.value.flow | [.state, .client]) | sort'
+            bpftool -j map dump pinned $PINS/flows_$family | jq -c 'map(.formatted.value | [.state, .client]) | sort'
             bpftool -j map dump pinned $PINS/health_$family
             bpftool -j map dump pinned $PINS/affinity_$family
         done",
@@ -37,7 +37,7 @@ fn a_forged_request_changes_nothing_of_its_flow() {
         let datagram = Packet::first(Protocol::Udp, POD.at(family, 40000), frontend);
         rig.forward(&unanswered);
         rig.exchange(&datagram);
-        // By now each entry reports to its flow again, and a second SYN would count as a failure.
+        // By now each direction is looked at in full again, and a second SYN would count as a failure.
         std::thread::sleep(Duration::from_millis(3200));
         let before = state(rig);
         assert!(before.contains("device"), "{before}");

@@ -3,6 +3,8 @@
 use std::net::IpAddr;
 
 use etherparse::{IpHeaders, PacketBuilder, TcpOptionElement};
+use proxy_agent::bpf::table::Table;
+use proxy_common::failover::Syn;
 use proxy_common::{Family, Protocol};
 
 use crate::network::*;
@@ -46,7 +48,7 @@ fn a_refusal_becomes_the_clients_own_syn_byte_for_byte() {
         Noop,
         WindowScale(9),
     ];
-    let longest = [&usual[..], &[const { Noop }; 12]].concat();
+    let longest = [&usual[..], &[const { Noop }; 20]].concat();
     everywhere(|rig, family: Family| {
         rig.serve(&Service::of(
             [0, 1, 2, 3].map(|number| REMOTE_POD.plus(number)),
@@ -89,23 +91,38 @@ fn a_refusal_becomes_the_clients_own_syn_byte_for_byte() {
 }
 
 #[test]
-fn the_refusal_of_a_syn_that_is_too_long_to_keep_reaches_the_client() {
+fn a_refusal_that_comes_after_its_syn_is_forgotten_sends_the_next_one_elsewhere() {
     everywhere(|rig, family| {
         rig.serve(&Service::of([REMOTE_POD, REMOTE_POD.plus(1)]));
-        let plain = Packet::first(
+        let syn = Packet::first(
             Protocol::Tcp,
             POD.at(family, 40_000),
             CLUSTER_IP.at(family, PORT),
         );
-        let syn = with_options(&plain, &[const { TcpOptionElement::Noop }; 36]);
-        let (client, backend) = ends_of(&rig.carry(&syn).unwrap().bytes);
+        let arrived = rig.forward(&syn);
+        let syns = Table::<u32, Syn>::open(&rig.network.pin_path, "syns").unwrap();
+        for (index, kept) in syns
+            .entries()
+            .unwrap()
+            .into_iter()
+            .filter(|(_, it)| it.sequence != 0)
+        {
+            syns.put(
+                &index,
+                &Syn {
+                    sequence: !kept.sequence,
+                    ..kept
+                },
+            )
+            .unwrap();
+        }
         let reset = Body::Tcp {
             flags: RST | ACK,
             sequence: 0,
             acknowledged: 1001,
         };
-        let refusal = rig.forward(&plain.between(backend, client).with(reset));
-        assert_eq!(refusal.ends(), (plain.destination, plain.source));
+        assert_eq!(rig.carry(&arrived.answer().with(reset).bytes()), None);
+        assert_ne!(rig.exchange(&syn).destination, arrived.destination);
     });
 }
 

@@ -26,7 +26,8 @@ fn pick(rig: &Rig, family: Family, client: Host, port: u16) -> IpAddr {
         client.at(family, port),
         NODE.at(family, NODE_PORT),
     );
-    rig.forward(&syn).destination.ip()
+    // A test run carries no `tc_index` to the egress, so it is the answer that has the flow counted.
+    rig.exchange(&syn).destination.ip()
 }
 
 fn picks(rig: &Rig, family: Family, ports: Range<u16>) -> Vec<IpAddr> {

@@ -1,34 +1,32 @@
 //! What a connection keeps, to try another backend.
 
-use crate::Address;
+use crate::mix;
 
 /// How many backends one connection tries.
 pub const MAX_ATTEMPTS: u8 = 3;
 
+/// A refusal comes within a round trip, so only so many of the latest SYNs are kept.
+pub const KEPT_SYNS: u32 = 8192;
+
 stored! {
-    /// What it takes to send a client's SYN again, beside its tuple and its sequence number.
-    pub struct Syn<A> {
-        /// The TCP header from its fourth word on, filled up with zeros. In place of its urgent pointer, which
-        /// is zero, it has the packet's hop limit.
-        pub tcp: [u32; 10],
-        /// Its first word is the IP header's, which has the traffic class. The rest keeps a flow free of padding.
-        pub ip: A,
+    /// Value of `syns`, by its flow's position: what it takes to send a client's SYN again, beside its tuple.
+    pub struct Syn {
+        /// Also tells whose it is.
+        pub sequence: u32,
+        /// The TCP header from its fourth word on, filled up with zeros.
+        pub tcp: [u32; 12],
+        /// The IP header's first word, which has the traffic class.
+        pub ip: u32,
+        pub hop_limit: u32,
         pub mark: u32,
     }
 }
 
-impl<A: Address> Syn<A> {
+impl Syn {
+    /// The same for two SYNs whose checksums are equally right, and which get equally far. `sum` is what a receiver
+    /// would check. Without the `salt`, a client could make up for one change by another.
     #[inline(always)]
-    pub fn hop_limit(&self) -> u8 {
-        u32::from_be(self.tcp[1]) as u8
-    }
-
-    /// Once `tcp` is filled. Fails if the header has an urgent pointer.
-    #[inline(always)]
-    pub fn complete(&mut self, ip: u32, hop_limit: u8, mark: u32) -> bool {
-        let has_room = u32::from_be(self.tcp[1]) as u16 == 0;
-        self.tcp[1] |= u32::from(hop_limit).to_be();
-        (self.ip, self.mark) = (A::from_words([ip, 0, 0, 0]), mark);
-        has_room
+    pub fn digest(&self, sum: u16, salt: u32) -> u16 {
+        mix(u64::from(salt) << 32 | u64::from(self.hop_limit << 16 | u32::from(sum))) as u16
     }
 }

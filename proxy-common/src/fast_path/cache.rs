@@ -3,6 +3,8 @@
 use crate::{Address, Hop, Macs, ServiceId, Tuple};
 
 pub const CELLS: u32 = 1 << 13;
+/// How many places a key may be in.
+pub const WAYS: usize = 8;
 
 stored_enum! {
     /// What a hit must tell or ask, besides the cache.
@@ -11,9 +13,9 @@ stored_enum! {
         None,
         /// Whether the backend of a UDP request still serves.
         Backend,
-        /// The entry of a flow's requests, which follows TCP's sequence numbers and knows the tunnel.
+        /// The flow whose requests it takes, which follows TCP's sequence numbers and knows the tunnel.
         Request,
-        /// That of its replies.
+        /// The flow whose replies it takes.
         Reply,
     }
 }
@@ -57,8 +59,7 @@ stored! {
         pub queued_to: u32,
         /// For [`Owner::Backend`]: when it was last asked, in jiffies.
         pub checked: u16,
-        /// For [`Owner::Reply`]: the client's port, as the stack knows it.
-        pub inside_port: u16,
+
         pub owner: Owner,
         pub hooks: u8,
         /// How much the stack lowers the hop limit: by nothing on a bridge.
@@ -69,7 +70,7 @@ stored! {
         pub direction: u8,
         /// For [`Owner::Backend`]: the port in its slot.
         pub slot_port: u16,
-        pub _pad: [u8; 4],
+        pub _pad: [u8; 6],
     }
 
     /// Value of `fast_path_cells`: what a connection's entries share, on all CPUs. Other connections share it
@@ -107,11 +108,10 @@ stored! {
 
 /// The same for both directions.
 #[inline(always)]
-pub fn cell_of<A: Address>(tuple: &Tuple<A>) -> u32 {
+pub fn cell_of<A: Address>(addresses: [&A; 2], ports: [u16; 2]) -> u32 {
     const GOLDEN_RATIO: u32 = 0x9e37_79b9;
     let last = |address: &A| address.word(A::WORDS - 1);
-    let ports = u32::from(tuple.source_port ^ tuple.destination_port);
-    let folded = last(&tuple.source) ^ last(&tuple.destination) ^ ports;
+    let folded = last(addresses[0]) ^ last(addresses[1]) ^ u32::from(ports[0] ^ ports[1]);
     folded.wrapping_mul(GOLDEN_RATIO) >> (u32::BITS - CELLS.ilog2())
 }
 

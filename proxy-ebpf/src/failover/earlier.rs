@@ -4,10 +4,11 @@
 //! see [`Tuple::attempt`]. If it is answered first, it changes places with the latest.
 
 use proxy_common::failover::MAX_ATTEMPTS;
-use proxy_common::flow_table::{Flow, FlowEntry};
-use proxy_common::{Address, Protocol, Role, State, Tuple, hash_address};
+use proxy_common::flow_table::Flow;
+use proxy_common::{Address, Protocol, State, Tuple, hash_address};
 
-use crate::flow::{cell, filter, table};
+use crate::flow::table::Admission;
+use crate::flow::{cell, count, filter, legs, table};
 use crate::global::global_fn;
 use crate::maps::{self, Lookup, Maps};
 use crate::spill::copy;
@@ -32,7 +33,7 @@ pub fn id<A: Address>(address: &A, port: u16) -> u32 {
 pub struct Attempts<A> {
     /// That of the attempt in hand.
     key: Tuple<A>,
-    moved: FlowEntry<A>,
+    moved: Flow<A>,
     /// Where [`Self::rekey`] is to put it.
     place: u8,
 }
@@ -46,9 +47,14 @@ impl<A: Maps> Attempts<A> {
         Some(attempts)
     }
 
+    #[inline(never)]
+    fn of_flow(flow: &Flow<A>) -> Option<&'static mut Self> {
+        Self::of(&flow.key())
+    }
+
     /// The flow in a place. Requests take the one in place zero.
     #[inline(always)]
-    pub fn at(&mut self, place: u8) -> Option<&'static mut FlowEntry<A>> {
+    pub fn at(&mut self, place: u8) -> Option<&'static mut Flow<A>> {
         self.key.attempt = place;
         A::flows().find(&self.key)
     }
@@ -57,7 +63,6 @@ impl<A: Maps> Attempts<A> {
     #[inline(always)]
     pub fn beside(&mut self, latest: &Flow<A>, place: u8) -> Option<&'static mut Flow<A>> {
         self.at(place)
-            .map(|stored| &mut stored.flow)
             .filter(|flow| flow.initial_sequence == latest.initial_sequence)
     }
 
@@ -75,30 +80,29 @@ impl<A: Maps> Attempts<A> {
     fn rekey(&mut self) -> Option<()> {
         let Self { key, moved, place } = self;
         let old = A::flows().find(key)?;
-        let bits = kernel::load(&old.flow.state.bits);
+        let bits = kernel::load(&old.state.bits);
         let is_taken = bits
             & (State::ENDED | (State::REPLIED * u32::from(key.protocol == Protocol::Tcp)))
             != 0;
-        (!is_taken && kernel::replace(&mut old.flow.state.bits, bits, bits | State::ENDED))
+        (!is_taken && kernel::replace(&mut old.state.bits, bits, bits | State::ENDED))
             .then_some(())?;
-        table::uncount_connection(&mut old.flow);
+        count::take_off(old);
         copy(moved, old);
-        moved.flow.state.bits &= !(State::ENDED | State::RETRY);
-        (moved.original.flow.attempt, moved.original.reported) = (*place, 0);
-        let new_key = &moved.original.flow;
+        moved.state.bits &= !(State::ENDED | State::RETRY);
+        (moved.place, moved.requests.reported, moved.replies.reported) = (*place, 0, 0);
+        key.attempt = *place;
         if *place != 0 {
-            table::find(new_key).map(|older| table::end(new_key, older));
+            A::flows().find(key).map(table::end);
         }
-        if filter::insert(A::flows(), new_key, moved).is_err() {
-            kernel::clear_bits(&mut old.flow.state.bits, State::ENDED);
-            table::end(key, &mut old.flow);
+        if table::insert(moved) != Admission::Added {
+            kernel::clear_bits(&mut old.state.bits, State::ENDED);
+            table::end(old);
             return None;
         }
-        repoint(new_key, &moved.flow, Role::ToClient);
-        repoint(new_key, &moved.flow, Role::FromBackend);
-        A::flow_index().find(&moved.flow.position)?.key.attempt = *place;
-        cell::raise(key);
-        filter::remove(A::flows(), key).then_some(())
+        legs::follow(moved);
+        A::flow_index().find(&moved.position)?.key.attempt = *place;
+        cell::raise(old);
+        table::remove(old).then_some(())
     }
 
     /// Has requests take the attempt in `place`.
@@ -106,26 +110,15 @@ impl<A: Maps> Attempts<A> {
     fn bring_back(&mut self, place: u8) -> Option<()> {
         let mut others = 0;
         if let Some(latest) = self.at(0) {
-            others = latest.flow.other_attempts;
-            self.shift(0, latest.flow.attempt + 1).then_some(())?;
+            others = latest.other_attempts;
+            self.shift(0, latest.attempt + 1).then_some(())?;
         }
         self.shift(place, 0).then_some(())?;
-        let flow = &mut self.at(0)?.flow;
+        let flow = self.at(0)?;
         (flow.other_attempts, flow.last_seen) = (others.max(flow.other_attempts), kernel::now());
-        table::count_if_wanted(flow);
+        count::add(flow);
         Some(())
     }
-}
-
-#[inline(never)]
-fn repoint<A: Maps>(key: &Tuple<A>, flow: &Flow<A>, role: Role) -> bool {
-    let entry = flow
-        .has_entry(role)
-        .then(|| A::nat_entries().find(&flow.entry_key(key, role)));
-    entry
-        .flatten()
-        .map(|entry| (entry.flow.attempt, entry.reported) = (key.attempt, 0))
-        .is_some()
 }
 
 /// Moves the flow with this key aside, if it is to be retried, and says what its connection has tried.
@@ -141,11 +134,11 @@ pub fn make_way<A: Maps>(key: &Tuple<A>, tried: &mut Tried) -> bool {
 impl<A: Maps> Attempts<A> {
     #[inline(always)]
     fn make_way(&mut self, tried: &mut Tried) -> Option<()> {
-        let latest = &mut self.at(0)?.flow;
+        let latest = self.at(0)?;
         latest.state.has(State::RETRY).then_some(())?;
         // Only UDP goes on beyond that, from a backend that is ejected.
         if latest.other_attempts + 1 >= MAX_ATTEMPTS {
-            return table::end(&self.key, latest).then_some(());
+            return table::end(latest).then_some(());
         }
         let id_of = |flow: &Flow<A>| id(&flow.inside.destination, flow.slot_port());
         tried.ids[0] = id_of(latest);
@@ -165,35 +158,35 @@ impl<A: Maps> Attempts<A> {
 
 /// For an earlier attempt that has been answered. Returns whether it is the first, and so the one for requests now.
 #[inline(always)]
-pub fn wins<A: Maps>(stored: &FlowEntry<A>) -> bool {
-    global_fn!(wins, A, fn(stored: &FlowEntry<A>) -> bool {
-        let (key, flow) = (&stored.original.flow, &stored.flow);
-        let has_lost = |latest: &mut FlowEntry<A>| {
-            latest.flow.state.has(State::REPLIED) || latest.flow.initial_sequence != flow.initial_sequence
+pub fn wins<A: Maps>(flow: &Flow<A>) -> bool {
+    global_fn!(wins, A, fn(flow: &Flow<A>) -> bool {
+
+        let has_lost = |latest: &mut Flow<A>| {
+            latest.state.has(State::REPLIED) || latest.initial_sequence != flow.initial_sequence
         };
         // The latest may be yet to move over from an older table.
         !filter::is_inheriting::<A>()
-            && Attempts::of(key).is_some_and(|attempts| {
-                !attempts.at(0).is_some_and(has_lost) && attempts.bring_back(key.attempt).is_some()
+            && Attempts::of_flow(flow).is_some_and(|attempts| {
+                !attempts.at(0).is_some_and(has_lost) && attempts.bring_back(flow.place).is_some()
             })
     })
 }
 
 /// With no backend left to try, turns to the silent one that has gone longest with no SYN: that may have been lost.
 #[inline(always)]
-pub fn return_to_silent<A: Maps>(stored: &FlowEntry<A>) -> bool {
-    stored.flow.other_attempts != 0
-        && global_fn!(return_to_silent, A, fn(stored: &FlowEntry<A>) -> bool {
-            let Some(attempts) = Attempts::of(&stored.original.flow) else {
+pub fn return_to_silent<A: Maps>(flow: &Flow<A>) -> bool {
+    flow.other_attempts != 0
+        && global_fn!(return_to_silent, A, fn(flow: &Flow<A>) -> bool {
+            let Some(attempts) = Attempts::of_flow(flow) else {
                 return false;
             };
             let (mut oldest, mut seen) = (0, u32::MAX);
             for place in 1..=MAX_ATTEMPTS {
-                if let Some(flow) = attempts.beside(&stored.flow, place)
-                    && !flow.state.has(State::REFUSED)
-                    && flow.last_seen < seen
+                if let Some(other) = attempts.beside(flow, place)
+                    && !other.state.has(State::REFUSED)
+                    && other.last_seen < seen
                 {
-                    (oldest, seen) = (place, flow.last_seen);
+                    (oldest, seen) = (place, other.last_seen);
                 }
             }
             oldest != 0 && attempts.bring_back(oldest).is_some()

@@ -7,4 +7,5 @@ pub mod earlier;
 pub mod health;
 pub mod repick;
 pub mod retry;
+pub mod syn;
 pub mod timing;

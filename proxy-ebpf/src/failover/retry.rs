@@ -1,14 +1,16 @@
 //! Resets and ICMP errors that say that a backend has failed. One that answers a SYN is turned back
 //! into that SYN, and sent in where the client's came in. So it passes the firewall as any first packet.
 
-use proxy_common::failover::Cause;
+use proxy_common::failover::{Cause, Syn};
 use proxy_common::flow_table::Flow;
 use proxy_common::metadata::{mark, tc_index};
-use proxy_common::{Family, Macs, Protocol, Side, State, Tuple};
+use proxy_common::{Family, Macs, Protocol, Side, State};
 
-use super::{attempts, earlier};
+use super::attempts::Blame;
+use super::{attempts, earlier, syn};
 use crate::constants;
 use crate::fib::FibLookup;
+use crate::flow::legs;
 use crate::flow::track::change_state;
 use crate::kernel::LOOPBACK;
 use crate::maps::{DEVICES, Lookup};
@@ -20,8 +22,8 @@ use crate::packet::{Bytes, ICMP_HEADER_LEN, Ip, IpHeader, Kind, Packet, Signal, 
 pub fn may_be_failure<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     constants::has_failover()
         && packet.tuple.side == Side::Egress
-// A reset that answers a SYN has no number of its own.
-&& (packet.kind == Kind::IcmpError || packet.signal == Signal::Reset && packet.sequence == 0)
+        // A reset that answers a SYN has no number of its own.
+        && (packet.kind == Kind::IcmpError || packet.signal == Signal::Reset && packet.sequence == 0)
 }
 
 /// [`NEXT`] if the client is to get the packet.
@@ -33,55 +35,53 @@ pub fn handle<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
         _ if is_gone || is_unreachable(packet) => Cause::Unreachable,
         _ => return NEXT,
     };
-    let Some(entry) = A::nat_entries().find(&{ packet.tuple }) else {
+    let Some(flow) = legs::flow_of(&packet.tuple).filter(|flow| flow.attempt_limit != 0) else {
         return NEXT;
     };
-    let Some(stored) = A::flows()
-        .find(&entry.flow)
-        .filter(|stored| stored.flow.attempt_limit != 0)
-    else {
-        return NEXT;
-    };
-    let origin = origin(packet, &stored.flow);
+    let origin = origin(packet, flow);
     let is_udp = packet.tuple.protocol == Protocol::Udp;
-    if origin == Origin::Client || !((is_udp && is_gone) || is_about(packet, &stored.flow)) {
+    if origin == Origin::Client || !((is_udp && is_gone) || is_about(packet, flow)) {
         return NEXT;
     }
     // The node's own firewall is no failure of the backend's, but its failing to find a neighbour is.
     let is_credible = origin == Origin::Backend || (origin == Origin::Node && is_gone);
+    let blame = if is_gone { Blame::Address } else { Blame::Port };
     let is_retried =
-        (origin != Origin::Node || is_gone) && attempts::fail(stored, cause, is_credible, is_gone);
-    let is_earlier = stored.original.flow.attempt != 0;
+        (origin != Origin::Node || is_gone) && attempts::fail(flow, cause, blame, is_credible);
+    let is_earlier = flow.place != 0;
     if is_udp {
         return if is_earlier { DROP } else { NEXT };
     }
-    if is_earlier || is_retried || stored.flow.other_attempts != 0 {
-        change_state(&mut stored.flow, State::REFUSED, 0);
+    if is_earlier || is_retried || flow.other_attempts != 0 {
+        change_state(flow, State::REFUSED, 0);
     }
     if is_earlier || !is_retried {
         // The client hears of no refusal while an answer may be on its way.
-        return if is_earlier || earlier::return_to_silent(stored) {
+        return if is_earlier || earlier::return_to_silent(flow) {
             DROP
         } else {
             NEXT
         };
     }
-    let (skb, key, flow) = (packet.context, &stored.original.flow, &stored.flow);
-    if !rebuild(packet, key, flow) || (!packet.has_ethernet() && skb.add_ethernet().is_none()) {
+    // Without it, the client's own next SYN goes to another backend.
+    let (skb, Some(syn)) = (packet.context, syn::of(flow)) else {
+        return DROP;
+    };
+    if !rebuild(packet, flow, syn) || (!packet.has_ethernet() && skb.add_ethernet().is_none()) {
         return DROP;
     }
-    skb.set_mark(flow.syn.mark);
+    skb.set_mark(syn.mark);
     address_as_request(skb, flow);
     skb.set_tc_index(tc_index::NONE);
     inject(skb, flow.client.device, mark::INJECTED)
 }
 
 #[inline(never)]
-fn rebuild<A: Ip>(packet: &Packet<Skb, A>, key: &Tuple<A>, flow: &Flow<A>) -> bool {
+fn rebuild<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>, syn: &Syn) -> bool {
     let offsets = [packet.ip.start, packet.ip.transport];
     packet
         .context
-        .become_segment(offsets, key, flow.initial_sequence, &flow.syn)
+        .become_segment(offsets, &flow.key(), syn)
         .is_some()
 }
 

@@ -1,12 +1,12 @@
 //! Timing a flow's first answer, and moving a UDP flow that gets none.
 
 use proxy_common::failover::{MEMORY, PATIENCE};
-use proxy_common::flow_table::{Flow, FlowEntry};
-use proxy_common::{Side, State, hash_address};
+use proxy_common::flow_table::Flow;
+use proxy_common::{State, hash_address};
 
 use super::{answers, attempts, health};
 use crate::flow::cell;
-use crate::flow::table::reply_entry;
+
 use crate::global::global_fn;
 use crate::kernel;
 use crate::maps::Lookup;
@@ -24,7 +24,7 @@ pub fn follow_tcp<A: Ip>(segment: &Headers<A>, flow: &mut Flow<A>) -> bool {
         let (state, backend) = (flow.state, &flow.backend());
         let (waited, was_asked) = (kernel::elapsed(flow.clock), state.has(State::ASKED));
         let has_data = segment.data_end() != segment.sequence;
-        let is_request = segment.tuple.side == Side::Ingress;
+        let is_request = segment.is_request();
         if has_data && is_request && !was_asked {
             ask(flow);
             return answers::note_request(backend).is_some();
@@ -59,16 +59,16 @@ fn stop<A>(flow: &mut Flow<A>) -> bool {
 
 /// For a datagram of the client's, before the flow has noted it. Returns whether it is for another backend.
 #[inline(always)]
-pub fn follow_request<A: Ip>(stored: &mut FlowEntry<A>) -> bool {
-    if stored.flow.state.has(State::ASKED) {
-        global_fn!(wait_for_udp, A, fn(stored: &mut FlowEntry<A>) -> bool {
-            kernel::elapsed(stored.flow.clock) > PATIENCE && gives_up(stored)
+pub fn follow_request<A: Ip>(flow: &mut Flow<A>) -> bool {
+    if flow.state.has(State::ASKED) {
+        global_fn!(wait_for_udp, A, fn(flow: &mut Flow<A>) -> bool {
+            kernel::elapsed(flow.clock) > PATIENCE && gives_up(flow)
         })
     } else {
-        global_fn!(ask_by_udp, A, fn(stored: &mut FlowEntry<A>) -> bool {
-            let leaves = leaves_at_once(stored);
+        global_fn!(ask_by_udp, A, fn(flow: &mut Flow<A>) -> bool {
+            let leaves = leaves_at_once(flow);
             if !leaves {
-                start_waiting(stored);
+                start_waiting(flow);
             }
             leaves
         })
@@ -77,13 +77,13 @@ pub fn follow_request<A: Ip>(stored: &mut FlowEntry<A>) -> bool {
 
 /// Any backend can answer a resolver, so it leaves one that is ejected before it loses a query.
 #[inline(always)]
-fn leaves_at_once<A: Ip>(FlowEntry { original, flow }: &mut FlowEntry<A>) -> bool {
-    if !flow.state.has(State::REPLIED) || !flow.is_dns(&original.flow) {
+fn leaves_at_once<A: Ip>(flow: &mut Flow<A>) -> bool {
+    if !flow.state.has(State::REPLIED) || !flow.is_dns() {
         return false;
     }
     let endpoint = &attempts::endpoint(flow);
     answers::eject_if_silent(endpoint, &endpoint.port);
-    let leaves = health::is_ejected(endpoint, hash_address(&original.flow.source), true);
+    let leaves = health::is_ejected(endpoint, hash_address(&flow.inside.source), true);
     if leaves {
         kernel::set_bits(&mut flow.state.bits, State::RETRY);
     }
@@ -93,38 +93,37 @@ fn leaves_at_once<A: Ip>(FlowEntry { original, flow }: &mut FlowEntry<A>) -> boo
 /// Once a flow has been answered, its datagrams need not be. So it waits again only for DNS, or for a backend
 /// that is in doubt.
 #[inline(always)]
-fn start_waiting<A: Ip>(FlowEntry { original, flow }: &mut FlowEntry<A>) -> Option<()> {
+fn start_waiting<A: Ip>(flow: &mut Flow<A>) -> Option<()> {
     let (is_answered, key) = (
         flow.state.has(State::REPLIED),
         &mut attempts::endpoint(flow),
     );
-    (!is_answered || flow.is_dns(&original.flow) || health::is_in_doubt(key)).then_some(())?;
+    (!is_answered || flow.is_dns() || health::is_in_doubt(key)).then_some(())?;
     ask(flow);
     // A session's media may well go one way, and all of it to one backend.
     const IN_SESSION: u32 = State::IN_RANGE | State::HAS_SESSION;
     (flow.state.bits & IN_SESSION != IN_SESSION).then_some(())?;
-    let had_served = health::take_served(key, &original.flow.source);
+    let had_served = health::take_served(key, &flow.inside.source);
     key.port = flow.slot_port();
     let answers = answers::note_request(key)?;
     if had_served || !answers.had_served {
-        (answers.client, answers.had_served) = (original.flow.source.words(), had_served);
+        (answers.client, answers.had_served) = (flow.inside.source.words(), had_served);
     }
     if answers.credit > 0 {
         kernel::set_bits(&mut flow.state.bits, State::TIMED);
     }
     if is_answered {
-        reply_entry(&original.flow, flow)?.reported = 0;
-        cell::raise(&original.flow);
+        flow.replies.reported = 0;
+        cell::raise(flow);
     }
     Some(())
 }
 
 #[inline(always)]
-fn gives_up<A: Ip>(FlowEntry { original, flow }: &mut FlowEntry<A>) -> bool {
+fn gives_up<A: Ip>(flow: &mut Flow<A>) -> bool {
     let (key, port) = (&mut flow.backend(), flow.inside.destination_port);
     let has_paused = kernel::now() >= flow.last_seen + PAUSE && !flow.state.has(State::REPLIED);
-    let expects_answer =
-        flow.state.has(State::TIMED) && (has_paused || flow.is_dns(&original.flow));
+    let expects_answer = flow.state.has(State::TIMED) && (has_paused || flow.is_dns());
     if !expects_answer {
         kernel::clear_bits(&mut flow.state.bits, State::TIMED);
     }
@@ -139,7 +138,7 @@ fn gives_up<A: Ip>(FlowEntry { original, flow }: &mut FlowEntry<A>) -> bool {
             .is_some_and(|it| it.is_overdue(kernel::microseconds()));
     answers::eject_if_silent(key, &flow.inside.destination_port);
     key.port = port;
-    let moves = asks_again || health::is_ejected(key, hash_address(&original.flow.source), true);
+    let moves = asks_again || health::is_ejected(key, hash_address(&flow.inside.source), true);
     if moves {
         kernel::set_bits(&mut flow.state.bits, State::RETRY);
     }

@@ -6,14 +6,12 @@ use core::ops::ControlFlow::{Break, Continue};
 use aya_ebpf::bindings::bpf_xfrm_state;
 use aya_ebpf::helpers;
 use proxy_common::fast_path::device::{PEER, TC, TCP, XDP};
-use proxy_common::fast_path::{Entry, Owner, Sample, Traffic, cell_of};
-use proxy_common::flow_table::{Flow, FlowEntry};
-use proxy_common::{
-    Counter, Family, Hop, NatEntry, Path, Protocol, State, Tuple, entry_flags, ticks,
-};
+use proxy_common::fast_path::{Entry, Owner, Sample, Traffic};
+use proxy_common::flow_table::Flow;
+use proxy_common::{Counter, Family, Hop, Path, Protocol, State, Tuple, ticks};
 
 use super::{cache, key, sample};
-use crate::flow::{self, cell, filter};
+use crate::flow::{self, cell, legs};
 use crate::maps::{DEVICES, FAST_PATH_CELLS, FAST_PATH_GATE, FAST_PATH_RULES, Lookup};
 use crate::packet::{Bytes, Context, InPlace, Ip, Packet, Signal, Skb};
 use crate::spill::copy;
@@ -35,10 +33,10 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> bool {
         return false;
     };
     let request = may_be_request.then(|| A::flows().find(&sample.entry.key.tuple));
-    match (request.flatten(), filter::find_rare_entry(&packet.tuple)) {
-        (Some(stored), None) => {
-            let is_cached = from_request(packet, sample, stored).is_some();
-            let state = &mut stored.flow.state;
+    match (request.flatten(), legs::rare_flow_of(&packet.tuple)) {
+        (Some(flow), None) => {
+            let is_cached = from_request(packet, sample, flow).is_some();
+            let state = &mut flow.state;
             match (state.has(State::CACHED), is_cached) {
                 (false, true) => kernel::set_bits(&mut state.bits, State::CACHED),
                 (true, false) => kernel::clear_bits(&mut state.bits, State::CACHED),
@@ -46,7 +44,7 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> bool {
             };
             is_cached
         }
-        (None, Some(owner)) => from_reply(packet, sample, owner).is_some(),
+        (None, Some(flow)) => from_reply(packet, sample, flow).is_some(),
         // A flow may be yet to move over from an older table.
         (None, None) if constants::caches_all() && !flow::is_inheriting::<A>() => {
             from_other(packet, sample).is_some()
@@ -59,10 +57,10 @@ pub fn learn<A: Ip>(packet: &Packet<Skb, A>) -> bool {
 fn from_request<A: Ip>(
     packet: &Packet<Skb, A>,
     sample: &mut Sample<A>,
-    FlowEntry { original, flow }: &FlowEntry<A>,
+    flow: &Flow<A>,
 ) -> Option<()> {
     let (tuple, entry) = (&packet.tuple, &mut sample.entry);
-    begin(packet, entry, cell_of(&original.flow))?;
+    begin(packet, entry, cell::of(flow))?;
     let mut terms = of_flow(flow, entry, false)?;
     let is_tunnelled = constants::has_tunnel() && flow.state.has(State::TUNNELLED);
     if is_tunnelled || entry.key.is_in_tunnel {
@@ -81,8 +79,8 @@ fn from_request<A: Ip>(
             && tuple.destination.is(&flow.peer)
             && tuple.destination_port == constants::tunnel_port()
     } else {
-        tuple.destination.is(&original.to.destination)
-            && tuple.destination_port == original.to.destination_port
+        tuple.destination.is(&flow.inside.destination)
+            && tuple.destination_port == flow.inside.destination_port
     };
     (is_as_planned && store(packet, sample, &terms)).then_some(())
 }
@@ -91,22 +89,21 @@ fn from_request<A: Ip>(
 fn from_reply<A: Ip>(
     packet: &Packet<Skb, A>,
     sample: &mut Sample<A>,
-    owner: &NatEntry<A>,
+    flow: &Flow<A>,
 ) -> Option<()> {
     let (tuple, entry) = (&packet.tuple, &mut sample.entry);
     let arrived = &entry.key.tuple;
     let is_from_backend =
         tuple.source.is(&arrived.source) && tuple.source_port == arrived.source_port;
     let leaves_here =
-        constants::replies_follow_routes() || owner.client_device == packet.context.device();
-    const OF_TUNNEL: u8 = entry_flags::TUNNEL | entry_flags::DIRECT | entry_flags::UNTOLD;
-    let skips_tunnel = owner.flags & entry_flags::TUNNEL == 0
-        || owner.flags & OF_TUNNEL == entry_flags::TUNNEL | entry_flags::DIRECT;
-    (is_from_backend && leaves_here && skips_tunnel && owner.flow.attempt == 0).then_some(())?;
-    begin(packet, entry, cell_of(&owner.flow))?;
-    let terms = of_flow(&A::flows().find(&owner.flow)?.flow, entry, true)?;
-    copy(&mut entry.to, &owner.to);
-    entry.inside_port = tuple.destination_port;
+        constants::replies_follow_routes() || flow.client.device == packet.context.device();
+    const GOES_STRAIGHT: u32 = State::DIRECT | State::TOLD;
+    let skips_tunnel =
+        !flow.state.has(State::FROM_TUNNEL) || flow.state.bits & GOES_STRAIGHT == GOES_STRAIGHT;
+    (is_from_backend && leaves_here && skips_tunnel && flow.place == 0).then_some(())?;
+    begin(packet, entry, cell::of(flow))?;
+    let terms = of_flow(flow, entry, true)?;
+    entry.to = flow.answer();
     entry.owner = if tuple.protocol == Protocol::Tcp {
         Owner::Reply
     } else {
@@ -121,7 +118,7 @@ fn from_other<A: Ip>(packet: &Packet<Skb, A>, sample: &mut Sample<A>) -> Option<
     let entry = &mut sample.entry;
     let is_pods = |device| DEVICES.find(&device).is_some_and(|it| it.is_pod_veth);
     (is_pods(entry.key.device) || is_pods(packet.context.device())).then_some(())?;
-    begin(packet, entry, cell_of(&entry.key.tuple))?;
+    begin(packet, entry, cell::of_tuple(&entry.key.tuple))?;
     entry.direction = (entry.key.tuple.source_port < entry.key.tuple.destination_port).into();
     let terms = match packet.tuple.protocol {
         Protocol::Tcp => Terms {
@@ -167,7 +164,7 @@ fn of_flow<A: Ip>(flow: &Flow<A>, entry: &mut Entry<A>, is_reply: bool) -> Optio
             } else {
                 Traffic::UnansweredUdp
             },
-            kernel::now().wrapping_sub(flow.opened) > YOUTH && !flow.is_dns(&entry.key.tuple),
+            kernel::now().wrapping_sub(flow.opened) > YOUTH && !flow.is_dns(),
         ),
         _ => (Traffic::Tcp, true),
     };
@@ -213,7 +210,7 @@ fn store<A: Ip>(packet: &Packet<Skb, A>, sample: &mut Sample<A>, terms: &Terms) 
                 }
                 Some(old)
             }
-            None => cache::find_room(&entry.key.tuple, entry.epoch),
+            None => cache::take_place(&entry.key, entry.epoch),
         };
         let Some(place) = place else {
             report::count(match A::FAMILY {

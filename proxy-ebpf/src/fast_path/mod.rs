@@ -14,7 +14,8 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_TX};
 use aya_ebpf::helpers;
 use proxy_common::fast_path::device::{TC, XDP};
 use proxy_common::fast_path::{Entry, Owner};
-use proxy_common::{BackendKey, Counter, NatEntry, Side};
+use proxy_common::flow_table::Flow;
+use proxy_common::{BackendKey, Counter, Side};
 
 use self::key::{Arrival, Hook};
 pub use self::learn::learn;
@@ -80,45 +81,38 @@ pub fn in_xdp<A: Ip>(packet: &Packet<Frame, A>) -> Option<u32> {
 #[inline(always)]
 pub fn note_signal<A: Ip>(packet: &Headers<A>) {
     if constants::caches_all() && !matches!(packet.signal, Signal::None | Signal::Accept) {
-        cell::raise(&packet.tuple);
+        cell::raise_at(cell::of_tuple(&packet.tuple));
     }
 }
 
-type Hit<A> = (&'static mut Entry<A>, Option<&'static NatEntry<A>>);
+type Hit<A> = (&'static mut Entry<A>, Option<&'static Flow<A>>);
 
-/// The entry by which a packet of `len` bytes may go, and its flow's, which has then been told of it.
+/// The entry by which a packet of `len` bytes may go, and its flow, which has then been told of it.
 #[inline(always)]
 fn hit<A: Ip>(arrival: Arrival<impl Hook, A>, len: u32, epoch: u32) -> Option<Hit<A>> {
     let packet = arrival.packet;
-    let entry = cache::find(
-        &packet.tuple,
-        #[inline(always)]
-        |entry| arrival.has(&entry.key),
-    )
-    .filter(|entry| cache::is_current(entry, epoch))?;
+    (packet.signal == Signal::None).then_some(())?;
+    let entry = cache::find(&packet.tuple, arrival.hook.device())?;
+    (arrival.has(&entry.key) && cache::is_current(entry, epoch)).then_some(())?;
     if !packet.is_plain {
         // Conntrack goes by a closed window until it sees that open.
-        if packet.signal == Signal::None {
-            cell::raise_at(entry.cell.into());
-        }
+        cell::raise_at(entry.cell.into());
         return None;
     }
     (len <= entry.fits.into()).then_some(())?;
     let owner = match entry.owner {
         Owner::None => return Some((entry, None)),
         Owner::Backend => return has_backend(entry).then_some((entry, None)),
-        Owner::Request => &mut A::flows().find(&entry.key.tuple)?.original,
-        Owner::Reply => reply_entry(entry)?,
+        Owner::Request => A::flows().find(&entry.key.tuple)?,
+        Owner::Reply => flow_of_reply(entry)?,
     };
-    flow::track_in_entry(packet, owner).then_some((entry, Some(owner)))
+    flow::track::note(packet, owner, entry.owner == Owner::Request).then_some((entry, Some(owner)))
 }
 
 /// Its own frame keeps a tuple off the deepest stack.
 #[inline(never)]
-fn reply_entry<A: Ip>(entry: &Entry<A>) -> Option<&'static mut NatEntry<A>> {
-    let mut key = entry.key.tuple.on(Side::Egress);
-    (key.destination, key.destination_port) = (entry.to.destination, entry.inside_port);
-    A::nat_entries().find(&key)
+fn flow_of_reply<A: Ip>(entry: &Entry<A>) -> Option<&'static mut Flow<A>> {
+    A::flows().find(&entry.to.reply(Side::Ingress))
 }
 
 /// UDP has no end of its own, so requests ask, once a jiffy.

@@ -4,9 +4,9 @@
 
 use proxy_common::fast_path::Entry;
 use proxy_common::fast_path::device::TC;
-use proxy_common::flow_table::FlowEntry;
-use proxy_common::tunnel::{Message, Vni, backend_id, overhead};
-use proxy_common::{Counter, NatEntry, Protocol, Side, State, entry_flags};
+use proxy_common::flow_table::Flow;
+use proxy_common::tunnel::{Message, Vni, overhead};
+use proxy_common::{Counter, Protocol, Side, State};
 
 use super::key::Arrival;
 use super::{forward, sample};
@@ -62,28 +62,23 @@ pub fn take_out<A: Ip>(outer: &Packet<Skb, A>, epoch: u32) -> Option<i32> {
 #[inline(always)]
 fn is_of_its_flow<A: Ip>(outer: &Packet<Skb, A>, inner: &Headers<A>) -> bool {
     let header = InPlace(outer.context).read::<[u32; 2]>(inner.ip.start - 8);
-    let (Some([flags, vni]), Some(FlowEntry { original, flow })) =
-        (header, A::flows().find(&inner.tuple))
-    else {
+    let (Some([flags, vni]), Some(flow)) = (header, A::flows().find(&inner.tuple)) else {
         return false;
     };
-    let expected = request_vni(original, flow.state.has(State::DIRECT)).header(A::FAMILY);
+    let expected = request_vni(flow).header(A::FAMILY);
     flow.state.has(State::FROM_TUNNEL)
         && flow.peer.is(&outer.tuple.source)
         && (flags, vni) == (expected[0], expected[1])
 }
 
 #[inline(always)]
-fn request_vni<A: Ip>(owner: &NatEntry<A>, is_direct: bool) -> Vni {
-    let message = if is_direct {
+fn request_vni<A: Ip>(flow: &Flow<A>) -> Vni {
+    let message = if flow.state.has(State::DIRECT) {
         Message::DirectRequest
     } else {
         Message::Request
     };
-    Vni::new(
-        message,
-        backend_id(&owner.to.destination, owner.to.destination_port),
-    )
+    Vni::new(message, flow.backend_id())
 }
 
 /// Whether GRO has left room for them, in what IP's length can say.
@@ -99,9 +94,9 @@ pub fn write_headers<A: Ip, B: Encapsulate>(
     packet: &Headers<A>,
     bytes: B,
     entry: &Entry<A>,
-    owner: &NatEntry<A>,
+    flow: &Flow<A>,
 ) -> bool {
-    let vni = request_vni(owner, owner.flags & entry_flags::DIRECT != 0);
+    let vni = request_vni(flow);
     let len = packet.ip.len() + overhead(A::FAMILY) - A::HEADER_LEN;
     let [flags, vni] = vni.header(A::FAMILY);
     let write = || {

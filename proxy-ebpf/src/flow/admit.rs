@@ -1,10 +1,9 @@
 //! Letting a new flow into the table.
 
-use proxy_common::flow_table::{EvictionCost, FlowEntry};
-use proxy_common::{Counter, Role, Tuple};
+use proxy_common::Counter;
+use proxy_common::flow_table::EvictionCost;
 
-use super::table::{self, Admission};
-use super::{filter, index};
+use super::{index, table};
 use crate::maps::{Caller, Lookup, Maps};
 use crate::report;
 
@@ -23,17 +22,11 @@ fn evict<A: Maps>() -> bool {
     else {
         return false;
     };
-    let is_gone = table::find(&listed.key)
-        .is_some_and(|flow| !flow.state.phase().is_live() && table::end(&listed.key, flow));
+    let is_gone = A::flows()
+        .find(&listed.key)
+        .is_some_and(|flow| !flow.state.phase().is_live() && table::end(flow));
     if is_gone {
         report::count(Counter::FlowsEvicted);
     }
     index::take(listed)
-}
-
-/// Adds a flow that has its place, with the entry for its requests.
-#[inline(never)]
-pub fn insert<A: Maps>(key: &Tuple<A>, entry: &mut FlowEntry<A>) -> Admission {
-    table::fill_entry(key, &entry.flow, Role::FromClient, &mut entry.original);
-    Admission::of(filter::insert(A::flows(), key, entry))
 }

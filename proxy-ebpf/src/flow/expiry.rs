@@ -69,8 +69,11 @@ fn expire<A: Maps>(position: u32, now: u32) {
     if due == 0 || due > now {
         return;
     }
-    match table::find(&listed.key).filter(|flow| flow.position == position) {
-        Some(flow) if index::update(flow) => drop(table::end(&listed.key, flow)),
+    match A::flows()
+        .find(&listed.key)
+        .filter(|flow| flow.position == position)
+    {
+        Some(flow) if index::update(flow) => drop(table::end(flow)),
         // Somebody has deleted the flow by hand.
         None if kernel::replace(&mut listed.due, due, u32::MAX) => index::release::<A>(position),
         _ => {}

@@ -5,7 +5,7 @@
 //! entry is counted before it is added, and counted off after it is removed.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use proxy_common::{Fingerprint, NatEntry, Tuple, entries_in};
+use proxy_common::{Fingerprint, Tuple, entries_in};
 
 use crate::maps::{Lookup, Maps, Table};
 use crate::{constants, kernel};
@@ -25,22 +25,13 @@ pub fn may_have_entry<A: Maps>(key: &Tuple<A>) -> bool {
     word_of::<A>(fingerprint).is_none_or(|word| fingerprint.may_be_in(kernel::load(word)))
 }
 
-/// For a key that is unlikely to have an entry.
-#[inline(always)]
-pub fn find_rare_entry<A: Maps>(key: &Tuple<A>) -> Option<&'static mut NatEntry<A>> {
-    may_have_entry(key).then(|| A::nat_entries().find(key))?
-}
-
 #[inline(always)]
 pub fn insert<A: Maps, V>(
     table: &Table<Tuple<A>, V>,
     key: &Tuple<A>,
     value: &V,
 ) -> Result<(), i32> {
-    let fingerprint = Fingerprint::of(key);
-    if let Some(word) = word_of::<A>(fingerprint) {
-        kernel::add_to_word(word, fingerprint.share);
-    }
+    count(key);
     table
         .insert(key, value, BPF_NOEXIST.into())
         .inspect_err(|_| count_off(key))
@@ -52,7 +43,15 @@ pub fn remove<A: Maps, V>(table: &Table<Tuple<A>, V>, key: &Tuple<A>) -> bool {
 }
 
 #[inline(always)]
-fn count_off<A: Maps>(key: &Tuple<A>) {
+pub fn count<A: Maps>(key: &Tuple<A>) {
+    let fingerprint = Fingerprint::of(key);
+    if let Some(word) = word_of::<A>(fingerprint) {
+        kernel::add_to_word(word, fingerprint.share);
+    }
+}
+
+#[inline(always)]
+pub fn count_off<A: Maps>(key: &Tuple<A>) {
     let fingerprint = Fingerprint::of(key);
     // A count is at zero while it has an entry only if someone has replaced the map.
     if let Some(word) = word_of::<A>(fingerprint)

@@ -89,13 +89,11 @@ pub fn update<A: Maps>(flow: &Flow<A>) -> bool {
     else {
         return false;
     };
-    let idle = settings
-        .timeouts
-        .idle_seconds(flow.inside.protocol, flow.state);
-    // The entries may have seen packets that they have not reported.
+    let idle = flow.idle_seconds(&settings.timeouts);
+    // `last_seen` may lag by that much.
     let idle = seconds_to_ticks(idle.saturating_add(settings.timeouts.report_interval()));
     let (deadline, now) = (flow.last_seen.saturating_add(idle), kernel::now());
-    listed.cost = EvictionCost::of(flow.state.phase());
+    listed.cost = flow.eviction_cost();
     // A flow that another CPU has just ended must not take its place back.
     let due = kernel::load(&listed.due);
     due != 0

@@ -3,31 +3,33 @@
 //! The programs switch to the empty new table at once. A flow then moves over when a packet needs
 //! it or the agent gets to it, whichever is first, so no packet meets a gap.
 
-use proxy_common::flow_table::{Flow, FlowEntry};
-use proxy_common::{NatEntry, Path, Role, Side, State, Tuple};
+use proxy_common::flow_table::Flow;
+use proxy_common::{State, Tuple};
 
 use super::filter::is_inheriting;
 use super::old::{self, OldFlow};
 use super::table::Admission;
-use super::{filter, index, table};
+use super::{count, index, legs, table};
 use crate::kernel;
 use crate::maps::{self, Caller, Lookup, Maps};
 
-/// Moves the flow that has an entry with this key, if it is still in the old table.
+/// Moves the flow of a packet with this tuple, if it is still in the old table.
 #[inline(always)]
-pub fn inherit_by_entry<A: Maps>(key: &Tuple<A>) -> bool {
-    move_over(old::flow_of(key).unwrap_or(key), Caller::Packet)
+pub fn inherit_by_packet<A: Maps>(tuple: &Tuple<A>) -> bool {
+    let key = &mut { *tuple };
+    move_over(key, Caller::Packet)
+        || (old::turn_reply_into_key(key) && move_over(key, Caller::Packet))
 }
 
-/// Whether a flow that may not have moved yet has an entry with this key.
+/// Whether a flow that may not have moved yet has replies with this tuple.
 #[inline(always)]
-pub fn is_reserved<A: Maps>(key: &Tuple<A>) -> bool {
-    is_inheriting::<A>() && A::old_nat_entries().holds(key)
+pub fn is_reserved<A: Maps>(reply: &Tuple<A>) -> bool {
+    is_inheriting::<A>() && A::old_legs().holds(reply)
 }
 
 /// A flow for the agent to work on, which is moved over first if need be.
 #[inline(always)]
-pub fn find<A: Maps>(key: &Tuple<A>) -> Option<&'static mut FlowEntry<A>> {
+pub fn find<A: Maps>(key: &Tuple<A>) -> Option<&'static mut Flow<A>> {
     if is_inheriting::<A>() {
         move_over(key, Caller::Agent);
     }
@@ -37,27 +39,26 @@ pub fn find<A: Maps>(key: &Tuple<A>) -> Option<&'static mut FlowEntry<A>> {
 /// Moves a flow out of a retired table, and counts it if its Service now counts connections.
 #[inline(always)]
 pub fn adopt<A: Maps>(key: &Tuple<A>) -> Option<()> {
-    let flow = &mut find(key)?.flow;
+    let flow = find(key)?;
     if key.attempt == 0 && !flow.state.has(State::ENDING) {
-        table::count_if_wanted(flow);
+        count::add(flow);
     }
     Some(())
 }
 
-/// Its entries are made afresh but for their sequence numbers, and it stays counted as it was. Returns whether there
-/// was such a flow.
+/// It stays counted as it was. Returns whether there was such a flow.
 #[inline(never)]
 fn move_over<A: Maps>(key: &Tuple<A>, caller: Caller) -> bool {
     let Some(old) = OldFlow::find(key) else {
         return false;
     };
-    // SAFETY: the flow is filled below and the entries from it, and no flow is being opened yet.
-    let Some((new, room)) = (unsafe { maps::scratch_of::<(FlowEntry<A>, NatEntry<A>)>(caller) })
-    else {
+    // SAFETY: it is filled at once, and no flow is being opened yet.
+    let Some(new) = (unsafe { maps::scratch_of::<Flow<A>>(caller) }) else {
         return false;
     };
-    old.copy_to(&mut new.flow);
-    if !new.flow.state.has(State::ENDED) && enter(key, new, room, caller) {
+    old.copy_to(key, new);
+    (new.requests.reported, new.replies.reported) = (0, 0);
+    if !new.state.has(State::ENDED) && enter(key, new, caller) {
         // Now the old table's timers will leave it alone, and it will not move again once it has ended.
         kernel::set_bits(old.state(), State::ENDED);
     }
@@ -67,67 +68,17 @@ fn move_over<A: Maps>(key: &Tuple<A>, caller: Caller) -> bool {
 /// Another CPU may be doing the same, so what is there already is no failure. After one, the flow stays in the old
 /// table, and is tried again.
 #[inline(always)]
-fn enter<A: Maps>(
-    key: &Tuple<A>,
-    new: &mut FlowEntry<A>,
-    room: &mut NatEntry<A>,
-    caller: Caller,
-) -> bool {
-    if !index::search::<A>(index::room::<A>(), caller)
-        || index::assign(key, &mut new.flow, caller).is_none()
+fn enter<A: Maps>(key: &Tuple<A>, new: &mut Flow<A>, caller: Caller) -> bool {
+    if !index::search::<A>(index::room::<A>(), caller) || index::assign(key, new, caller).is_none()
     {
         return false;
     }
-    let has_replies = add_reply_entry(key, &new.flow, Role::ToClient, room)
-        && add_reply_entry(key, &new.flow, Role::FromBackend, room);
-    if new.flow.path == Path::Netfilter {
-        keep_reply_progress(key, &new.flow);
-    }
-    let admission = match has_replies {
-        true => add_flow(key, new),
+    let admission = match legs::add(new).is_there() {
+        true => table::insert(new),
         false => Admission::Full,
     };
     if admission != Admission::Added {
-        index::release::<A>(new.flow.position);
+        index::release::<A>(new.position);
     }
     admission.is_there()
-}
-
-#[inline(never)]
-fn add_reply_entry<A: Maps>(
-    key: &Tuple<A>,
-    flow: &Flow<A>,
-    role: Role,
-    room: &mut NatEntry<A>,
-) -> bool {
-    if !flow.has_entry(role) {
-        return true;
-    }
-    table::fill_entry(key, flow, role, room);
-    let key = &flow.entry_key(key, role);
-    if let Some(progress) = old::progress(key) {
-        progress.give_to(room);
-    }
-    Admission::of(filter::insert(A::nat_entries(), key, room)).is_there()
-}
-
-/// For a flow that has just been left to netfilter, which gives its replies another key. Its own frame keeps
-/// the old one off the deepest stack.
-#[inline(never)]
-fn keep_reply_progress<A: Maps>(key: &Tuple<A>, flow: &Flow<A>) -> bool {
-    let progress = old::progress(&flow.inside.reply(Side::Egress));
-    let entry = A::nat_entries().find(&key.reply(Side::Egress));
-    progress
-        .zip(entry.filter(|it| !it.has_sequence))
-        .map(|(progress, entry)| progress.give_to(entry))
-        .is_some()
-}
-
-#[inline(never)]
-fn add_flow<A: Maps>(key: &Tuple<A>, new: &mut FlowEntry<A>) -> Admission {
-    table::fill_entry(key, &new.flow, Role::FromClient, &mut new.original);
-    if let Some(progress) = OldFlow::find(key).and_then(|old| old.progress(key)) {
-        progress.give_to(&mut new.original);
-    }
-    Admission::of(filter::insert(A::flows(), key, new))
 }

@@ -3,11 +3,10 @@
 
 use core::ptr;
 
-use proxy_common::flow_table::{Flow, FlowEntry};
+use proxy_common::flow_table::Flow;
 use proxy_common::released::{self, Format1, Format2};
-use proxy_common::{Path, Tuple};
+use proxy_common::{Path, Side, State, Tuple};
 
-use super::tcp::Progress;
 use crate::maps::{Lookup, Maps};
 use crate::{constants, spill};
 
@@ -35,7 +34,7 @@ fn format<A: Maps>() -> Format {
 
 /// A value of `old_flows_v*`.
 #[derive(Clone, Copy)]
-pub struct OldFlow<A>(*mut FlowEntry<A>);
+pub struct OldFlow<A>(*mut Flow<A>);
 
 impl<A: Maps> OldFlow<A> {
     #[inline(always)]
@@ -50,20 +49,20 @@ impl<A: Maps> OldFlow<A> {
             match format::<A>() {
                 Format::First => &mut (*self.0.cast::<Format1<A>>()).flow.state.bits,
                 Format::Second => &mut (*self.0.cast::<Format2<A>>()).flow.state.bits,
-                Format::This => &mut (*self.0).flow.state.bits,
+                Format::This => &mut (*self.0).state.bits,
             }
         }
     }
 
     /// Fields that its layout lacks are zero.
     #[inline(always)]
-    pub fn copy_to(self, new: &mut Flow<A>) {
+    pub fn copy_to(self, key: &Tuple<A>, new: &mut Flow<A>) {
         spill::clear(new);
         // SAFETY: the value has this format.
         unsafe {
             match format::<A>() {
-                Format::First => from_first(&*self.0.cast(), new),
-                Format::Second => from_second(&*self.0.cast(), new),
+                Format::First => from_first(key, &*self.0.cast(), new),
+                Format::Second => from_second(key, &*self.0.cast(), new),
                 Format::This => self.copy_words(new),
             }
         };
@@ -72,80 +71,61 @@ impl<A: Maps> OldFlow<A> {
     #[inline(always)]
     fn copy_words(self, new: &mut Flow<A>) -> bool {
         const WORD: usize = size_of::<u64>();
-        let start = core::mem::offset_of!(FlowEntry<A>, flow) / WORD;
         let (from, to) = (self.0.cast::<u64>(), ptr::from_mut(new).cast::<u64>());
         for word in 0..size_of::<Flow<A>>() / WORD {
-            if (start + word) * WORD < value_size::<A>() {
+            if word * WORD < value_size::<A>() {
                 // SAFETY: the word lies within both flows.
-                unsafe { to.add(word).write(from.add(start + word).read_volatile()) };
+                unsafe { to.add(word).write(from.add(word).read_volatile()) };
             }
         }
         true
-    }
-
-    /// Of its requests.
-    #[inline(always)]
-    pub fn progress(self, key: &Tuple<A>) -> Option<Progress> {
-        // SAFETY: the value has this format.
-        unsafe {
-            match format::<A>() {
-                Format::First => progress(key),
-                Format::Second => Some(released_progress(&(*self.0.cast::<Format2<A>>()).original)),
-                Format::This => Some(Progress::of(&(*self.0).original)),
-            }
-        }
     }
 }
 
 /// The agent has given the SNAT of such a flow to conntrack, and no packet may leave without it.
 #[inline(never)]
-fn from_first<A: Maps>(old: &Format1<A>, new: &mut Flow<A>) -> bool {
-    old.flow.upgrade(new);
-    let has_snat = !old.flow.outside.is(&old.flow.inside);
-    if has_snat {
-        (new.path, new.same_bridge) = (Path::Netfilter, false);
+fn from_first<A: Maps>(key: &Tuple<A>, old: &Format1<A>, new: &mut Flow<A>) -> bool {
+    old.flow.upgrade(key, new);
+    if !old.flow.outside.is(&old.flow.inside) {
+        new.path = Path::Netfilter;
+        new.state.bits &= !State::SAME_BRIDGE;
     }
-    has_snat
+    if let Some(entry) = released_entry(key) {
+        entry.upgrade(&mut new.requests);
+    }
+    upgrade_replies(new)
 }
 
 #[inline(never)]
-fn from_second<A: Maps>(old: &Format2<A>, new: &mut Flow<A>) -> bool {
-    old.upgrade(new);
-    new.attempt_limit != 0
+fn from_second<A: Maps>(key: &Tuple<A>, old: &Format2<A>, new: &mut Flow<A>) -> bool {
+    old.upgrade(key, new);
+    upgrade_replies(new)
 }
 
-/// The key of the flow that has an entry with this key in `old_legs_v*`.
 #[inline(always)]
-pub fn flow_of<A: Maps>(key: &Tuple<A>) -> Option<&'static Tuple<A>> {
-    let entry = A::old_nat_entries().pointer(key)?;
-    // SAFETY: the value has this format.
-    Some(unsafe {
-        match format::<A>() {
-            Format::This => &(*entry).flow,
-            _ => &(*entry.cast::<released::NatEntry<A>>()).flow,
-        }
-    })
+fn upgrade_replies<A: Maps>(new: &mut Flow<A>) -> bool {
+    let entry = released_entry(&new.inside.reply(Side::Egress));
+    entry.map(|entry| entry.upgrade(&mut new.replies)).is_some()
 }
 
-/// Of the entry with this key in `old_legs_v*`.
+/// For a table in a released format.
 #[inline(always)]
-pub fn progress<A: Maps>(key: &Tuple<A>) -> Option<Progress> {
-    let entry = A::old_nat_entries().pointer(key)?;
-    // SAFETY: the value has this format.
-    Some(unsafe {
-        match format::<A>() {
-            Format::This => Progress::of(&*entry),
-            _ => released_progress::<A>(&*entry.cast()),
-        }
-    })
+fn released_entry<A: Maps>(key: &Tuple<A>) -> Option<&'static released::NatEntry<A>> {
+    // SAFETY: its values start so in both.
+    A::old_legs()
+        .pointer(key)
+        .map(|entry| unsafe { &*entry.cast() })
 }
 
-/// Format 1's number does for a FIN, and at worst a true reset is missed.
-#[inline(always)]
-fn released_progress<A>(entry: &released::NatEntry<A>) -> Progress {
-    Progress {
-        sequence: entry.sequence,
-        checked: entry.checked,
-        has_sequence: entry.has_sequence,
+/// Makes the tuple of a reply the key of its flow in the old table. Fails if it has none.
+#[inline(never)]
+pub fn turn_reply_into_key<A: Maps>(tuple: &mut Tuple<A>) -> bool {
+    if format::<A>() != Format::This {
+        return released_entry(tuple)
+            .map(|entry| spill::copy(tuple, &entry.flow))
+            .is_some();
     }
+    tuple.side = Side::Egress;
+    let leg = A::old_legs().find(tuple);
+    leg.map(|leg| *tuple = leg.flow_key(tuple)).is_some()
 }

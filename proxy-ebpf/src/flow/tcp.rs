@@ -1,8 +1,8 @@
 //! Following a TCP connection. As in conntrack, a segment counts only if the end that gets it
 //! would take it. Unlike there, a reset or a FIN is taken back if its sender goes on.
 
-use proxy_common::flow_table::Flow;
-use proxy_common::{NatEntry, Role, State, seconds_to_ticks};
+use proxy_common::flow_table::{Direction, Flow};
+use proxy_common::{Address, State, seconds_to_ticks};
 
 use crate::kernel;
 use crate::packet::{Headers, Signal};
@@ -19,31 +19,6 @@ pub struct Transition {
     pub clear: u32,
 }
 
-/// How far one direction has got. It goes over to an entry that takes another's place.
-#[derive(Clone, Copy)]
-pub struct Progress {
-    pub sequence: u32,
-    pub checked: u16,
-    pub has_sequence: bool,
-}
-
-impl Progress {
-    #[inline(always)]
-    pub fn of<A>(entry: &NatEntry<A>) -> Self {
-        Self {
-            sequence: entry.sequence,
-            checked: entry.checked,
-            has_sequence: entry.has_sequence,
-        }
-    }
-
-    #[inline(always)]
-    pub fn give_to<A>(self, entry: &mut NatEntry<A>) {
-        (entry.sequence, entry.checked, entry.has_sequence) =
-            (self.sequence, self.checked, self.has_sequence);
-    }
-}
-
 /// The bits that are about a segment's sender.
 struct Sender {
     fin: u32,
@@ -57,15 +32,15 @@ const AWAITS: u32 = State::AWAITS_CLIENT | State::AWAITS_BACKEND;
 
 impl Sender {
     #[inline(always)]
-    fn of(role: Role) -> Self {
-        match role {
-            Role::FromClient => Self {
+    fn of(is_request: bool) -> Self {
+        match is_request {
+            true => Self {
                 fin: State::CLIENT_FIN,
                 reset: RESETS,
                 is_awaited: State::AWAITS_CLIENT,
                 awaits: State::AWAITS_BACKEND,
             },
-            _ => Self {
+            false => Self {
                 fin: State::BACKEND_FIN,
                 reset: State::RESET,
                 is_awaited: State::AWAITS_BACKEND,
@@ -77,19 +52,19 @@ impl Sender {
 
 /// Notes how far a direction has got, by a segment that ends at `end`.
 #[inline(always)]
-pub fn advance<A>(segment: &Headers<A>, end: u32, entry: &mut NatEntry<A>) {
-    if !entry.has_sequence || end.wrapping_sub(entry.sequence) <= STEP {
-        (entry.sequence, entry.has_sequence) = (end, true);
+pub fn advance<A>(segment: &Headers<A>, end: u32, own: &mut Direction) {
+    if !own.has_sequence || end.wrapping_sub(own.sequence) <= STEP {
+        (own.sequence, own.has_sequence) = (end, true);
     }
-    if is_near(end, entry) {
-        entry.checked = segment.acknowledged;
+    if is_near(end, own) {
+        own.checked = segment.acknowledged;
     }
 }
 
 /// Whether `sequence` could be this direction's.
 #[inline(always)]
-fn is_near<A>(sequence: u32, entry: &NatEntry<A>) -> bool {
-    !entry.has_sequence || sequence.wrapping_sub(entry.sequence).wrapping_add(WINDOW) <= 2 * WINDOW
+fn is_near(sequence: u32, own: &Direction) -> bool {
+    !own.has_sequence || sequence.wrapping_sub(own.sequence).wrapping_add(WINDOW) <= 2 * WINDOW
 }
 
 /// Whether a SYN is that of a new connection, which may have another backend. If not, the old
@@ -103,28 +78,21 @@ pub fn supersedes<A>(syn: &Headers<A>, flow: &Flow<A>) -> bool {
     flow.state.phase().is_over() || is_abandoned || is_unanswered
 }
 
-/// `other` is the entry of the opposite direction. `None` for a segment that says nothing of the
-/// connection, not even that it is alive.
+/// `None` for a segment that says nothing of the connection, not even that it is alive.
 #[inline(always)]
-pub fn follow<A>(
-    segment: &Headers<A>,
-    entry: &mut NatEntry<A>,
-    other: &mut NatEntry<A>,
-    flow: &mut Flow<A>,
-) -> Option<Transition> {
-    let sender = Sender::of(entry.role);
+pub fn follow<A: Address>(segment: &Headers<A>, flow: &mut Flow<A>) -> Option<Transition> {
+    let (sender, state) = (Sender::of(segment.is_request()), flow.state);
+    let (own, other) = flow.directions(segment.is_request());
     // What the receiver last asked for. That is behind what was sent, while some is on its way or lost.
     let is_asked_for = other.has_sequence && segment.sequence as u16 == other.checked;
     match segment.signal {
-        Signal::Open | Signal::Accept if entry.role == Role::FromClient => {
-            Some(syn(segment, entry, other, flow))
-        }
-        Signal::Open | Signal::Accept => syn_ack(segment, entry, other, flow),
+        Signal::Open | Signal::Accept if segment.is_request() => Some(syn(segment, flow)),
+        Signal::Open | Signal::Accept => syn_ack(segment, flow),
         Signal::Reset => {
-            let is_exact = !entry.has_sequence
-                || segment.sequence == entry.sequence
-                || (is_asked_for && is_near(segment.sequence, entry));
-            (is_exact && !flow.state.has(State::RESET)).then_some(Transition {
+            let is_exact = !own.has_sequence
+                || segment.sequence == own.sequence
+                || (is_asked_for && is_near(segment.sequence, own));
+            (is_exact && !state.has(State::RESET)).then_some(Transition {
                 set: sender.reset,
                 clear: 0,
             })
@@ -132,20 +100,20 @@ pub fn follow<A>(
         Signal::None | Signal::Fin => {
             let is_fin = segment.signal == Signal::Fin;
             let end = segment.data_end().wrapping_add(is_fin.into());
-            let moves_on = match entry.has_sequence {
-                true => end.wrapping_sub(entry.sequence) as i32,
+            let moves_on = match own.has_sequence {
+                true => end.wrapping_sub(own.sequence) as i32,
                 false => 1,
             };
-            let acknowledges_more = segment.acknowledged.wrapping_sub(entry.checked) as i16 > 0;
-            advance(segment, end, entry);
-            if !is_near(end, entry) {
+            let acknowledges_more = segment.acknowledged.wrapping_sub(own.checked) as i16 > 0;
+            advance(segment, end, own);
+            if !is_near(end, own) {
                 return None;
             }
             let mut transition = Transition {
                 set: 0,
                 clear: sender.is_awaited,
             };
-            if flow.state.bits & RESETS == sender.reset && (moves_on > 0 || acknowledges_more) {
+            if state.bits & RESETS == sender.reset && (moves_on > 0 || acknowledges_more) {
                 transition.clear |= RESETS;
             }
             if is_fin && (moves_on >= 0 || is_asked_for) {
@@ -163,20 +131,15 @@ pub fn follow<A>(
 }
 
 #[inline(always)]
-fn syn<A>(
-    segment: &Headers<A>,
-    entry: &mut NatEntry<A>,
-    other: &mut NatEntry<A>,
-    flow: &mut Flow<A>,
-) -> Transition {
+fn syn<A>(segment: &Headers<A>, flow: &mut Flow<A>) -> Transition {
     if !flow.state.has(State::REPLIED) {
-        (entry.sequence, entry.has_sequence) = (segment.sequence.wrapping_add(1), true);
+        flow.requests.begin(segment.sequence);
     }
     if segment.sequence == flow.initial_sequence {
         return Transition::default();
     }
     // A stray one must not move the window of a live connection, so the backend has the last word.
-    (flow.initial_sequence, other.reported) = (segment.sequence, 0);
+    (flow.initial_sequence, flow.replies.reported) = (segment.sequence, 0);
     Transition {
         set: State::NEW_SYN,
         clear: 0,
@@ -185,21 +148,17 @@ fn syn<A>(
 
 /// The backend accepts a connection: the first, or a new one on the tuple of one whose end we missed.
 #[inline(always)]
-fn syn_ack<A>(
-    segment: &Headers<A>,
-    entry: &mut NatEntry<A>,
-    other: &mut NatEntry<A>,
-    flow: &Flow<A>,
-) -> Option<Transition> {
+fn syn_ack<A>(segment: &Headers<A>, flow: &mut Flow<A>) -> Option<Transition> {
     let next = flow.initial_sequence.wrapping_add(1);
     let is_expected = !flow.state.has(State::CONFIRMED) || flow.state.has(State::NEW_SYN);
     if is_expected && segment.acknowledged == next as u16 {
-        (other.sequence, other.has_sequence, other.reported) = (next, true, 0);
-    } else if entry.has_sequence || flow.state.has(State::CONFIRMED) {
+        flow.requests.begin(flow.initial_sequence);
+        flow.requests.reported = 0;
+    } else if flow.replies.has_sequence || flow.state.has(State::CONFIRMED) {
         return None;
     }
-    (entry.sequence, entry.has_sequence) = (segment.sequence.wrapping_add(1), true);
-    entry.checked = segment.acknowledged;
+    flow.replies.begin(segment.sequence);
+    flow.replies.checked = segment.acknowledged;
     let clear = State::ENDING | RESETS | AWAITS | State::NEW_SYN | State::CONFIRMED;
     Some(Transition { set: 0, clear })
 }

@@ -1,73 +1,64 @@
-//! Following a flow's state. Most packets touch only their NAT entry, and report to the flow every
-//! few seconds.
+//! Following a flow's state. Most packets are only noted in their [`Direction`], and one every few seconds is
+//! looked at in full.
 
-use proxy_common::flow_table::{Flow, FlowEntry};
-use proxy_common::{NatEntry, Protocol, Role, State};
+use proxy_common::flow_table::{Departure, Direction, Flow};
+use proxy_common::{Protocol, State};
 
 use super::tcp::{self, Transition};
-use super::{cell, index, table};
+use super::{cell, count, departure, index};
 use crate::maps::Lookup;
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
 use crate::service::find_frontend;
 use crate::{constants, kernel};
 
-/// Notes a packet in its entry if that is enough. If not, it changes nothing, and needs [`update`].
+/// Notes a packet if that is enough. If not, it changes nothing, and needs [`update`].
 #[inline(always)]
-pub fn track_in_entry<A: Ip>(packet: &Headers<A>, entry: &mut NatEntry<A>) -> bool {
-    if entry.role == Role::FromBackend || packet.kind != Kind::Transport {
+pub fn note<A: Ip>(packet: &Headers<A>, flow: &mut Flow<A>, is_request: bool) -> bool {
+    if packet.kind != Kind::Transport {
         return true;
     }
-    let now = kernel::jiffies();
+    let (now, (own, _)) = (kernel::jiffies(), flow.directions(is_request));
     let has_reported =
-        entry.reported != 0 && now.wrapping_sub(entry.reported) < constants::pace().report;
+        own.reported != 0 && now.wrapping_sub(own.reported) < constants::pace().report;
     if packet.signal != Signal::None || !has_reported {
         return false;
     }
-    match packet.tuple.protocol {
-        Protocol::Tcp => tcp::advance(packet, packet.data_end(), entry),
-        Protocol::Udp if entry.checked != now as u16 && has_lost_backend(entry) => return false,
-        Protocol::Udp => entry.checked = now as u16,
-        Protocol::Sctp => {}
+    if packet.tuple.protocol == Protocol::Tcp {
+        tcp::advance(packet, packet.data_end(), own);
+    } else if packet.tuple.protocol == Protocol::Udp && is_request && own.checked != now as u16 {
+        if has_lost_backend(flow) {
+            return false;
+        }
+        flow.requests.checked = now as u16;
     }
     true
 }
 
 /// UDP has no end of its own, so requests check that their backend still serves, once a jiffy.
 #[inline(always)]
-fn has_lost_backend<A: Ip>(entry: &NatEntry<A>) -> bool {
-    entry.role == Role::FromClient && entry.service != 0 && !A::members().holds(&entry.backend())
+fn has_lost_backend<A: Ip>(flow: &Flow<A>) -> bool {
+    flow.service != 0 && !A::members().holds(&flow.backend())
 }
 
 /// Whether a request belongs to a new flow on this one's tuple.
 #[inline(never)]
-pub fn is_superseded<A: Ip>(packet: &Headers<A>, entry: &NatEntry<A>, flow: &Flow<A>) -> bool {
+pub fn is_superseded<A: Ip>(packet: &Headers<A>, flow: &Flow<A>) -> bool {
     if packet.tuple.protocol == Protocol::Udp {
         let owner = || find_frontend(&packet.tuple).map(|frontend| frontend.service);
         let has_frontend = flow.service != 0 && !flow.state.has(State::FROM_TUNNEL);
-        return has_lost_backend(entry) || (has_frontend && owner() != Some(flow.service));
+        return has_lost_backend(flow) || (has_frontend && owner() != Some(flow.service));
     }
     packet.signal == Signal::Open && tcp::supersedes(packet, flow)
 }
 
-/// Tells a flow of a packet. Returns whether the packet counts.
+/// Returns whether the packet counts.
 #[inline(never)]
-pub fn update<A: Ip>(
-    packet: &Packet<Skb, A>,
-    entry: &mut NatEntry<A>,
-    stored: &mut FlowEntry<A>,
-) -> bool {
-    let FlowEntry { original, flow } = stored;
-    let is_original = entry.role == Role::FromClient;
+pub fn update<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> bool {
+    let is_request = packet.is_request();
     let transition = match packet.tuple.protocol {
-        Protocol::Tcp => {
-            let other = match is_original {
-                true => table::reply_entry(&entry.flow, flow),
-                false => Some(original),
-            };
-            other.and_then(|other| tcp::follow(packet, entry, other, flow))
-        }
+        Protocol::Tcp => tcp::follow(packet, flow),
         Protocol::Udp => Some(Transition::default()),
-        Protocol::Sctp => follow_sctp(packet, entry),
+        Protocol::Sctp => follow_sctp(packet, flow.directions(is_request).0),
     };
     // Conntrack must see what follows a FIN or a reset, even a stray one, and a SYN on a tuple that is in use.
     let is_news = match packet.signal {
@@ -77,61 +68,66 @@ pub fn update<A: Ip>(
     };
     let Some(Transition { mut set, clear }) = transition else {
         if is_news {
-            cell::raise(&entry.flow);
+            cell::raise(flow);
         }
         return false;
     };
     let is_open = packet.signal == Signal::Open;
-    // Routers fail over, and devices are made anew.
-    if !is_original {
-        set |= State::REPLIED;
-    } else if !is_open || !flow.state.has(State::CONFIRMED) {
-        flow.client = packet.way_back();
-    }
-    entry.client_device = flow.client.device;
-    if is_original && !is_open && flow.state.has(State::REPLIED) {
-        set |= State::CONFIRMED;
-    } else if is_original
-        && !is_open
-        && packet.tuple.protocol == Protocol::Tcp
-        && flow.state.has(State::DIRECT)
-    {
-        set |= State::ACKNOWLEDGED;
-    }
     if !is_open || !flow.state.has(State::CONFIRMED) {
         flow.last_seen = kernel::now();
+        // Routers fail over, and devices are made anew.
+        if is_request {
+            flow.client = packet.way_back();
+        }
+    }
+    if !is_request {
+        set |= State::REPLIED;
+    } else if !is_open && flow.state.has(State::REPLIED) {
+        set |= State::CONFIRMED;
+    } else if !is_open && packet.tuple.protocol == Protocol::Tcp && flow.state.has(State::DIRECT) {
+        set |= State::ACKNOWLEDGED;
     }
     // The firewall tells UDP that has been answered from UDP that has not.
     let is_changed = change_state(flow, set, clear);
     if is_news || (is_changed && packet.tuple.protocol == Protocol::Udp) {
-        cell::raise(&entry.flow);
+        cell::raise(flow);
     }
+    if set & State::RESET_BY_CLIENT != 0 && flow.departure >= Departure::Seen {
+        flow.departure = Departure::ResetAwaited;
+        departure::expect(packet.context, flow, false);
+    } else if is_request && flow.has_never_left() {
+        departure::expect(packet.context, flow, true);
+    }
+    flow.directions(is_request).0.reported = reported(flow, is_request);
+    true
+}
+
+/// For a direction whose packet has just been looked at.
+#[inline(always)]
+fn reported<A: Ip>(flow: &Flow<A>, is_request: bool) -> u32 {
     // The connection may be silent after the handshake's last packet, or the one that belies an end.
-    let is_handshake = is_original && !flow.state.has(State::CONFIRMED);
+    let is_handshake = is_request && !flow.state.has(State::CONFIRMED);
     let is_watched =
-        packet.tuple.protocol != Protocol::Udp && (is_handshake || flow.state.phase().is_over());
+        flow.inside.protocol != Protocol::Udp && (is_handshake || flow.state.phase().is_over());
     let pace = constants::pace();
-    entry.reported = match is_watched || flow.state.has(State::TIMED) {
+    match is_watched || flow.state.has(State::TIMED) || flow.has_never_left() {
         true => 0,
         // A resolver's flow is asked after often, to find that its backend has fallen silent.
-        false if flow.is_dns(&entry.flow) => {
-            kernel::jiffies().wrapping_sub(pace.report - pace.moment)
-        }
+        false if flow.is_dns() => kernel::jiffies().wrapping_sub(pace.report - pace.moment),
         false => kernel::jiffies(),
-    };
-    true
+    }
 }
 
 /// An ABORT counts if it bears the association's tag.
 #[inline(always)]
-fn follow_sctp<A>(packet: &Headers<A>, entry: &mut NatEntry<A>) -> Option<Transition> {
+fn follow_sctp<A>(packet: &Headers<A>, own: &mut Direction) -> Option<Transition> {
     let set = match packet.signal {
-        Signal::Reset if entry.has_sequence && packet.sequence != entry.sequence => return None,
+        Signal::Reset if own.has_sequence && packet.sequence != own.sequence => return None,
         Signal::Reset => State::RESET,
         // An INIT's tag is the one that the other side will use.
         Signal::Open => 0,
         _ => {
-            (entry.sequence, entry.has_sequence) = (packet.sequence, true);
+            (own.sequence, own.has_sequence) = (packet.sequence, true);
             0
         }
     };
@@ -140,16 +136,18 @@ fn follow_sctp<A>(packet: &Headers<A>, entry: &mut NatEntry<A>) -> Option<Transi
 
 #[inline(always)]
 pub fn change_state<A: Ip>(flow: &mut Flow<A>, set: u32, clear: u32) -> bool {
-    let before = flow.state;
+    let (before, had_never_left) = (flow.state, flow.has_never_left());
     if (before.bits & !clear | set) == before.bits {
         return false;
     }
-    kernel::clear_bits(&mut flow.state.bits, clear);
+    if before.has(clear) {
+        kernel::clear_bits(&mut flow.state.bits, clear);
+    }
     kernel::set_bits(&mut flow.state.bits, set);
     if flow.state.has(State::ENDING) {
-        table::uncount_connection(flow);
-    } else if before.has(State::ENDING) {
-        table::count_if_wanted(flow);
+        count::take_off(flow);
+    } else if before.has(State::ENDING) || had_never_left {
+        count::add(flow);
     }
     index::update(flow);
     true

@@ -39,10 +39,10 @@ on_one_flow! {
         flow::adopt(key)
     }
     fn end_flow(_, key) {
-        flow::end(key, &mut inherit::find(key)?.flow).then_some(())
+        flow::end(inherit::find(key)?).then_some(())
     }
     fn hand_over_flow(_, key) {
-        table::leave_to_netfilter(key, inherit::find(key)?)
+        inherit::find(key).map(table::leave_to_netfilter)
     }
     fn reset_flow(input, key) {
         drain::reset_both_ends(input, key)

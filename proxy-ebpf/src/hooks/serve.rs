@@ -2,17 +2,19 @@
 
 use aya_ebpf::macros::classifier;
 use aya_ebpf::programs::TcContext;
+use proxy_common::flow_table::Flow;
 use proxy_common::metadata::{mark, tc_index};
-use proxy_common::{NatEntry, Role, V4, V6, entry_flags};
+use proxy_common::{State, V4, V6};
 
 use super::steps;
 use super::track::Tracking;
 use crate::choice::Verdict;
 use crate::failover::retry;
+use crate::flow::legs;
 
 use crate::nat::redirect::inject;
 use crate::nat::{DROP, NEXT, fragment, reject, translate};
-use crate::packet::{Attachment, Headers, InPlace, Ip, Kind, Packet, Skb};
+use crate::packet::{Attachment, Headers, InPlace, Ip, Kind, Packet, Signal, Skb};
 use crate::{constants, flow, tunnel};
 
 #[classifier]
@@ -72,40 +74,45 @@ fn serve<A: Ip>(skb: Skb) -> i32 {
             return verdict;
         }
     }
-    let entry = track_or_open(&packet, flow::find_entry(&packet.tuple));
-    if constants::has_tunnel()
-        && let Ok(entry) = entry
-        && entry.flags & entry_flags::TUNNEL != 0
-    {
-        let verdict = steps::divert(&packet, entry);
+    let found = flow::of_packet(&packet.tuple);
+    if found.is_none() && legs::is_bridged_reply(&packet.tuple) {
+        return translate::turn_to_gateway(&packet);
+    }
+    let flow = match track_or_open(&packet, found) {
+        Ok(flow) => flow,
+        Err(verdict) => return verdict,
+    };
+    if tunnel::may_take(flow, packet.is_request()) {
+        let verdict = steps::divert(&packet, flow);
         if verdict != NEXT {
             return verdict;
         }
     }
-    match entry {
-        Ok(entry) if translate::is_simple(&packet, entry) => translate::in_place(&packet, entry),
-        Ok(entry) => steps::translate(&packet, entry),
-        Err(verdict) => verdict,
+    match translate::is_simple(&packet, flow) {
+        true => translate::in_place(&packet, flow),
+        false => steps::translate(&packet, flow),
     }
 }
 
-/// The entry to translate the packet by, or else its verdict.
+/// The flow to translate the packet by, or else its verdict.
 #[inline(always)]
 fn track_or_open<A: Ip>(
     packet: &Packet<Skb, A>,
-    found: Option<&'static mut NatEntry<A>>,
-) -> Result<&'static NatEntry<A>, i32> {
+    found: Option<&'static mut Flow<A>>,
+) -> Result<&'static Flow<A>, i32> {
     let mut has_moved = false;
-    if let Some(entry) = found {
-        match track(packet, entry) {
-            Tracking::Followed => return Ok(entry),
+    if let Some(flow) = found {
+        match track(packet, flow) {
+            Tracking::Followed => return Ok(flow),
             Tracking::Refused => return Err(reject::refuse(packet)),
             Tracking::Dropped => return Err(DROP),
             Tracking::Moved => has_moved = true,
             Tracking::Over => {}
         }
     }
-    if !has_moved {
+    if has_moved {
+        packet.context.set_tc_index(tc_index::NONE);
+    } else {
         match steps::open(packet) {
             Verdict::Serve => {}
             Verdict::NotOurs => return Err(NEXT),
@@ -113,21 +120,21 @@ fn track_or_open<A: Ip>(
             Verdict::Drop => return Err(DROP),
         }
     }
-    // A first packet meets rules that no other does, so the fast path learns nothing from it.
-    packet.context.set_tc_index(tc_index::NONE);
-    let entry = flow::find_entry(&packet.tuple).ok_or(DROP)?;
-    (track(packet, entry) == Tracking::Followed)
-        .then_some(&*entry)
+    let flow = flow::of_packet(&packet.tuple).ok_or(DROP)?;
+    // A bare SYN has nothing more to tell the flow that it has opened.
+    let is_told = !has_moved && packet.signal == Signal::Open && !flow.state.has(State::TIMED);
+    (is_told || track(packet, flow) == Tracking::Followed)
+        .then_some(&*flow)
         .ok_or(DROP)
 }
 
 #[inline(always)]
-fn track<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> Tracking {
+fn track<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> Tracking {
+    let is_request = packet.is_request();
     // One from another device may be forged.
-    let is_usual =
-        entry.role != Role::FromClient || entry.client_device == packet.context.attachment().device;
-    if is_usual && flow::track_in_entry(packet, entry) {
+    let is_usual = !is_request || flow.client.device == packet.context.attachment().device;
+    if is_usual && flow::track::note(packet, flow, is_request) {
         return Tracking::Followed;
     }
-    steps::track(packet, entry)
+    steps::track(packet, flow)
 }

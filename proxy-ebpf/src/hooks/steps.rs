@@ -1,11 +1,11 @@
 //! The steps that only some packets need, each as a [global function](crate::global).
 
-use proxy_common::{NatEntry, Tuple};
+use proxy_common::Tuple;
+use proxy_common::flow_table::Flow;
 
 use super::track::{self, Tracking};
 use crate::choice::Verdict;
 use crate::failover::retry;
-
 use crate::global::global_fn;
 use crate::nat::fragment;
 use crate::packet::{Headers, Ip, Packet, Skb};
@@ -22,7 +22,7 @@ pub fn read<A: Ip>(context: Skb, headers: &mut Headers<A>) -> bool {
 #[inline(always)]
 pub fn inherit<A: Ip>(key: &Tuple<A>) -> bool {
     global_fn!(inherit, A, fn(key: &Tuple<A>) -> bool {
-        flow::inherit_by_entry(&{ *key })
+        flow::inherit_by_packet(key)
     })
 }
 
@@ -35,12 +35,9 @@ pub fn handle_failure<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>) -> i
 }
 
 #[inline(always)]
-pub fn track<A: Ip>(
-    &Packet { context, headers }: &Packet<Skb, A>,
-    entry: &mut NatEntry<A>,
-) -> Tracking {
-    global_fn!(track, A, fn(context: Skb, headers: &Headers<A>, entry: &mut NatEntry<A>) -> Tracking {
-        track::track(&Packet { context, headers }, entry)
+pub fn track<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, flow: &mut Flow<A>) -> Tracking {
+    global_fn!(track, A, fn(context: Skb, headers: &Headers<A>, flow: &mut Flow<A>) -> Tracking {
+        track::track(&Packet { context, headers }, flow)
     })
 }
 
@@ -53,16 +50,16 @@ pub fn open<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>) -> Verdict {
 
 /// Returns [`nat::NEXT`] unless the packet goes to the tunnel's device.
 #[inline(always)]
-pub fn divert<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, entry: &NatEntry<A>) -> i32 {
-    global_fn!(divert, A, fn(context: Skb, headers: &Headers<A>, entry: &NatEntry<A>) -> i32 {
-        tunnel::divert::divert(&Packet { context, headers }, entry)
+pub fn divert<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, flow: &Flow<A>) -> i32 {
+    global_fn!(divert, A, fn(context: Skb, headers: &Headers<A>, flow: &Flow<A>) -> i32 {
+        tunnel::divert::divert(&Packet { context, headers }, flow)
     })
 }
 
 /// For a packet that needs more than a rewrite in place. Returns the verdict.
 #[inline(always)]
-pub fn translate<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, entry: &NatEntry<A>) -> i32 {
-    global_fn!(translate, A, fn(context: Skb, headers: &Headers<A>, entry: &NatEntry<A>) -> i32 {
-        nat::translate::translate(&Packet { context, headers }, entry)
+pub fn translate<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, flow: &Flow<A>) -> i32 {
+    global_fn!(translate, A, fn(context: Skb, headers: &Headers<A>, flow: &Flow<A>) -> i32 {
+        nat::translate::translate(&Packet { context, headers }, flow)
     })
 }

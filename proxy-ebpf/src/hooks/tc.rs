@@ -11,6 +11,7 @@ use proxy_common::{Side, V4, V6};
 use super::stages;
 use crate::failover::retry;
 use crate::fast_path::sample;
+use crate::flow::departure;
 use crate::maps::{DEVICES, Lookup, SOCKETS, stored_with};
 use crate::nat::{DROP, NEXT};
 use crate::packet::{Attachment, Context, ETHERNET_LEN, Headers, InPlace, Ip, Packet, Skb};
@@ -94,6 +95,9 @@ fn egress(context: &TcContext, link_len: u32) -> i32 {
             ..Attachment::new(skb, Side::Ingress, link_len)
         };
         stages::dispatch(context, attachment);
+        return DROP;
+    }
+    if !departure::confirm(skb) {
         return DROP;
     }
     let may_be_ours = match skb.ether_type() {

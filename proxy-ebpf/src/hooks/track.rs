@@ -1,13 +1,14 @@
 //! A packet that its flow must hear of: it may end the flow, or be for another backend.
 
 use proxy_common::failover::Cause;
-use proxy_common::flow_table::{Flow, FlowEntry};
-use proxy_common::{NatEntry, Protocol, Role, State};
+use proxy_common::flow_table::Flow;
+use proxy_common::{Protocol, State};
 
-use crate::failover::{attempts, earlier, timing};
+use crate::failover::attempts::Blame;
+use crate::failover::{attempts, earlier, syn, timing};
 use crate::flow::track::{is_superseded, update};
 use crate::flow::{sender, table};
-use crate::maps::Lookup;
+
 use crate::packet::{Ip, Packet, Signal, Skb};
 use crate::{constants, tunnel};
 
@@ -26,27 +27,17 @@ pub enum Tracking {
 }
 
 #[inline(always)]
-pub fn track<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> Tracking {
-    let is_original = entry.role == Role::FromClient;
-    let Some(stored) = flow_of(entry) else {
-        // Replies have their entries before the flow is there, so it may be opening on another CPU.
-        return if is_original {
-            Tracking::Over
-        } else {
-            Tracking::Followed
-        };
-    };
-    if entry.flow.attempt != 0 {
-        return answer_to_earlier(packet, stored);
+pub fn track<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> Tracking {
+    let is_request = packet.is_request();
+    if flow.place != 0 {
+        return answer_to_earlier(packet, flow);
     }
-    if is_original && sender::is_forged(packet, &stored.flow) {
+    if is_request && sender::is_forged(packet, flow) {
         return Tracking::Followed;
     }
-    let before = stored.flow.state;
-    if is_original
-        && (is_superseded(packet, entry, &stored.flow) || has_lost_tunnel(packet, &stored.flow))
-    {
-        end(stored);
+    let before = flow.state;
+    if is_request && (is_superseded(packet, flow) || has_lost_tunnel(packet, flow)) {
+        table::end(flow);
         return Tracking::Over;
     }
     if before.has(State::DRAINED) {
@@ -56,71 +47,59 @@ pub fn track<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> Trackin
             Tracking::Refused
         };
     }
-    if is_original {
-        let turn = turn_away(packet, stored);
+    if is_request {
+        let turn = turn_away(packet, flow);
         if turn != Tracking::Followed {
             return turn;
         }
     }
-    if !update(packet, entry, stored) {
+    if !update(packet, flow) {
         return Tracking::Followed;
     }
-    let (flow, is_udp) = (&mut stored.flow, packet.tuple.protocol == Protocol::Udp);
+    let is_udp = packet.tuple.protocol == Protocol::Udp;
     let is_awaited = !before.has(State::REPLIED) || (is_udp && before.has(State::ASKED));
-    if !is_original && is_awaited && (is_udp || packet.signal == Signal::Accept) {
+    if !is_request && is_awaited && (is_udp || packet.signal == Signal::Accept) {
         // An earlier attempt has just won on another CPU.
         if flow.state.has(State::ENDED) {
             return Tracking::Dropped;
         }
         flow.backend_sequence = packet.sequence;
-        attempts::note_answer(stored);
+        attempts::note_answer(flow);
         if is_udp && before.has(State::ASKED) {
-            timing::follow_reply(&mut stored.flow);
-            stored.original.reported = 0;
+            timing::follow_reply(flow);
+            flow.requests.reported = 0;
         }
     } else if !is_udp
         && flow.other_attempts != 0
         && !before.has(State::CONFIRMED)
         && flow.state.phase().is_live()
     {
-        attempts::confirm(packet, stored);
+        attempts::confirm(packet, flow);
     }
-    if !is_udp && stored.flow.state.has(State::TIMED) {
-        timing::follow_tcp(packet, &mut stored.flow);
+    if !is_udp && flow.state.has(State::TIMED) {
+        timing::follow_tcp(packet, flow);
     }
     Tracking::Followed
 }
 
-/// Its own frame keeps a key off the deepest stack, as does [`end`]'s.
-#[inline(never)]
-fn flow_of<A: Ip>(entry: &NatEntry<A>) -> Option<&'static mut FlowEntry<A>> {
-    A::flows().find(&{ entry.flow })
-}
-
-#[inline(never)]
-fn end<A: Ip>(stored: &mut FlowEntry<A>) -> bool {
-    table::end(&{ stored.original.flow }, &mut stored.flow)
-}
-
 /// Whether a request is for another backend, since its own has failed or is silent.
 #[inline(always)]
-fn turn_away<A: Ip>(request: &Packet<Skb, A>, stored: &mut FlowEntry<A>) -> Tracking {
-    let (flow, is_udp) = (&stored.flow, request.tuple.protocol == Protocol::Udp);
+fn turn_away<A: Ip>(request: &Packet<Skb, A>, flow: &mut Flow<A>) -> Tracking {
+    let is_udp = request.tuple.protocol == Protocol::Udp;
     let is_unanswered_syn = request.signal == Signal::Open && !flow.state.has(State::REPLIED);
     if flow.state.has(State::RETRY) && (is_udp || is_unanswered_syn) {
         return Tracking::Over;
     }
     let is_watched = flow.attempt_limit > 1 || flow.state.has(State::TIMED);
-    if is_udp && is_watched && !flow.state.has(State::DIRECT) && timing::follow_request(stored) {
+    if is_udp && is_watched && !flow.state.has(State::DIRECT) && timing::follow_request(flow) {
         return Tracking::Over;
     }
-    if constants::has_failover() && is_unanswered_syn && attempts::is_resent(request, &stored.flow)
-    {
-        let is_credible = attempts::is_as_sound(request, &stored.flow.syn);
-        if attempts::fail(stored, Cause::Silence, is_credible, true) {
+    if constants::has_failover() && is_unanswered_syn && attempts::is_resent(request, flow) {
+        let is_credible = syn::is_as_sound(request, flow);
+        if attempts::fail(flow, Cause::Silence, Blame::Address, is_credible) {
             return Tracking::Over;
         }
-        if !stored.flow.state.has(State::HAS_SESSION) && earlier::return_to_silent(stored) {
+        if !flow.state.has(State::HAS_SESSION) && earlier::return_to_silent(flow) {
             return Tracking::Moved;
         }
     }
@@ -129,21 +108,21 @@ fn turn_away<A: Ip>(request: &Packet<Skb, A>, stored: &mut FlowEntry<A>) -> Trac
 
 /// The first answer wins, and the others are reset. A resolver may have use for each.
 #[inline(always)]
-fn answer_to_earlier<A: Ip>(reply: &Packet<Skb, A>, stored: &mut FlowEntry<A>) -> Tracking {
-    let next = stored.flow.initial_sequence.wrapping_add(1) as u16;
+fn answer_to_earlier<A: Ip>(reply: &Packet<Skb, A>, flow: &mut Flow<A>) -> Tracking {
+    let next = flow.initial_sequence.wrapping_add(1) as u16;
     let is_answer = reply.tuple.protocol == Protocol::Udp
         || (reply.signal == Signal::Accept && reply.acknowledged == next);
     if !constants::has_failover() || !is_answer {
         return Tracking::Dropped;
     }
-    if earlier::wins(stored) {
+    if earlier::wins(flow) {
         return Tracking::Moved;
     }
-    attempts::note_answer(stored);
-    if stored.flow.state.has(State::ASKED) {
-        timing::follow_reply(&mut stored.flow);
+    attempts::note_answer(flow);
+    if flow.state.has(State::ASKED) {
+        timing::follow_reply(flow);
     }
-    match stored.flow.is_dns(&stored.original.flow) {
+    match flow.is_dns() {
         true => Tracking::Followed,
         false => Tracking::Refused,
     }

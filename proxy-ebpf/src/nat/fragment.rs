@@ -7,7 +7,7 @@ use core::ops::ControlFlow::{Break, Continue};
 
 use proxy_common::metadata::tc_index;
 use proxy_common::{
-    Datagram, DatagramKey, HELD_FRAGMENT_BYTES, HELD_FRAGMENTS_LEN, NatEntry, Protocol, Side,
+    Datagram, DatagramKey, HELD_FRAGMENT_BYTES, HELD_FRAGMENTS_LEN, Protocol, Side, Tuple,
     seconds_to_ticks,
 };
 
@@ -75,14 +75,12 @@ fn hold<A: Ip>(skb: Skb, packet: &Headers<A>, datagram: &mut Datagram) -> Option
 
 /// Sends a clone of this first fragment through our hook for each one held, marked to become it.
 #[inline(never)]
-pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, entry: &NatEntry<A>) -> bool {
+pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
     let Some(datagram) = A::datagrams().find(&key(packet)) else {
         return false;
     };
     // If no address changes, the originals were right as they were.
-    if entry.to.source.is(&packet.tuple.source)
-        && entry.to.destination.is(&packet.tuple.destination)
-    {
+    if to.source.is(&packet.tuple.source) && to.destination.is(&packet.tuple.destination) {
         return false;
     }
     let skb = packet.context;

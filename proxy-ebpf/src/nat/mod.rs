@@ -1,4 +1,4 @@
-//! Rewriting a packet as its NAT entry says, and sending it on.
+//! Rewriting a packet as its flow says, and sending it on.
 
 pub mod fragment;
 

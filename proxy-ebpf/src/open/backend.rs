@@ -1,16 +1,16 @@
 //! Whether a Service takes a new flow, and with which backend.
 
-use proxy_common::flow_table::Flow;
 use proxy_common::*;
 
 use super::draft::Draft;
 use super::{clash, draft};
 use crate::choice::Verdict;
+use crate::failover::syn;
 use crate::flow::sender;
 use crate::global::global_fn;
 use crate::kernel::{OWN_NETNS, Socket};
 use crate::maps::{Lookup, SETTINGS};
-use crate::packet::{Context, Headers, Ip, Packet, Signal, Skb};
+use crate::packet::{Context, Headers, Ip, Packet, Skb};
 use crate::spill::copy;
 use crate::{constants, kernel, maps};
 
@@ -26,7 +26,7 @@ impl<A: Ip> Draft<A> {
         if !self.choice.begin(&frontend) {
             return Verdict::NotOurs;
         }
-        self.new.flow.service = frontend.service;
+        self.flow.service = frontend.service;
         if constants::has_tunnel() && packet.context.attachment().is_from_tunnel {
             return if self.take_arrival() {
                 Verdict::Serve
@@ -37,7 +37,7 @@ impl<A: Ip> Draft<A> {
         let is_pod = self.device.leads_to_pods || is_in_pod_ranges(&tuple.source);
         let client = if is_pod { Client::Pod } else { Client::Outside };
         if frontend.by_netfilter {
-            self.new.flow.path = Path::Netfilter;
+            self.flow.path = Path::Netfilter;
         } else if client == Client::Outside
             && frontend.kind != FrontendKind::ClusterIp
             && !frontend.local_policy
@@ -49,7 +49,7 @@ impl<A: Ip> Draft<A> {
 
     #[inline(always)]
     fn settle_backend(&mut self, packet: &Headers<A>) -> bool {
-        let flow = &mut self.new.flow;
+        let flow = &mut self.flow;
         // Failover and affinity are the entry node's.
         if !flow.state.has(State::FROM_TUNNEL) {
             if !self.choice.settle(&self.tried, packet.tuple.protocol) {
@@ -80,19 +80,16 @@ impl<A: Ip> Draft<A> {
 
     #[inline(always)]
     pub fn keep_syn(&mut self, packet: &Packet<Skb, A>) {
-        let Flow {
-            attempt_limit,
-            syn,
-            path,
-            ..
-        } = &mut self.new.flow;
-        let is_tcp = packet.tuple.protocol == Protocol::Tcp;
+        let flow = &mut self.flow;
         // Conntrack stays with the backend that it has begun with.
-        if *attempt_limit > 1
-            && (*path == Path::Netfilter
-                || is_tcp && !(packet.signal == Signal::Open && packet.save_syn(syn)))
+        if flow.path == Path::Netfilter {
+            flow.attempt_limit = flow.attempt_limit.min(1);
+        }
+        if flow.attempt_limit > 1
+            && packet.tuple.protocol == Protocol::Tcp
+            && !syn::keep(packet, flow)
         {
-            *attempt_limit = 1;
+            flow.attempt_limit = 1;
         }
     }
 }

@@ -1,28 +1,22 @@
 //! Traffic that is for no Service, but whose tuple clashes with a flow's.
 
-use proxy_common::flow_table::Flow;
 use proxy_common::{Path, Protocol, Side, Tuple, seconds_to_ticks};
 
-use crate::flow::{filter, table};
+use crate::flow::{filter, legs, table};
 use crate::maps::{Lookup, SETTINGS};
 use crate::packet::{Headers, Ip, Kind, Packet, Skb};
-use crate::spill::copy;
+
 use crate::{kernel, service};
 
 /// Whether a new connection uses the very tuple that one of our flows was translated to. Its replies would
 /// then be translated too, so it gets a flow of its own, with another port. A flow that is over is ended instead.
 #[inline(never)]
 pub fn clashes<A: Ip>(packet: &Packet<Skb, A>) -> bool {
-    let mut key = packet.tuple.reply(Side::Egress);
-    let Some(entry) = filter::find_rare_entry(&key) else {
-        return false;
-    };
-    let takes_its_replies =
-        entry.path == Path::Stack && entry.client_device == packet.context.attachment().device;
-    // A copy, since the entry that holds it may be about to go.
-    copy(&mut key, &entry.flow);
-    let end_if_over = |flow: &mut Flow<A>| flow.state.phase().is_over() && table::end(&key, flow);
-    takes_its_replies && !table::find(&key).is_some_and(end_if_over)
+    legs::flow_of_translated(&packet.tuple).is_some_and(|flow| {
+        flow.path == Path::Stack
+            && flow.client.device == packet.context.attachment().device
+            && !(flow.state.phase().is_over() && table::end(flow))
+    })
 }
 
 /// False if [`clashes`] would certainly be. It makes no call.

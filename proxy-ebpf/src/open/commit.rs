@@ -1,16 +1,17 @@
-//! Putting a new flow and its NAT entries in the maps.
+//! Putting a new flow in the maps.
 
-use proxy_common::flow_table::Flow;
-use proxy_common::metadata::tag;
-use proxy_common::{Counter, Role, State, Tuple};
+use proxy_common::flow_table::Departure;
+use proxy_common::metadata::tc_index;
+use proxy_common::{Counter, State, Tuple};
 
 use super::draft;
 use super::draft::Draft;
 use crate::choice::Verdict;
 use crate::flow::table::Admission;
-use crate::flow::{admit, index, table};
+use crate::flow::{admit, count, departure, index, legs, table};
 use crate::global::global_fn;
 use crate::maps::{Caller, Lookup, SETTINGS};
+use crate::nat::translate::tag_for_netfilter;
 use crate::packet::{Ip, Packet, Skb};
 use crate::report;
 
@@ -21,13 +22,13 @@ impl<A: Ip> Draft<A> {
         SETTINGS
             .find(&0)
             .is_some_and(|settings| admit::make_room::<A>(settings.max_flows))
-            && index::assign(key, &mut self.new.flow, Caller::Packet).is_some()
+            && index::assign(key, &mut self.flow, Caller::Packet).is_some()
     }
 
     /// For a flow that could not be entered. Netfilter needs none, but it cannot take a packet into the tunnel or out.
     #[inline(never)]
     pub fn leave_to_netfilter(&self, skb: Skb) -> Verdict {
-        let flow = &self.new.flow;
+        let flow = &self.flow;
         let counter = match self.choice.failure {
             Counter::FlowTableFull => Counter::LeftForFullTable,
             Counter::OutOfMemory => Counter::LeftForMemory,
@@ -36,67 +37,53 @@ impl<A: Ip> Draft<A> {
         if flow.service == 0 || flow.state.has(State::TUNNELLED | State::FROM_TUNNEL) {
             return Verdict::Drop;
         }
-        skb.set_priority(tag::picked_for(
-            &flow.inside.source,
-            &flow.inside.destination,
-            flow.slot_port(),
-        ));
+        skb.set_priority(tag_for_netfilter(flow));
         report::count(counter);
         Verdict::NotOurs
     }
 
     #[inline(always)]
     pub fn report(&mut self, key: &Tuple<A>) {
-        let (inside, onward) = (&self.new.flow.inside, &mut self.onward);
+        let (inside, onward) = (&self.flow.inside, &mut self.onward);
         (onward.destination, onward.destination_port) =
             (inside.destination, inside.destination_port);
-        if !self.new.flow.state.has(State::MASQUERADED) {
+        if !self.flow.state.has(State::MASQUERADED) {
             onward.source = inside.source;
         }
-        report::opened(key, onward, &self.new.flow, self.choice.rule);
+        report::opened(key, onward, &self.flow, self.choice.rule);
     }
 
-    /// Fails, and ends the flow, if another CPU has taken its backend's last connection meanwhile.
-    #[inline(never)]
-    fn count(&mut self, key: &Tuple<A>) -> bool {
-        let Some(flow) = table::find(key) else {
-            return true;
-        };
-        table::count_connection(flow);
-        let most = self.choice.pick.service.limits.max_connections;
-        let is_beyond =
-            most != 0 && !flow.state.has(State::FROM_TUNNEL) && connections(flow) > most.into();
-        self.choice.failure = Counter::BackendsFull;
-        !(is_beyond && table::end(key, flow))
-    }
-
-    /// Enters the flow, the entries of its replies first, or gives its place back.
+    /// Enters the flow, its leg first, or gives its place back.
     #[inline(always)]
     fn commit(&mut self, packet: &Packet<Skb, A>) -> bool {
-        let key = &packet.tuple;
-        if !self.claim_ports(packet) {
-            index::release::<A>(self.new.flow.position);
+        self.keep_syn(packet);
+        if !self.claim_port(packet) {
+            index::release::<A>(self.flow.position);
             return false;
         }
-        let admission = admit::insert(key, &mut self.new);
+        // A first packet meets rules that no other does, so the fast path learns nothing from it.
+        packet.context.set_tc_index(tc_index::NONE);
+        let admission = table::insert(&self.flow);
         self.choice.failure = admission.shortage();
-        if admission == Admission::Added {
-            return !self.counted || self.count(key);
+        if admission != Admission::Added {
+            legs::remove(&self.flow);
+            index::release::<A>(self.flow.position);
+            // If another CPU opened the same flow first, this packet joins that one.
+            return A::flows()
+                .find(&packet.tuple)
+                .is_some_and(|flow| !flow.state.has(State::ENDED));
         }
-        table::remove_entry(key, &self.new.flow, Role::FromBackend);
-        table::remove_entry(key, &self.new.flow, Role::ToClient);
-        index::release::<A>(self.new.flow.position);
-        // If another CPU opened the same flow first, this packet joins that one.
-        table::find(key).is_some_and(|flow| !flow.state.has(State::ENDED))
+        if self.flow.departure == Departure::Awaited {
+            departure::expect(packet.context, &self.flow, self.counted);
+            return true;
+        }
+        // Another CPU may have taken its backend's last connection meanwhile.
+        self.choice.failure = Counter::BackendsFull;
+        !self.counted
+            || A::flows()
+                .find(&packet.tuple)
+                .is_none_or(|flow| count::add(flow) || !table::end(flow))
     }
-}
-
-/// Its own frame keeps a key off the deepest stack.
-#[inline(never)]
-fn connections<A: Ip>(flow: &Flow<A>) -> i64 {
-    A::connections()
-        .find(&flow.backend())
-        .map_or(0, |count| *count as i64)
 }
 
 /// For a draft that has its place. It is looked up anew, as in [`super::backend::choose`].

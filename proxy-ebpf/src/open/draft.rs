@@ -1,6 +1,6 @@
 //! A flow in the making, which each step of opening it adds to.
 
-use proxy_common::flow_table::FlowEntry;
+use proxy_common::flow_table::{Flow, Origin};
 use proxy_common::tunnel::Forwarding;
 use proxy_common::*;
 
@@ -8,19 +8,17 @@ use crate::choice::Choice;
 use crate::failover::earlier::Tried;
 use crate::flow::table::Admission;
 use crate::maps::{DEVICES, Lookup};
-use crate::packet::{Headers, Ip, Packet, Skb};
-use crate::{kernel, maps};
+use crate::packet::{Headers, Ip, Packet, Signal, Skb};
+use crate::{kernel, maps, spill};
 
 /// It is too large for the stack, and so lies in `scratch`.
 pub struct Draft<A> {
-    pub new: FlowEntry<A>,
-    pub entry: NatEntry<A>,
+    pub flow: Flow<A>,
     pub frontend: Frontend,
     pub choice: Choice<A>,
     pub tried: Tried,
     pub search: PortSearch<A>,
-    /// The key of a flow that may have to give up its port.
-    pub evicted: Tuple<A>,
+
     /// For `trace`: the backend, and the address that it will see.
     pub onward: Tuple<A>,
     pub device: Device,
@@ -57,17 +55,17 @@ impl<A: Ip> Draft<A> {
     /// Starts with a flow that changes nothing. Fails if the node would not pass the packet on.
     #[inline(never)]
     pub fn begin(&mut self, packet: &Packet<Skb, A>) -> bool {
-        let (tuple, flow) = (&packet.tuple, &mut self.new.flow);
+        let (tuple, flow) = (&packet.tuple, &mut self.flow);
         let now = kernel::now();
-        flow.inside = *tuple;
+        spill::clear(flow);
+        (flow.inside, flow.origin) = (*tuple, Origin::of(tuple));
         flow.client = packet.way_back();
-        (flow.service, flow.state, flow.initial_sequence) = (0, State::default(), packet.sequence);
-        (flow.opened, flow.last_seen) = (now, now);
-        flow.path = Path::Stack;
-        (flow.same_bridge, flow.attempt_limit, flow._pad) = (false, 0, [0; 3]);
+        (flow.opened, flow.last_seen, flow.initial_sequence) = (now, now, packet.sequence);
         (flow.attempt, flow.other_attempts) = (self.tried.count as u8, self.tried.count as u8);
-        (flow.clock, flow.connect_time, flow.backend_sequence) =
-            (kernel::microseconds() as u32 | 1, 0, 0);
+        flow.clock = kernel::microseconds() as u32 | 1;
+        if packet.signal == Signal::Open && tuple.protocol == Protocol::Tcp {
+            flow.requests.begin(packet.sequence);
+        }
         if tuple.protocol == Protocol::Udp {
             flow.initial_sequence = if self.tried.count == 0 {
                 flow.clock
@@ -76,7 +74,7 @@ impl<A: Ip> Draft<A> {
             };
         }
         (self.choice.rule, self.choice.snat, self.counted) = (Rule::ClusterPolicy, false, false);
-        (self.is_bridged, self.forwarding, flow.peer) = (false, Forwarding::Nat, A::UNSPECIFIED);
+        (self.is_bridged, self.forwarding) = (false, Forwarding::Nat);
         self.backend_netns = NO_NAMESPACE.into();
 
         let Some(device) = DEVICES.find(&flow.client.device) else {

@@ -58,8 +58,8 @@ impl<A: Ip> Draft<A> {
     pub fn take_arrival(&mut self) -> bool {
         maps::arrival::<A>().is_some_and(|arrival| {
             copy(&mut self.choice.pick.backend, &arrival.backend);
-            copy(&mut self.new.flow.peer, &arrival.entry_node);
-            self.new.flow.state.bits |= arrival.state;
+            copy(&mut self.flow.peer, &arrival.entry_node);
+            self.flow.state.bits |= arrival.state;
             true
         })
     }
@@ -67,7 +67,7 @@ impl<A: Ip> Draft<A> {
     /// Returns whether the flow is to wait for the tunnel.
     #[inline(always)]
     fn choose_tunnel(&mut self, packet: &Packet<Skb, A>) -> bool {
-        let (skb, flow) = (packet.context, &mut self.new.flow);
+        let (skb, flow) = (packet.context, &mut self.flow);
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);
         let is_pods = DEVICES
             .find(&skb.device())

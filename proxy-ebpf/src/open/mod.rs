@@ -33,7 +33,7 @@ pub fn may_matter<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     }
 }
 
-/// After [`Verdict::Serve`] the packet has an entry.
+/// After [`Verdict::Serve`] the packet has a flow.
 #[inline(always)]
 pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Verdict {
     let tuple = &packet.tuple;
@@ -95,9 +95,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Verdict {
         if draft.choice.pick.service.affinity_seconds != 0 && backend::is_borrowed(packet) {
             draft.choice.pick.service.affinity_seconds = 0;
         }
-        let has_room = backend::settle::<A>();
-        draft.keep_syn(packet);
-        if !has_room {
+        if !backend::settle::<A>() {
             verdict = Verdict::Refuse;
         } else if constants::has_tunnel()
             && draft.forwarding != Forwarding::Nat
@@ -107,7 +105,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Verdict {
         }
     }
     // Only the tunnel takes a connection that has begun elsewhere to its backend.
-    if !packet.may_open() && !draft.new.flow.state.has(State::TUNNELLED) {
+    if !packet.may_open() && !draft.flow.state.has(State::TUNNELLED) {
         return Verdict::NotOurs;
     }
     if verdict == Verdict::Serve {
@@ -120,7 +118,7 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Verdict {
         Verdict::NotOurs => {}
         Verdict::Serve => draft.report(tuple),
         Verdict::Refuse | Verdict::Drop => {
-            report::dropped(tuple, draft.new.flow.service, draft.choice.failure)
+            report::dropped(tuple, draft.flow.service, draft.choice.failure)
         }
     }
     verdict

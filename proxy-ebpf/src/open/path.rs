@@ -1,24 +1,34 @@
 //! A new flow's way through the node, and whether netfilter is to masquerade it.
 
+use proxy_common::flow_table::Departure;
 use proxy_common::{Path, Rule, State};
 
 use super::draft::Draft;
 use crate::fib::FibLookup;
 use crate::kernel::OWN_NETNS;
 use crate::maps::{BRIDGED_PODS, DEVICES, Lookup};
-use crate::packet::{Ip, Packet, Skb};
+use crate::packet::{Fragment, Ip, Packet, Skb};
 
 impl<A: Ip> Draft<A> {
     /// Returns whether the flow is masqueraded.
     #[inline(never)]
     pub fn choose_path(&mut self, packet: &Packet<Skb, A>) -> bool {
-        let flow = &mut self.new.flow;
+        let flow = &mut self.flow;
 
-        if self.is_bridged || flow.path == Path::Netfilter || flow.state.has(State::TUNNELLED) {
+        if self.is_bridged || flow.state.has(State::TUNNELLED) {
             return false;
         }
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);
-        if A::addresses().holds(backend) {
+        let is_local = A::addresses().holds(backend);
+        // Conntrack reassembles fragments, and the tunnel's requests have passed their entry node.
+        if !is_local && packet.ip.fragment == Fragment::Whole && !flow.state.has(State::FROM_TUNNEL)
+        {
+            flow.departure = Departure::Awaited;
+        }
+        if flow.path == Path::Netfilter {
+            return false;
+        }
+        if is_local {
             (self.backend_netns, self.onward.source) = (OWN_NETNS, *backend);
             return false;
         }
@@ -45,8 +55,8 @@ impl<A: Ip> Draft<A> {
             self.onward.source = route.source(reach).unwrap_or(*client);
             return true;
         }
-        flow.same_bridge = self.device.bridge != 0 && reach.has_device() && route.device == entry;
-        if flow.same_bridge {
+        if self.device.bridge != 0 && reach.has_device() && route.device == entry {
+            flow.state.bits |= State::SAME_BRIDGE;
             flow.client.macs.source = self.device.mac;
         }
         false

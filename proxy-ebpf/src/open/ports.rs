@@ -1,18 +1,17 @@
-//! Two flows can become one tuple after DNAT, and then the second gets another source port. Adding the
-//! entry for the replies to a tuple is what claims it.
+//! Two flows can become one tuple after DNAT, and then the second gets another source port.
 
 use core::ffi::c_void;
 use core::ops::ControlFlow::{self, Break, Continue};
 
-use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Role, Side, Tuple, seconds_to_ticks};
+use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Side, Tuple, seconds_to_ticks};
 
 use super::draft::Draft;
 use crate::flow::table::Admission;
-use crate::flow::{filter, inherit, table};
+use crate::flow::{filter, inherit, legs, table};
 use crate::kernel::Socket;
 use crate::maps::Lookup;
 use crate::packet::{Context, Ip, Packet, Skb};
-use crate::spill::copy;
+
 use crate::{constants, kernel, report};
 
 /// With 1 port in 200 free, this many random tries fail once in 30,000 times.
@@ -23,33 +22,14 @@ const POLITE_TRIES: u32 = 32;
 const DESPERATE_TRIES: u32 = 128;
 
 impl<A: Ip> Draft<A> {
-    /// Adds every entry but the client's, or none.
+    /// Adds the flow's leg.
     #[inline(always)]
-    pub fn claim_ports(&mut self, packet: &Packet<Skb, A>) -> bool {
-        let key = &packet.tuple;
-        if self.new.flow.path == Path::Netfilter {
-            return self.add(key, Role::ToClient);
+    pub fn claim_port(&mut self, packet: &Packet<Skb, A>) -> bool {
+        if self.flow.path == Path::Netfilter {
+            let admission = legs::add(&self.flow);
+            self.choice.failure = admission.shortage();
+            return admission == Admission::Added;
         }
-        if !self.claim(packet) {
-            return false;
-        }
-
-        let claimed = !self.new.flow.same_bridge || self.add(key, Role::FromBackend);
-        if !claimed {
-            table::remove_entry(key, &self.new.flow, Role::ToClient);
-        }
-        claimed
-    }
-
-    #[inline(always)]
-    fn add(&mut self, key: &Tuple<A>, role: Role) -> bool {
-        let admission = table::add_entry(key, &self.new.flow, role, &mut self.entry);
-        self.choice.failure = admission.shortage();
-        admission == Admission::Added
-    }
-
-    #[inline(always)]
-    fn claim(&mut self, packet: &Packet<Skb, A>) -> bool {
         self.search.result = Admission::Taken;
         kernel::repeat(TRIES, |attempt| self.try_port(packet, attempt));
         self.choice.failure = match self.search.result {
@@ -72,14 +52,9 @@ impl<A: Ip> Draft<A> {
             return Continue(());
         }
         if attempt >= POLITE_TRIES {
-            reclaim(&self.search.reply, &mut self.evicted, attempt);
+            reclaim(&self.search.reply, attempt);
         }
-        self.search.result = table::add_entry(
-            &packet.tuple,
-            &self.new.flow,
-            Role::ToClient,
-            &mut self.entry,
-        );
+        self.search.result = legs::add(&self.flow);
         if self.search.result == Admission::Taken {
             Continue(())
         } else {
@@ -90,11 +65,11 @@ impl<A: Ip> Draft<A> {
     /// Its own frame keeps a tuple off the deepest stack.
     #[inline(never)]
     fn set_port(&mut self, port: u16) {
-        self.new.flow.inside.source_port = port;
-        self.search.reply = self.new.flow.inside.reply(Side::Egress);
+        self.flow.inside.source_port = port;
+        self.search.reply = self.flow.inside.reply(Side::Egress);
     }
 
-    /// Whether something other than a flow's reply entry stands in the way of this tuple.
+    /// Whether something other than another flow's leg stands in the way of this tuple.
     #[inline(always)]
     fn is_used_by_others(&self, packet: &Packet<Skb, A>) -> bool {
         let (reply, context) = (&self.search.reply, packet.context.raw());
@@ -119,7 +94,7 @@ impl<A: Ip> Draft<A> {
     /// socket is no sign of one: it may be waiting for this client's expired flow.
     #[inline(always)]
     fn backend_has_connection(&self, context: *mut c_void) -> bool {
-        let (request, netns) = (&self.new.flow.inside, self.backend_netns);
+        let (request, netns) = (&self.flow.inside, self.backend_netns);
         request.protocol == Protocol::Tcp
             && netns != NO_NAMESPACE.into()
             && kernel::find_socket(context, request, netns) == Socket::Connected
@@ -129,7 +104,8 @@ impl<A: Ip> Draft<A> {
 /// Its own frame keeps a tuple off the deepest stack.
 #[inline(never)]
 fn is_a_backends_reply<A: Ip>(reply: &Tuple<A>) -> bool {
-    filter::find_rare_entry(&reply.reply(Side::Egress)).is_some()
+    let key = &reply.reply(Side::Egress);
+    filter::may_have_entry(key) && A::legs().holds(key)
 }
 
 #[inline(always)]
@@ -153,19 +129,15 @@ fn random_port(original: u16, attempt: u32) -> u16 {
 
 /// Ends the flow that holds a tuple, if no connection is lost by that.
 #[inline(always)]
-fn reclaim<A: Ip>(reply: &Tuple<A>, key: &mut Tuple<A>, attempt: u32) -> bool {
-    let Some(entry) = A::nat_entries().find(reply) else {
-        return false;
-    };
-    copy(key, &entry.flow);
-    let Some(flow) = table::find(key) else {
+fn reclaim<A: Ip>(reply: &Tuple<A>, attempt: u32) -> bool {
+    let Some(flow) = legs::flow_of(reply) else {
         return false;
     };
     let phase = flow.state.phase();
     let stalled = kernel::now().saturating_sub(flow.last_seen) > seconds_to_ticks(5);
     let ended = !phase.is_live()
         && (phase.is_over() || stalled || attempt >= DESPERATE_TRIES)
-        && table::end(key, flow);
+        && table::end(flow);
     if ended {
         report::count(Counter::FlowsEvicted);
     }

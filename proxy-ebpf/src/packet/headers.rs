@@ -2,12 +2,12 @@
 
 use core::ops::Deref;
 
-use proxy_common::{Device, Hop, Macs, Protocol, Tuple};
+use proxy_common::{Device, Hop, Macs, Protocol, Side, Tuple};
 
 use super::context::Bytes;
 use super::family::Ip;
 use super::ip::IpHeader;
-use super::skb::Skb;
+use super::skb::{InPlace, Skb};
 
 /// A packet whose headers are whole and consistent.
 pub struct Packet<'a, C, A> {
@@ -77,6 +77,12 @@ impl<A> Headers<A> {
             && (self.signal == Signal::Open || self.tuple.protocol == Protocol::Udp)
     }
 
+    /// For a flow's packet. We meet requests on ingress, and replies on egress.
+    #[inline(always)]
+    pub fn is_request(&self) -> bool {
+        self.tuple.side == Side::Ingress
+    }
+
     /// The sequence number after a TCP segment's data.
     #[inline(always)]
     pub fn data_end(&self) -> u32 {
@@ -101,7 +107,7 @@ impl<A: Ip> Packet<'_, Skb, A> {
     #[inline(always)]
     pub fn way_back(&self) -> Hop {
         let macs = if self.has_ethernet() {
-            self.context.read::<Macs>(0)
+            InPlace(self.context).read::<Macs>(0)
         } else {
             None
         };

@@ -8,7 +8,8 @@ use super::context::{Bytes, Change};
 use super::family::Ip;
 use super::headers::Packet;
 use super::ip::{HOP_LIMIT, write_ip_header_like};
-use super::skb::Skb;
+use super::skb::{InPlace, Skb};
+use crate::kernel;
 use crate::spill::{self, add_up};
 
 /// The ports and both numbers, which come before [`Syn::tcp`].
@@ -17,8 +18,11 @@ const LONGEST_HEADER: u32 = 60;
 
 impl<A: Ip> Packet<'_, Skb, A> {
     #[inline(never)]
-    pub fn save_syn(&self, syn: &mut Syn<A>) -> bool {
+    pub fn save_syn(&self, syn: &mut Syn) -> bool {
+        kernel::store(&mut syn.sequence, self.sequence);
         spill::clear(&mut syn.tcp);
+        (syn.hop_limit, syn.mark) = (self.ip.hop_limit.into(), self.context.mark());
+        syn.ip = InPlace(self.context).read(self.ip.start).unwrap_or(0);
 
         // One unsigned comparison, on the register that is used, is all that Linux 6.1's verifier follows.
         let last = core::hint::black_box(
@@ -31,11 +35,6 @@ impl<A: Ip> Packet<'_, Skb, A> {
         // SAFETY: no more is copied than `tcp` holds.
         last < size_of_val(&syn.tcp)
             && unsafe { self.context.copy_out(offset, to, last as u32 + 1) }.is_some()
-            && syn.complete(
-                self.context.read(self.ip.start).unwrap_or(0),
-                self.ip.hop_limit,
-                self.context.mark(),
-            )
     }
 }
 
@@ -86,15 +85,14 @@ impl Skb {
         self,
         [start, transport]: [u32; 2],
         tuple: &Tuple<A>,
-        sequence: u32,
-        model: &Syn<A>,
+        model: &Syn,
     ) -> Option<()> {
         let (cut, tcp) = (transport + 8, start + A::HEADER_LEN);
         // The kernel forgets such a checksum only when the place of its start is cut off.
         self.resize(cut + tcp + LONGEST_HEADER)?;
         self.cut_after_link_header(cut)?;
         let len = (u32::from_be(model.tcp[0]) >> 28) * 4;
-        let like = (model.ip.word(0), model.hop_limit());
+        let like = (model.ip, model.hop_limit as u8);
         write_ip_header_like(
             self,
             start,
@@ -104,7 +102,7 @@ impl Skb {
             like,
         )?;
         let ports = u32::from(tuple.source_port) << 16 | u32::from(tuple.destination_port);
-        let first = [ports.to_be(), sequence.to_be(), 0];
+        let first = [ports.to_be(), model.sequence.to_be(), 0];
         self.write(tcp, &first)?;
         self.write(tcp + FIRST_WORDS_LEN, &model.tcp)?;
         let mut sum = Sum::of(&first).replacing(model.tcp[1], 0);
@@ -130,9 +128,9 @@ pub enum Flag {
 
 /// Makes `model` that of a segment with this flag alone, and no options.
 #[inline(always)]
-pub fn model_bare<A: Ip>(model: &mut Syn<A>, flag: Flag) {
+pub fn model_bare(model: &mut Syn, flag: Flag, sequence: u32) {
     spill::clear(model);
     let word = 5 << 28 | (flag as u32) << 16;
     model.tcp[0] = word.to_be();
-    model.complete(0, HOP_LIMIT, 0);
+    (model.sequence, model.hop_limit) = (sequence, HOP_LIMIT.into());
 }

@@ -11,9 +11,10 @@ pub mod receive;
 pub mod send;
 pub mod split;
 
+use proxy_common::flow_table::Flow;
 use proxy_common::metadata::tc_index;
 use proxy_common::tunnel::Peer;
-use proxy_common::{Family, Protocol, Side, Tuple};
+use proxy_common::{Family, Protocol, Side, State, Tuple};
 
 use crate::fib::{FibLookup, Reach};
 use crate::global::global_fn;
@@ -21,7 +22,18 @@ use crate::kernel::LOOPBACK;
 use crate::maps::Lookup;
 use crate::nat::{DROP, redirect, reject};
 use crate::packet::{Bytes, Headers, Ip, Packet, Skb};
-use crate::{kernel, report};
+use crate::{constants, kernel, report};
+
+/// Whether a flow's packets may be for the tunnel: requests on an entry node, and replies on a backend's.
+#[inline(always)]
+pub fn may_take<A>(flow: &Flow<A>, is_request: bool) -> bool {
+    constants::has_tunnel()
+        && flow.state.has(if is_request {
+            State::TUNNELLED
+        } else {
+            State::FROM_TUNNEL
+        })
+}
 
 /// Whether new flows may be tunnelled to this node.
 #[inline(always)]

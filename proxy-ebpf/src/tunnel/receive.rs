@@ -1,6 +1,6 @@
 //! The ingress of the tunnel's device. Nothing goes on from here into the stack as it is.
 
-use proxy_common::flow_table::{Flow, FlowEntry};
+use proxy_common::flow_table::Flow;
 use proxy_common::metadata::{mark, tc_index};
 use proxy_common::tunnel::{Forwarding, LocalBackendKey, MOST_UNANSWERED, Message, Vni};
 use proxy_common::*;
@@ -69,40 +69,38 @@ pub fn receive<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> i32 {
     if vni.is(Message::Refusal) || vni.is(Message::Leaving) {
         return start_again(packet, label);
     }
-    let Some(mut stored) = flow_of_reply(&packet.tuple, label) else {
+    let Some(mut flow) = flow_of_reply(&packet.tuple, label) else {
         return DROP;
     };
     if vni.is(Message::Reply) {
-        return reply(packet, &stored.flow);
+        return reply(packet, flow);
     }
-    if stored.original.flow.attempt != 0 {
-        let has_won = vni.is(Message::Replied) && earlier::wins(stored);
+    if flow.place != 0 {
+        let has_won = vni.is(Message::Replied) && earlier::wins(flow);
         match flow_of_reply(&packet.tuple, label).filter(|_| has_won) {
-            Some(latest) => stored = latest,
+            Some(latest) => flow = latest,
             None => return DROP,
         }
     }
-    direct::hear_of_reply(stored, vni);
+    direct::hear_of_reply(flow, vni);
     DROP
 }
 
 /// It may be an earlier attempt's.
 #[inline(never)]
-fn flow_of_reply<A: Ip>(tuple: &Tuple<A>, label: &Label<A>) -> Option<&'static mut FlowEntry<A>> {
+fn flow_of_reply<A: Ip>(tuple: &Tuple<A>, label: &Label<A>) -> Option<&'static mut Flow<A>> {
     let mut key = tuple.reply(Side::Ingress);
     (0..=failover::MAX_ATTEMPTS).find_map(|place| {
         key.attempt = place;
-        A::flows()
-            .find(&key)
-            .filter(|stored| is_about(label, stored))
+        A::flows().find(&key).filter(|flow| is_about(label, flow))
     })
 }
 
 #[inline(always)]
-fn is_about<A: Ip>(label: &Label<A>, stored: &FlowEntry<A>) -> bool {
-    stored.flow.state.has(State::TUNNELLED)
-        && stored.flow.peer.is(&label.sender)
-        && stored.flow.backend_id() == label.vni.backend()
+fn is_about<A: Ip>(label: &Label<A>, flow: &Flow<A>) -> bool {
+    flow.state.has(State::TUNNELLED)
+        && flow.peer.is(&label.sender)
+        && flow.backend_id() == label.vni.backend()
 }
 
 #[inline(always)]
@@ -136,7 +134,7 @@ fn accept<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> bool {
     arrival.frontend.service = 0;
     arrival.state = State::FROM_TUNNEL | direct;
     copy(&mut arrival.entry_node, &label.sender);
-    let Some(FlowEntry { flow, .. }) = A::flows().find(&packet.tuple) else {
+    let Some(flow) = A::flows().find(&packet.tuple) else {
         return packet.may_open() && is_allowed(packet, label, arrival);
     };
     // An open connection outlives its Service's annotation, and its backend's readiness.
@@ -156,7 +154,7 @@ fn accept<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> bool {
             && packet.sequence == flow.initial_sequence
             && !flow.state.has(State::RESET);
         if !(constants::has_failover() && is_known && is_allowed && is_retry) {
-            flow::end(&packet.tuple, flow);
+            flow::end(flow);
         } else if !flow.state.has(State::REPLIED) {
             kernel::set_bits(&mut flow.state.bits, State::RETRY);
         }
@@ -209,11 +207,11 @@ fn follow<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>, flow: &mut Flow<A>) 
         copy(&mut flow.peer, &label.sender);
         kernel::clear_bits(
             &mut flow.state.bits,
-            if is_direct { 0 } else { State::DIRECT },
+            State::TOLD | if is_direct { 0 } else { State::DIRECT },
         );
         let direct = if is_direct { State::DIRECT } else { 0 };
         kernel::set_bits(&mut flow.state.bits, State::FROM_TUNNEL | direct);
-        direct::renew_reply_entry(&packet.tuple, flow);
+        flow::cell::raise(flow);
     }
     true
 }
@@ -276,16 +274,16 @@ fn rewrite_as_backends<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>) -> bool {
 #[inline(always)]
 fn start_again<A: Ip>(packet: &Packet<Skb, A>, label: &Label<A>) -> i32 {
     let (skb, key) = (packet.context, &packet.tuple);
-    let Some(stored) = A::flows().find(key) else {
+    let Some(flow) = A::flows().find(key) else {
         return DROP;
     };
-    let device = stored.flow.client.device;
-    retry::address_as_request(skb, &stored.flow);
-    if stored.flow.state.has(State::TUNNELLED) {
-        if !is_about(label, stored) {
+    let device = flow.client.device;
+    retry::address_as_request(skb, flow);
+    if flow.state.has(State::TUNNELLED) {
+        if !is_about(label, flow) {
             return DROP;
         }
-        flow::end(key, &mut stored.flow);
+        flow::end(flow);
     }
     if label.vni.is(Message::Refusal) && is_awaited(&label.sender) {
         report::count(Counter::TunnelNotReady);

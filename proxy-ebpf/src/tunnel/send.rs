@@ -1,11 +1,12 @@
 //! The egress of the tunnel's device. What is not given a node to go to here is dropped.
 
-use proxy_common::flow_table::{Flow, FlowEntry};
+use proxy_common::flow_table::Flow;
 use proxy_common::metadata::tc_index;
 use proxy_common::tunnel::{Message, Peer, Vni};
-use proxy_common::{Counter, Family, NatEntry, Protocol, Side, State, entry_flags};
+use proxy_common::{Counter, Family, Protocol, Side, State};
 
 use super::{become_too_big, fits, leave_for, rewrite, split};
+use crate::flow::legs;
 use crate::maps::Lookup;
 use crate::nat::rewrite::ports;
 use crate::nat::{DROP, NEXT};
@@ -15,22 +16,18 @@ use crate::{constants, kernel, report};
 #[inline(always)]
 pub fn send<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
     let (skb, tuple) = (packet.context, &packet.tuple);
-    let is_tunnelled = |stored: &&mut FlowEntry<A>| stored.flow.state.has(State::TUNNELLED);
+    let is_tunnelled = |flow: &&mut Flow<A>| flow.state.has(State::TUNNELLED);
     if skb.tc_index() == tc_index::NOTICE {
         return notice(packet);
     }
-    if let Some(stored) = A::flows().find(tuple).filter(is_tunnelled) {
-        return request(packet, stored);
+    if let Some(flow) = A::flows().find(tuple).filter(is_tunnelled) {
+        return request(packet, flow);
     }
-    if let Some(entry) = A::nat_entries().find(&tuple.on(Side::Egress))
-        && entry.flags & entry_flags::TUNNEL != 0
-    {
-        return reply(packet, entry);
+    if let Some(flow) = legs::flow_of(tuple).filter(|flow| flow.state.has(State::FROM_TUNNEL)) {
+        return reply(packet, flow);
     }
-    if let Some(entry) = A::nat_entries().find(&tuple.reply(Side::Egress))
-        && let Some(stored) = A::flows().find(&entry.flow).filter(is_tunnelled)
-    {
-        return admit(packet, stored);
+    if let Some(flow) = legs::flow_of_translated(tuple).filter(is_tunnelled) {
+        return admit(packet, flow);
     }
     // Our rules bring here what others send to the tunnel's port, so that it is counted.
     if tuple.protocol == Protocol::Udp && tuple.destination_port == constants::tunnel_port() {
@@ -41,28 +38,28 @@ pub fn send<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
 
 /// A request that has passed the firewall, as client to backend.
 #[inline(always)]
-fn admit<A: Ip>(packet: &Packet<Skb, A>, stored: &mut FlowEntry<A>) -> i32 {
-    kernel::set_bits(&mut stored.flow.state.bits, State::ADMITTED);
-    stored.original.flags |= entry_flags::ADMITTED;
+fn admit<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> i32 {
+    kernel::set_bits(&mut flow.state.bits, State::ADMITTED);
+
     packet.context.set_tc_index(tc_index::NONE);
-    match A::nodes().find(&stored.flow.peer) {
-        Some(peer) if rewrite(packet, &stored.original.flow) => forward(packet, stored, peer),
+    match A::nodes().find(&flow.peer) {
+        Some(peer) if undo_dnat(packet, flow, true) => forward(packet, flow, peer),
         _ => DROP,
     }
 }
 
 #[inline(always)]
-fn request<A: Ip>(packet: &Packet<Skb, A>, stored: &FlowEntry<A>) -> i32 {
-    match A::nodes().find(&stored.flow.peer) {
+fn request<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>) -> i32 {
+    match A::nodes().find(&flow.peer) {
         Some(peer) if !fits(packet, peer) => too_big(packet, peer),
-        Some(peer) if stored.flow.state.has(State::ADMITTED) => forward(packet, stored, peer),
+        Some(peer) if flow.state.has(State::ADMITTED) => forward(packet, flow, peer),
         _ => no_route(packet),
     }
 }
 
 #[inline(always)]
-fn forward<A: Ip>(packet: &Packet<Skb, A>, stored: &FlowEntry<A>, peer: &Peer<A>) -> i32 {
-    let state = stored.flow.state;
+fn forward<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>, peer: &Peer<A>) -> i32 {
+    let state = flow.state;
     let message = if !state.has(State::DIRECT) {
         if packet.signal == Signal::Open {
             packet.clamp_mss(peer.mtu);
@@ -73,16 +70,13 @@ fn forward<A: Ip>(packet: &Packet<Skb, A>, stored: &FlowEntry<A>, peer: &Peer<A>
     } else {
         Message::DirectRequest
     };
-    let vni = Vni::new(message, stored.flow.backend_id());
-    go(packet.context, peer, &stored.flow.peer, vni)
+    let vni = Vni::new(message, flow.backend_id());
+    go(packet.context, peer, &flow.peer, vni)
 }
 
 #[inline(always)]
-fn reply<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
+fn reply<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> i32 {
     let skb = packet.context;
-    let Some(FlowEntry { flow, .. }) = A::flows().find(&entry.flow) else {
-        return DROP;
-    };
     let peer = A::nodes().find(&flow.peer);
     // The entry node can try another backend only if the client never sees the refusal.
     let is_failure = packet.kind == Kind::IcmpError
@@ -98,16 +92,29 @@ fn reply<A: Ip>(packet: &Packet<Skb, A>, entry: &mut NatEntry<A>) -> i32 {
             packet.clamp_mss(peer.mtu);
         }
     }
-    if !rewrite(packet, &entry.to) {
+    if !undo_dnat(packet, flow, false) {
         return DROP;
     }
     if goes_straight {
-        entry.flags &= !entry_flags::UNTOLD;
+        kernel::set_bits(&mut flow.state.bits, State::TOLD);
         skb.send_clone(skb.device(), tc_index::NOTICE);
-        return leave_for(skb, &entry.to.destination);
+        return leave_for(skb, &flow.inside.source);
     }
     let vni = Vni::new(Message::Reply, flow.backend_id());
     peer.map_or_else(|| no_route(packet), |peer| go(skb, peer, &flow.peer, vni))
+}
+
+/// A packet travels with the frontend's address. Its own frame keeps a tuple off the deepest stack.
+#[inline(never)]
+fn undo_dnat<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>, is_request: bool) -> bool {
+    rewrite(
+        packet,
+        &if is_request {
+            flow.key()
+        } else {
+            flow.answer()
+        },
+    )
 }
 
 /// Cuts the clone of a reply down to its tuple, in a header that will do for TCP and for UDP.
@@ -116,7 +123,7 @@ fn notice<A: Ip>(packet: &Packet<Skb, A>) -> i32 {
     const LEN: u32 = 20;
     let (skb, tuple) = (packet.context, &packet.tuple);
     let write = || {
-        let flow = &A::flows().find(&tuple.reply(Side::Ingress))?.flow;
+        let flow = A::flows().find(&tuple.reply(Side::Ingress))?;
         let entry_node = &flow.peer;
         let peer = A::nodes().find(entry_node)?;
         skb.resize(A::HEADER_LEN + LEN)?;

@@ -138,7 +138,7 @@ impl History {
         {
             return Ok(());
         }
-        let meter = Meter::<A>::open(pin_path)?;
+        let meter = Meter::start()?;
         flows::scan::<A>(pin_path, |key, flow, _| {
             let [client, frontend] = ends(&key);
             let hop = self.hops.get_mut(&client.ip());

@@ -184,7 +184,7 @@ impl<'a> Listing<'a> {
         let timeouts = settings.map_or(Timeouts::DEFAULT, |settings| settings.timeouts);
 
         let mut obstacles = Obstacles::read(self.pin_path)?;
-        let meter = Meter::<A>::open(self.pin_path)?;
+        let meter = Meter::start()?;
         let seconds_since = |time| meter.since(time).as_secs();
         let (mut keys, mut rows) = (Vec::new(), Vec::new());
         flows::scan::<A>(self.pin_path, |key, flow, outside| {

@@ -2,15 +2,14 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use proxy_common::flow_table::{Flow, FlowEntry};
-use proxy_common::{NatEntry, Protocol, Role, State, Timeouts, Tuple};
+use proxy_common::flow_table::{self, Flow};
+use proxy_common::{Protocol, State, Timeouts, Tuple};
 
 use crate::bpf::clock;
-use crate::bpf::table::{StoredAddress, Table};
+
 use crate::host::sockets::{Socket, Sockets, Transfer};
 use crate::host::tunables::conntrack_timeout;
 use crate::netfilter::conntrack::{Direction, Entry};
@@ -88,11 +87,8 @@ pub fn is_for_http(ends: [SocketAddr; 2]) -> bool {
         .any(|it| matches!(it.port(), 80 | 443 | 8000 | 8080 | 8443))
 }
 
-/// The NAT entries, which hold TCP's sequence numbers.
-pub struct Meter<A> {
-    /// `None` while they have an earlier release's layout.
-    flows: Option<Table<Tuple<A>, FlowEntry<A>>>,
-    legs: Option<Table<Tuple<A>, NatEntry<A>>>,
+/// Reads flows as of one moment.
+pub struct Meter {
     now: u32,
 }
 
@@ -105,21 +101,17 @@ struct Exchange {
     has_heard_nothing: bool,
 }
 
-impl<A: StoredAddress> Meter<A> {
-    pub fn open(pin_path: &Path) -> Result<Self> {
-        Ok(Self {
-            flows: Table::open_family(pin_path, "flows", A::FAMILY).ok(),
-            legs: Table::open_family(pin_path, "legs", A::FAMILY).ok(),
-            now: clock::now()?,
-        })
+impl Meter {
+    pub fn start() -> Result<Self> {
+        Ok(Self { now: clock::now()? })
     }
 
     pub fn since(&self, time: u32) -> Duration {
         clock::from_ticks(self.now.saturating_sub(time))
     }
 
-    pub fn read(&self, key: &Tuple<A>, flow: &Flow<A>) -> Progress {
-        let (age, exchange) = (self.since(flow.opened), self.exchange(key, flow));
+    pub fn read<A>(&self, key: &Tuple<A>, flow: &Flow<A>) -> Progress {
+        let (age, exchange) = (self.since(flow.opened), Exchange::of(flow));
         let busy_for = clock::from_ticks(flow.last_seen.saturating_sub(flow.opened));
         // Only its time tells of an answer that came after another attempt had won.
         let is_overtaken = key.attempt != 0 && flow.connect_time != 0;
@@ -139,27 +131,24 @@ impl<A: StoredAddress> Meter<A> {
             received: exchange.as_ref().map(|it| it.received),
         }
     }
+}
 
-    fn exchange(&self, key: &Tuple<A>, flow: &Flow<A>) -> Option<Exchange> {
+impl Exchange {
+    fn of<A>(flow: &Flow<A>) -> Option<Self> {
         let state = flow.state;
         let misses_replies = state.has(State::TUNNELLED) && state.has(State::DIRECT);
-        if key.protocol != Protocol::Tcp || flow.connect_time == 0 || misses_replies {
+        if flow.inside.protocol != Protocol::Tcp || flow.connect_time == 0 || misses_replies {
             return None;
         }
-        let request = self.flows.as_ref()?.get(key).ok()??.original;
-        let reply = self
-            .legs
-            .as_ref()?
-            .get(&flow.entry_key(key, Role::ToClient))
-            .ok()??;
+        let (request, reply) = (flow.requests, flow.replies);
         // The SYN and the FIN take a number each.
-        let bytes = |entry: &NatEntry<A>, initial: u32, fin| {
-            entry
+        let bytes = |direction: &flow_table::Direction, initial: u32, fin| {
+            direction
                 .sequence
                 .wrapping_sub(initial)
                 .saturating_sub(1 + u32::from(state.has(fin)))
         };
-        (request.has_sequence && reply.has_sequence).then(|| Exchange {
+        (request.has_sequence && reply.has_sequence).then(|| Self {
             sent: bytes(&request, flow.initial_sequence, State::CLIENT_FIN),
             received: bytes(&reply, flow.backend_sequence, State::BACKEND_FIN),
             is_acknowledged: reply.checked == request.sequence as u16,
