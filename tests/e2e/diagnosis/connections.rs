@@ -83,7 +83,7 @@ fn a_backend_that_admits_only_pods(lab: &Lab) -> Result<()> {
         node.ip[Family::V4]
     ))?;
     expect(&explain(node, client, request)?, "served", &[])?;
-    let by_name = node.cli(&["explain", &format!("default/{}:tcp", service.name)])?;
+    let by_name = node.cli(&["explain", &format!("default/{}", service.name)])?;
     ensure_mentions(&by_name, &["failing", "Verdict      served"])?;
 
     // Behind another's TC program the node's probe is the only one.

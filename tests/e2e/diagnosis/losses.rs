@@ -55,6 +55,15 @@ fn snat_to_a_lost_address(lab: &Lab) -> Result<()> {
 fn a_stale_neighbour(lab: &Lab) -> Result<()> {
     let ([node, there, _], service) = (&lab.nodes, remote_service(lab)?);
     let client = &node.pods[0];
+    // An entry that is not permanent would age, or be mended by the other's ARP request.
+    let mac = node.sh(
+        "ip ntable change name arp_cache dev eth0 base_reachable 3600000; ip -br link show eth0",
+    )?;
+    let mac = mac.split_whitespace().nth(2).context("no MAC")?;
+    there.sh(format!(
+        "ip neighbour replace {} dev eth0 lladdr {mac}",
+        node.ip[Family::V4]
+    ))?;
     for (host, device, channel, state) in [
         (&there.host, "eth0", Family::V6.udp(), "permanent"),
         (client, "pod0", Family::V6.udp(), "permanent"),
@@ -65,8 +74,7 @@ fn a_stale_neighbour(lab: &Lab) -> Result<()> {
         let request = service.on_cluster_ip(channel);
         let entry = format!("{} dev {device}", host.ip[Family::of(request.to.ip())]);
         node.sh(format!(
-            "ip ntable change name arp_cache dev eth0 base_reachable 3600000
-            ip neighbour replace {entry} lladdr 02:00:00:00:00:09 nud {state}"
+            "ip neighbour replace {entry} lladdr 02:00:00:00:00:09 nud {state}"
         ))?;
         is_broken(
             node,

@@ -56,7 +56,8 @@ fn is_only_for_pods(story: &Explanation, stories: &[Explanation]) -> bool {
     };
     let mut failed = story.checks.iter().filter(|it| it.result == Grade::Failed);
     story.kind_of_client == Client::Node
-        && story.outcome == Verdict::Failing
+        && matches!(story.outcome, Verdict::Failing | Verdict::Unverified)
+        && story.checks.iter().all(|it| it.check != Check::Connections)
         && failed.all(|it| it.check == Check::Listener)
         && stories.iter().any(serves_pod)
 }
