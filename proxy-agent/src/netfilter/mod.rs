@@ -5,6 +5,7 @@ pub mod conntrack;
 pub mod expression;
 pub mod firewall;
 pub mod inserted;
+pub mod ipset;
 pub mod iptables;
 pub mod ipvs;
 pub mod legacy;

@@ -3,26 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use netlink_packet_netfilter::NetfilterProtoFamily::IPv4;
-use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterSubsystem};
-use rtnetlink::packet_core::{DefaultNla, NLA_F_NET_BYTEORDER, NLM_F_ACK, NLM_F_DUMP};
-
-use crate::host::netlink::{
-    Attributes, NETFILTER_HEADER_LEN, Netlink, Raw, netfilter_message, unless_absent,
-};
+use crate::host::netlink::{Attributes, NETFILTER_HEADER_LEN};
 use crate::netfilter::firewall::bits::{Range, hash, number};
 use crate::netfilter::firewall::set::{Element, Set};
+use crate::netfilter::ipset;
 
-const LIST: u8 = 7;
-const GET_BY_INDEX: u8 = 15;
-const PROTOCOL_VERSION: u8 = 7;
-
-const PROTOCOL: u16 = 1;
-const SET_NAME: u16 = 2;
 const TYPE_NAME: u16 = 3;
 const DATA: u16 = 7;
 const MEMBERS: u16 = 8;
-const INDEX: u16 = 11;
 
 /// Those that have been read, each with a hash of what it held. The kernel tells of no change to them.
 #[derive(Default)]
@@ -47,18 +35,13 @@ impl Ipsets {
 }
 
 fn read(index: u16) -> io::Result<Option<Set>> {
-    let index = DefaultNla::new(INDEX | NLA_F_NET_BYTEORDER, index.to_be_bytes().into());
-    let Some(reply) = ask(GET_BY_INDEX, index, NLM_F_ACK)?.pop() else {
+    let Some(name) = ipset::name_at(index)? else {
         return Ok(None);
     };
     let (mut elements, mut is_partial) = (Vec::new(), false);
-    let mut names = vec![reply.attributes(NETFILTER_HEADER_LEN).text(SET_NAME)];
+    let mut names = vec![name];
     while let Some(name) = names.pop() {
-        let parts = ask(
-            LIST,
-            DefaultNla::new(SET_NAME, [name.as_bytes(), &[0]].concat()),
-            NLM_F_DUMP,
-        )?;
+        let parts = ipset::list(&name)?;
         let Some(head) = parts
             .first()
             .map(|part| part.attributes(NETFILTER_HEADER_LEN))
@@ -82,17 +65,6 @@ fn read(index: u16) -> io::Result<Option<Set>> {
         }
     }
     Ok(Some(Set::new(elements, is_partial)))
-}
-
-fn ask(command: u8, attribute: DefaultNla, flags: u16) -> io::Result<Vec<Raw>> {
-    let body = NetfilterMessageInner::Other {
-        subsys: NetfilterSubsystem::Other(libc::NFNL_SUBSYS_IPSET as u8),
-        message_type: command,
-        attributes: vec![DefaultNla::new(PROTOCOL, vec![PROTOCOL_VERSION]), attribute],
-    };
-    let (request, mut replies) = ((netfilter_message(IPv4, body), flags), Vec::new());
-    unless_absent(Netlink::netfilter()?.exchange([request], |reply| replies.push(reply)))?;
-    Ok(replies)
 }
 
 /// With an address, a protocol and a port for each dimension of a `kind` such as `hash:ip,port`.
