@@ -35,7 +35,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', value_name = "CONTENDERS")]
     only: Vec<Contender>,
 
-    /// In `nodeport`, `pods`, `programs`, `files` and `tools`, leave out the rows whose name lacks this
+    /// In `nodeport`, `pods`, `programs`, `files`, `tools` and `large`, leave out the rows whose name lacks this
     #[arg(long, value_name = "TEXT")]
     row: Option<String>,
 

@@ -22,7 +22,7 @@ const MADE: Measure = Measure::rate("Under churn, connections made", "");
 const FAILED: Measure = Measure::cost("Under churn, connections failed", "");
 const RESIDENT: Measure = Measure::cost("Under churn, peak resident memory", "MiB");
 
-const INTERVAL: Duration = Duration::from_millis(10);
+pub const INTERVAL: Duration = Duration::from_millis(10);
 /// Enough to keep the pace while single writes are slow.
 const WRITERS: usize = 8;
 const METRICS_PORT: u16 = 10249;
@@ -60,7 +60,7 @@ pub fn run(options: &Options, cluster: &Cluster, station: &Station, sheet: &mut 
 }
 
 /// Each change replaces one endpoint: every tenth that of the client's Service.
-fn change(cluster: &Cluster, station: &Station, count: usize) -> Result<()> {
+pub fn change(cluster: &Cluster, station: &Station, count: usize) -> Result<()> {
     let (lab, fillers) = (&cluster.lab, &cluster.fillers);
     let probes = [0, 1].map(|number| {
         slice_of(

@@ -9,7 +9,7 @@ use proxy_lab::{Lab, Source};
 use serde_json::Value;
 
 use super::start::{self, COLD_START, RESIDENT};
-use super::{churn, updates};
+use super::{churn, others, updates};
 use crate::cluster::{Cluster, in_parallel};
 use crate::contender::Contender;
 use crate::options::Options;
@@ -27,6 +27,17 @@ pub fn run(options: &Options, sheet: &mut Sheet) -> Result<()> {
     }
     cluster.grow(services, ENDPOINTS_EACH)?;
 
+    if options.wants_row("the proxies") {
+        measure_proxies(options, &cluster, sheet);
+    }
+    if options.wants_row("others' iptables-save and nft") {
+        others::run(options, &cluster, sheet)?;
+    }
+    Ok(())
+}
+
+fn measure_proxies(options: &Options, cluster: &Cluster, sheet: &mut Sheet) {
+    let services = cluster.size();
     let lists = Entry::new(LISTS, services, || Ok([time_lists(&cluster.lab)?]));
     let ours = Contender::Tc.label();
     // Ours first, so that it starts right after the lists.
@@ -44,11 +55,10 @@ pub fn run(options: &Options, sheet: &mut Sheet) -> Result<()> {
     );
     sheet.require(RESIDENT.of(ours, services), Bound::AtMost(100.0));
 
-    updates::measure(options, &cluster, sheet);
+    updates::measure(options, cluster, sheet);
     for station in cluster.stations_of(&[Contender::Tc]) {
-        churn::run(options, &cluster, station, sheet);
+        churn::run(options, cluster, station, sheet);
     }
-    Ok(())
 }
 
 /// Both lists at once, as plain JSON from the server's cache, read and thrown away.

@@ -10,6 +10,7 @@ mod large;
 mod latency;
 mod networks;
 mod nodeport;
+mod others;
 mod pods;
 mod policies;
 mod programs;
