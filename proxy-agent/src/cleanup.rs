@@ -10,7 +10,7 @@ use crate::bpf::features::has_tcx;
 use crate::bpf::object;
 use crate::bpf::pins::{Pins, has_links};
 use crate::datapath::bounce;
-use crate::datapath::detach;
+use crate::datapath::{detach, vlan_tags};
 use crate::handover;
 use crate::host::inventory::{Inventory, xdp_programs};
 use crate::host::netlink::Netlink;
@@ -37,6 +37,13 @@ pub fn cleanup(pin_path: &Path) -> Result<()> {
     tunnel::remove()?;
     rules::remove_second_pass()?;
     detach::all(pins.as_ref(), &mut netlink)?;
+    if pins.is_some() {
+        vlan_tags::restore(
+            &Inventory::read(&mut netlink)?,
+            &Default::default(),
+            pin_path,
+        )?;
+    }
     bounce::remove()?;
     handover::remove_guard()?;
     rules::remove_all()?;

@@ -5,11 +5,11 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use proxy_common::Side;
-use tracing::info;
+use tracing::{info, warn};
 
-use super::bounce;
 use super::skipped_veths::SkippedVeths;
 use super::socket_hooks::Sockets;
+use super::{bounce, vlan_tags};
 use crate::bpf::clsact;
 use crate::bpf::features::has_tcx;
 use crate::bpf::link;
@@ -25,7 +25,10 @@ use crate::options::{Options, XdpMode};
 
 pub struct Hooks {
     sockets: Sockets,
+    /// Those on which XDP may forward.
     xdp_devices: BTreeSet<u32>,
+    /// Those on which it is attached but may not, since they strip VLAN tags.
+    idle_xdp_devices: BTreeSet<u32>,
     pub skipped: SkippedVeths,
     pub others: BTreeMap<u32, OtherTc>,
 }
@@ -37,6 +40,7 @@ impl Hooks {
         Ok(Self {
             sockets,
             xdp_devices: BTreeSet::new(),
+            idle_xdp_devices: BTreeSet::new(),
             skipped: SkippedVeths::default(),
             others: BTreeMap::new(),
         })
@@ -48,7 +52,9 @@ impl Hooks {
 
     pub fn require_xdp(&self, options: &Options) -> Result<()> {
         ensure!(
-            options.xdp == XdpMode::Off || !self.xdp_devices.is_empty(),
+            options.xdp == XdpMode::Off
+                || !self.xdp_devices.is_empty()
+                || !self.idle_xdp_devices.is_empty(),
             "--xdp is on, but no network card or bond holds an address of this node. XDP cannot \
              serve a bridge or a VLAN: use --xdp=off"
         );
@@ -96,7 +102,7 @@ impl Hooks {
                 &[Side::Ingress, Side::Egress],
             )?;
         }
-        self.xdp_devices.clear();
+        let mut with_xdp = BTreeSet::new();
         // A chain with no program that tags for it does nothing, so it comes first.
         let mut failure = bounce::ensure(inventory, &bounced)
             .map(|writes| changes += writes)
@@ -122,7 +128,7 @@ impl Hooks {
                 (Ok(changed), _) => {
                     changes += u64::from(changed);
                     if let Hook::Xdp { device, .. } = hook {
-                        self.xdp_devices.insert(*device);
+                        with_xdp.insert(*device);
                     }
                 }
                 // The device went while we were at it.
@@ -143,7 +149,27 @@ impl Hooks {
                 }
             }
         }
+        self.keep_vlan_tags(inventory, &with_xdp, pins)?;
         failure.map_or(Ok(changes), Err)
+    }
+
+    fn keep_vlan_tags(
+        &mut self,
+        inventory: &Inventory,
+        with_xdp: &BTreeSet<u32>,
+        pins: &Pins,
+    ) -> Result<()> {
+        let idle_before = std::mem::take(&mut self.idle_xdp_devices);
+        for &device in with_xdp {
+            if let Err(error) = vlan_tags::keep(inventory, device, pins.root()) {
+                self.idle_xdp_devices.insert(device);
+                if !idle_before.contains(&device) {
+                    warn!("XDP would not see VLAN tags, and leaves this uplink to TC: {error:#}");
+                }
+            }
+        }
+        self.xdp_devices = with_xdp - &self.idle_xdp_devices;
+        vlan_tags::restore(inventory, with_xdp, pins.root())
     }
 }
 

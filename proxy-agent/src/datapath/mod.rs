@@ -13,6 +13,7 @@ mod policy_engines;
 pub mod preflight;
 mod skipped_veths;
 mod socket_hooks;
+pub mod vlan_tags;
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;

@@ -35,6 +35,8 @@ pub struct Interface {
     pub framing: Option<Framing>,
     /// The one that it is, or is a port of.
     pub bridge: Option<u32>,
+    /// The one that it is a member of.
+    pub bond: Option<u32>,
     pub peer_netns: Option<u32>,
     /// Only for a bridge's port.
     pub peer_mac: Option<[u8; 6]>,
@@ -119,6 +121,7 @@ impl Interface {
                 (_, "bridge") => master,
                 _ => None,
             },
+            bond: master.filter(|_| port_kind == "bond"),
             peer_netns: netns
                 .and_then(|id| id.try_into().ok())
                 .filter(|_| matches!(&*kind, "veth" | "netkit")),
@@ -131,6 +134,10 @@ impl Interface {
 
     pub fn is_old_veth(&self) -> bool {
         OLD_VETH.contains(&&*self.name)
+    }
+
+    pub fn is_bond(&self) -> bool {
+        self.kind == "bond"
     }
 
     pub fn is_tunnel(&self) -> bool {

@@ -36,7 +36,7 @@ impl Hook for Skb {
     }
 }
 
-/// A NIC that strips VLAN tags does not tell XDP, but no entry is for another VLAN's device.
+/// A VLAN tag is in the frame, since the agent has NICs leave it there.
 impl Hook for Frame {
     #[inline(always)]
     fn bytes(self) -> impl Bytes {

@@ -13,6 +13,8 @@ matrix!(tc_and_xdp:
     an_alias_that_is_not_utf8_changes_nothing,
 );
 
+matrix!(once: a_nic_keeps_vlan_tags_in_the_frame_for_as_long_as_it_has_xdp(lab().flag("--xdp=native")));
+
 fn a_refusal_is_right_whoever_finishes_checksums(lab: &Lab) -> Result<()> {
     let (node, pod) = (&lab.nodes[0], &lab.nodes[0].pods[0]);
     let empty = lab.create(Service::node_port())?;
@@ -61,6 +63,49 @@ fn segment(connection: &Connection, size: libc::c_int) -> Result<()> {
 
 /// The switch takes the tag out of the frame, and hands it over beside it as a NIC does.
 fn a_frame_of_another_vlan_is_not_served(lab: &Lab) -> Result<()> {
+    only_untagged_frames_are_served(lab, 1)
+}
+
+fn a_nic_keeps_vlan_tags_in_the_frame_for_as_long_as_it_has_xdp(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let strips = |expected: &str| {
+        eventually(|| {
+            let lines = ["rx-vlan-offload", "rx-vlan-stag-hw-parse"]
+                .map(|name| format!("{name}: {expected}"));
+            ensure_mentions(
+                &node.sh("ethtool --show-offload eth0")?,
+                &lines.each_ref().map(String::as_str),
+            )
+        })
+    };
+    strips("off")?;
+    node.sh("ethtool --offload eth0 rxvlan on")?;
+    strips("off")?;
+    // A veth has no say in that: it gets a tag as its other end sends it.
+    lab.router
+        .sh(format!("ethtool --offload {} txvlan off", node.name))?;
+    let in_xdp = || node.metric("ebpf_proxy_packets_total{hook=\"xdp\"");
+    // Only the wait for the fast path is repeated, and not a failure.
+    eventually(|| {
+        let (before, outcome) = (in_xdp()?, only_untagged_frames_are_served(lab, 20));
+        ensure!(
+            outcome.is_err() || in_xdp()? > before + 40.0,
+            "too few took XDP"
+        );
+        Ok(outcome)
+    })??;
+
+    restart(lab, Signal::TERM, &["--xdp=off"])?;
+    strips("on")?;
+    restart(lab, Signal::TERM, &["--xdp=generic"])?;
+    strips("off")?;
+    node.stop_proxy(Signal::TERM)?;
+    node.cli(&["cleanup"])?;
+    strips("on")
+}
+
+/// In each round a tagged frame comes ahead of an untagged one, and all have one tuple.
+fn only_untagged_frames_are_served(lab: &Lab, rounds: usize) -> Result<()> {
     let [node, there, _] = &lab.nodes;
     let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
     let mac = |host: &Host| {
@@ -78,24 +123,26 @@ fn a_frame_of_another_vlan_is_not_served(lab: &Lab) -> Result<()> {
             .enter(|| Ok(UdpSocket::bind(SocketAddr::new(lab.outside.ip[family], 0))?))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         let mut wire = raw::wire(&lab.outside, "eth0")?;
-        for (tag, payload) in [(&[0x81, 0, 0, 100][..], b"tagged!!"), (&[], b"untagged")] {
-            let packet = raw::udp(socket.local_addr()?, to, payload)?;
-            wire.write_all(
-                &[
-                    &macs[..],
-                    tag,
-                    &family.pick(0x0800_u16, 0x86dd).to_be_bytes(),
-                    &packet,
-                ]
-                .concat(),
-            )?;
+        for _ in 0..rounds {
+            for (tag, payload) in [(&[0x81, 0, 0, 100][..], b"tagged!!"), (&[], b"untagged")] {
+                let packet = raw::udp(socket.local_addr()?, to, payload)?;
+                wire.write_all(
+                    &[
+                        &macs[..],
+                        tag,
+                        &family.pick(0x0800_u16, 0x86dd).to_be_bytes(),
+                        &packet,
+                    ]
+                    .concat(),
+                )?;
+            }
+            let mut reply = [0; 200];
+            let len = socket.recv(&mut reply)?;
+            ensure!(
+                reply[..len].ends_with(b"untagged"),
+                "the tagged frame was served"
+            );
         }
-        let mut reply = [0; 200];
-        let len = socket.recv(&mut reply)?;
-        ensure!(
-            reply[..len].ends_with(b"untagged"),
-            "the tagged frame was served"
-        );
     }
     Ok(())
 }
