@@ -2,10 +2,11 @@
 
 use crate::Side;
 
-/// Fragments that can wait for their datagram's first at one time.
-pub const HELD_FRAGMENTS_LEN: u32 = 256;
-/// The largest that can wait: a jumbo frame's.
-pub const HELD_FRAGMENT_BYTES: usize = 9216;
+/// The size of the ring in which fragments wait for their datagram's first: 4 MiB, as in the kernel.
+pub const RING_BLOCKS: u32 = (4 << 20) / BLOCK_BYTES;
+pub const BLOCK_BYTES: u32 = size_of::<HeldFragment>() as u32;
+/// The largest that can wait. The kernel lets no program make a packet much longer.
+pub const HELD_FRAGMENT_BYTES: usize = 16_000;
 
 stored! {
     /// Key of `datagrams_v*`.
@@ -21,7 +22,7 @@ stored! {
     #[derive(Default)]
     pub struct Datagram {
         pub seen: u32,
-        /// One more than the index of the latest fragment that waits; zero if none does.
+        /// One more than the position of the latest fragment that waits; zero if none does.
         pub held: u32,
         pub source_port: u16,
         pub destination_port: u16,
@@ -30,12 +31,20 @@ stored! {
         pub _pad: [u8; 3],
     }
 
-    /// Value of the ring `held_fragments`: a copy of a fragment that came before the first.
+    /// A copy of a fragment that came before the first. Its bytes fill the blocks after this one.
     pub struct HeldFragment {
         pub id: u32,
         /// The one held before it, as in [`Datagram::held`].
         pub previous: u32,
         pub len: u32,
-        pub bytes: [u8; HELD_FRAGMENT_BYTES],
+        pub _pad: u32,
+    }
+
+    /// The only value of `early_fragments`.
+    pub struct FragmentRing {
+        /// How many blocks have ever been taken, which is the position of the next.
+        pub taken: u64,
+        /// A fragment that starts near the ring's end goes on past it.
+        pub blocks: [HeldFragment; RING_BLOCKS as usize + HELD_FRAGMENT_BYTES / BLOCK_BYTES as usize],
     }
 }

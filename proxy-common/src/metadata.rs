@@ -83,7 +83,7 @@ pub mod tc_index {
     pub const DEPARTING: u32 = 0xc000;
     /// Beside that: its index in `departures`.
     pub const DEPARTURE: u32 = 0x1fff;
-    /// A clone that is to become the held fragment whose index is in the low byte.
+    /// A clone that is to become the held fragment whose position is in `cb[0]`.
     pub const REPLAY: u32 = 0xeb00;
 }
 

@@ -187,7 +187,8 @@ per_family! {
     /// Where a request from the tunnel may go.
     local_backends("local_backends_v4", "local_backends_v6"): Table<LocalBackendKey, Slot<A>>;
     /// UDP to a frontend that opens no flow, and when it was last used: a reply that the node or a pod waits
-    /// for, or a request that conntrack has translated since before its device had programs.
+    /// for, or a request that conntrack has translated since before its device had programs. In TCP, the
+    /// replies of a connection that is no flow's.
     expected("expected_v4", "expected_v6"): LruHashMap<Tuple<A>, u32, SIZED_BY_AGENT>;
     datagrams("datagrams_v4", "datagrams_v6"): LruHashMap<DatagramKey<A>, Datagram, SIZED_BY_AGENT>;
 }
@@ -271,12 +272,8 @@ pub static BRIDGED_PODS: Table<[u8; 6], u32, 4096> = Table::new();
 #[btf_map(name = "settings")]
 pub static SETTINGS: Array<Settings, 1> = Array::new();
 
-/// How many have ever been put in `held_fragments`, which is a ring.
-#[btf_map(name = "fragments_held")]
-pub static FRAGMENTS_HELD: Array<u64, 1> = Array::new();
-
-#[btf_map(name = "held_fragments")]
-pub static HELD_FRAGMENTS: Array<HeldFragment, { HELD_FRAGMENTS_LEN as usize }> = Array::new();
+#[btf_map(name = "early_fragments")]
+pub static EARLY_FRAGMENTS: Array<FragmentRing, 1> = Array::new();
 
 #[btf_map(name = "counters")]
 pub static COUNTERS: PerCpuArray<u64, MAX_COUNTERS> = PerCpuArray::new();

@@ -33,17 +33,17 @@ use std::collections::hash_map::Entry;
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
 /// Maps that hold nothing for a later run.
-const UNPINNED: [&str; 7] = [
+const UNPINNED: [&str; 6] = [
     "fast_path",
     "fast_path_tags",
     "scratch",
     "socket_scratch",
-    "fragments_held",
     "old_flows",
     "old_legs",
 ];
 /// Maps that only earlier formats have.
-const DROPPED: [&str; 17] = [
+const DROPPED: [&str; 18] = [
+    "held_fragments",
     "reservations",
     "flow_counts",
     "newest_v4",

@@ -44,7 +44,7 @@ fn serve_and_finish<A: Ip>(skb: Skb) -> i32 {
 #[inline(always)]
 fn serve<A: Ip>(skb: Skb) -> i32 {
     let (Attachment { side, link_len, .. }, index) = (skb.attachment(), skb.tc_index());
-    if index & !0xff == tc_index::REPLAY && !fragment::become_held(skb, index & 0xff, link_len) {
+    if index == tc_index::REPLAY && !fragment::become_held(skb, link_len) {
         return DROP;
     }
     // A tagged packet is served on its VLAN's own device.

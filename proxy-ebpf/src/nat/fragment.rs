@@ -7,16 +7,16 @@ use core::ops::ControlFlow::{Break, Continue};
 
 use proxy_common::metadata::tc_index;
 use proxy_common::{
-    Datagram, DatagramKey, HELD_FRAGMENT_BYTES, HELD_FRAGMENTS_LEN, Protocol, Side, Tuple,
-    seconds_to_ticks,
+    BLOCK_BYTES, Datagram, DatagramKey, FragmentRing, HELD_FRAGMENT_BYTES, Protocol, RING_BLOCKS,
+    Side, Tuple, seconds_to_ticks,
 };
 
 use crate::kernel;
-use crate::maps::{self, FRAGMENTS_HELD, HELD_FRAGMENTS, Lookup};
+use crate::maps::{self, EARLY_FRAGMENTS, Lookup};
 use crate::packet::{Context, Fragment, Headers, Ip, Packet, Skb};
 
-/// A 64 KiB datagram at IPv6's smallest MTU.
-const MOST_PER_DATAGRAM: u32 = 56;
+/// As many as there are offsets.
+const MOST_PER_DATAGRAM: u32 = 1 << 13;
 
 /// Ports are soon forgotten, since a busy sender uses an id again. Held fragments wait as long as the kernel's do.
 #[inline(always)]
@@ -64,13 +64,23 @@ fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
 
 #[inline(always)]
 fn hold<A: Ip>(skb: Skb, packet: &Headers<A>, datagram: &mut Datagram) -> Option<()> {
-    let index = kernel::add(FRAGMENTS_HELD.find(&0)?, 1) as u32 % HELD_FRAGMENTS_LEN;
-    let held = HELD_FRAGMENTS.find(&index)?;
-    let len = checked_len(packet.ip.len())?;
-    (held.id, held.previous, held.len) = (packet.ip.fragment_id, datagram.held, len as u32);
-    datagram.held = index + 1;
-    // SAFETY: `checked_len` keeps `len` within `bytes`.
-    unsafe { skb.copy_out(packet.ip.start, held.bytes.as_mut_ptr(), len as u32) }
+    let ring = EARLY_FRAGMENTS.find(&0)?;
+    let len = checked_len(packet.ip.len())? as u32;
+    let position = kernel::add(&mut ring.taken, (1 + len.div_ceil(BLOCK_BYTES)).into()) as u32;
+    let held = &mut ring.blocks[(position % RING_BLOCKS) as usize];
+    (held.id, held.previous, held.len) = (packet.ip.fragment_id, datagram.held, len);
+    datagram.held = position.wrapping_add(1);
+    // SAFETY: `checked_len` keeps `len` within the ring.
+    unsafe { skb.copy_out(packet.ip.start, bytes_at(ring, position), len) }
+}
+
+/// The ring has room for [`HELD_FRAGMENT_BYTES`] from there on.
+#[inline(always)]
+fn bytes_at(ring: &mut FragmentRing, position: u32) -> *mut u8 {
+    let blocks = ring.blocks.as_mut_ptr();
+    blocks
+        .wrapping_add((position % RING_BLOCKS) as usize + 1)
+        .cast()
 }
 
 /// Sends a clone of this first fragment through our hook for each one held, marked to become it.
@@ -86,17 +96,20 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
     let skb = packet.context;
 
     kernel::repeat(MOST_PER_DATAGRAM, |_| {
-        let index = datagram.held.wrapping_sub(1);
-        let Some(held) = HELD_FRAGMENTS
-            .find(&index)
-            .filter(|held| held.id == packet.ip.fragment_id)
-        else {
+        let Some(ring) = EARLY_FRAGMENTS.find(&0) else {
             return Break(());
         };
+        let position = datagram.held.wrapping_sub(1);
+        let held = &ring.blocks[(position % RING_BLOCKS) as usize];
+        let is_overwritten = (ring.taken as u32).wrapping_sub(position) > RING_BLOCKS;
+        if datagram.held == 0 || is_overwritten || held.id != packet.ip.fragment_id {
+            return Break(());
+        }
         datagram.held = held.previous;
+        skb.set_held_position(position);
         let sent = match packet.tuple.side {
-            Side::Ingress => skb.inject_clone(skb.device(), tc_index::REPLAY | index),
-            Side::Egress => skb.send_clone(skb.device(), tc_index::REPLAY | index),
+            Side::Ingress => skb.inject_clone(skb.device(), tc_index::REPLAY),
+            Side::Egress => skb.send_clone(skb.device(), tc_index::REPLAY),
         };
         if sent.is_some() {
             Continue(())
@@ -108,13 +121,16 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
 }
 
 #[inline(never)]
-pub fn become_held(skb: Skb, index: u32, link_len: u32) -> bool {
+pub fn become_held(skb: Skb, link_len: u32) -> bool {
     skb.set_tc_index(tc_index::NONE);
     let replace = || {
-        let held = HELD_FRAGMENTS.find(&index)?;
-        let len = checked_len(held.len)?;
+        let (ring, position) = (EARLY_FRAGMENTS.find(&0)?, skb.held_position());
+        let len = checked_len(ring.blocks[(position % RING_BLOCKS) as usize].len)?;
         skb.resize(link_len + len as u32)?;
-        skb.write_bytes(link_len, held.bytes.get(..len)?)
+        // SAFETY: `checked_len` keeps `len` within the ring.
+        skb.write_bytes(link_len, unsafe {
+            core::slice::from_raw_parts(bytes_at(ring, position), len)
+        })
     };
     replace().is_some()
 }

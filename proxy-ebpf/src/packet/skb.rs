@@ -207,6 +207,19 @@ impl Skb {
         }
     }
 
+    /// For a clone with [`tc_index::REPLAY`].
+    #[inline(always)]
+    pub fn held_position(self) -> u32 {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw const (*self.0).cb[0]).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set_held_position(self, position: u32) {
+        // SAFETY: the context is valid while the program runs, and TC may write this field.
+        unsafe { (&raw mut (*self.0).cb[0]).write_volatile(position) }
+    }
+
     /// Sends a copy out by a device, with this [`tc_index`].
     #[inline(always)]
     pub fn send_clone(self, device: u32, index: u32) -> Option<()> {

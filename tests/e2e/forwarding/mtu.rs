@@ -99,7 +99,7 @@ fn fragments_pass_in_any_order(lab: &Lab) -> Result<()> {
         );
         for order in [[2, 0, 1], [0, 1, 2], [2, 1, 0], [1, 0, 2]] {
             sent += 1;
-            let fragments = raw::fragments(from, to, sent, &[b' '; 3000])?;
+            let fragments = raw::fragments(from, to, sent, 1200, &[b' '; 3000])?;
             raw::send(
                 &lab.outside,
                 to.ip(),

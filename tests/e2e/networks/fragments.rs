@@ -7,6 +7,8 @@ use crate::support::*;
 
 matrix!(everywhere: large_datagrams_get_through, fragments_may_come_in_any_order);
 
+matrix!(once: many_small_fragments_and_large_ones_wait_for_their_first);
+
 fn large_datagrams_get_through(lab: &Lab) -> Result<()> {
     for backend in every_kind_of_backend(lab) {
         let service = lab.create(Service::node_port().backends(&[backend]))?;
@@ -54,7 +56,7 @@ fn fragments_may_come_in_any_order(lab: &Lab) -> Result<()> {
                     let from: SocketAddr =
                         socket.local_addr()?.as_socket().context("no address")?;
                     id += 1;
-                    let fragments = raw::fragments(from, request.to, id, &payload)?;
+                    let fragments = raw::fragments(from, request.to, id, 1200, &payload)?;
                     raw::send(
                         client,
                         request.to.ip(),
@@ -72,6 +74,46 @@ fn fragments_may_come_in_any_order(lab: &Lab) -> Result<()> {
                         case()
                     );
                 }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn many_small_fragments_and_large_ones_wait_for_their_first(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let (client, backend) = (&node.pods[0], &node.pods[1]);
+    node.sh("for device in pod0 pod1; do ip link set $device mtu 16000; done")?;
+    for pod in [client, backend] {
+        pod.sh("ip link set eth0 mtu 16000")?;
+    }
+    // Or IPv4 would give up on a datagram after 64 fragments of others.
+    node.sysctl("ipv4/ipfrag_max_dist", 0)?;
+    let service = lab.create(Service::cluster_ip().backends(&[backend]))?;
+    let mut ids = 1..;
+    for family in lab.families() {
+        let request = service.on_cluster_ip(family.udp());
+        client.answer(request)?;
+        for (datagrams, len, size) in [(8, 12_000, 128), (1, 40_000, 15_000)] {
+            let payload = Vec::from_iter((0..len).map(|index| (index % 241) as u8));
+            let mut waiting = Vec::new();
+            for id in ids.by_ref().take(datagrams) {
+                let socket = client.connect(request)?.socket;
+                let from = socket.local_addr()?.as_socket().context("no address")?;
+                let mut fragments = raw::fragments(from, request.to, id, size, &payload)?;
+                raw::send(client, request.to.ip(), fragments.split_off(1))?;
+                waiting.push((socket, fragments));
+            }
+            for (mut socket, first) in waiting {
+                raw::send(client, request.to.ip(), first)?;
+                let mut answer = vec![0; 2 * len];
+                let length = socket
+                    .read(&mut answer)
+                    .with_context(|| format!("{request} in pieces of {size}"))?;
+                ensure!(
+                    answer[..length].ends_with(&payload),
+                    "other bytes came back"
+                );
             }
         }
     }

@@ -43,6 +43,13 @@ pub fn syn_ack(from: SocketAddr, to: SocketAddr) -> Result<Vec<u8>> {
     Ok(packet)
 }
 
+pub fn ack(from: SocketAddr, to: SocketAddr, sequence: u32) -> Result<Vec<u8>> {
+    let mut packet = Vec::new();
+    let segment = ip(from, to).tcp(from.port(), to.port(), sequence, 64240);
+    segment.ack(sequence).write(&mut packet, &[])?;
+    Ok(packet)
+}
+
 /// What `server` would say of a datagram from `client`.
 pub fn port_unreachable(client: SocketAddr, server: SocketAddr) -> Result<Vec<u8>> {
     let (mut packet, quote) = (Vec::new(), udp(client, server, &[])?);
@@ -90,22 +97,22 @@ pub fn wire(host: &Host, device: &str) -> Result<Socket> {
     Ok(socket)
 }
 
-/// One UDP datagram as fragments of 1,200 bytes, first to last.
+/// One UDP datagram as fragments that each carry `size` bytes of it, first to last.
 pub fn fragments(
     from: SocketAddr,
     to: SocketAddr,
     id: u16,
+    size: usize,
     payload: &[u8],
 ) -> Result<Vec<Vec<u8>>> {
-    const PIECE: usize = 1200;
     let mut whole = Vec::new();
     ip(from, to)
         .udp(from.port(), to.port())
         .write(&mut whole, payload)?;
     let datagram = &whole[whole.len() - payload.len() - 8..];
     let fragment = |(index, piece): (usize, &[u8])| {
-        let offset = IpFragOffset::try_new((index * PIECE / 8).try_into()?)?;
-        let more = (index + 1) * PIECE < datagram.len();
+        let offset = IpFragOffset::try_new((index * size / 8).try_into()?)?;
+        let more = (index + 1) * size < datagram.len();
         let headers = if from.is_ipv4() {
             let (mut header, _) = Ipv4Header::from_slice(&whole)?;
             (header.identification, header.dont_fragment) = (id, false);
@@ -123,7 +130,7 @@ pub fn fragments(
         };
         Ok([&headers, piece].concat())
     };
-    datagram.chunks(PIECE).enumerate().map(fragment).collect()
+    datagram.chunks(size).enumerate().map(fragment).collect()
 }
 
 fn ip(from: SocketAddr, to: SocketAddr) -> PacketBuilderStep<IpHeaders> {
