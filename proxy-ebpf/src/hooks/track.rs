@@ -8,7 +8,7 @@ use crate::failover::attempts::Blame;
 use crate::failover::{attempts, earlier, syn, timing};
 use crate::flow::track::{is_superseded, update};
 use crate::flow::{sender, table};
-
+use crate::open::clash;
 use crate::packet::{Ip, Packet, Signal, Skb};
 use crate::{constants, tunnel};
 
@@ -52,6 +52,10 @@ pub fn track<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> Tracking {
         if turn != Tracking::Followed {
             return turn;
         }
+    }
+    if !is_request && clash::has_met_a_connection(packet, flow) {
+        table::end(flow);
+        return Tracking::Followed;
     }
     if !update(packet, flow) {
         return Tracking::Followed;

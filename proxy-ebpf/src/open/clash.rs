@@ -1,11 +1,11 @@
 //! Traffic that is for no Service, but whose tuple clashes with a flow's.
 
-use proxy_common::{Path, Protocol, Side, Tuple, seconds_to_ticks};
+use proxy_common::flow_table::Flow;
+use proxy_common::{Path, Protocol, Side, State, Tuple, seconds_to_ticks};
 
 use crate::flow::{filter, legs, table};
-use crate::maps::{Lookup, SETTINGS};
-use crate::packet::{Headers, Ip, Kind, Packet, Skb};
-
+use crate::maps::{self, Lookup, SETTINGS};
+use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
 use crate::{kernel, service};
 
 /// Whether a new connection uses the very tuple that one of our flows was translated to. Its replies would
@@ -23,6 +23,33 @@ pub fn clashes<A: Ip>(packet: &Packet<Skb, A>) -> bool {
 #[inline(always)]
 pub fn may_clash<A: Ip>(packet: &Packet<Skb, A>) -> bool {
     filter::may_have_entry(&packet.tuple.reply(Side::Egress))
+}
+
+/// Whether a backend answers a new flow's SYN as part of a connection that it has on that tuple already. Nothing
+/// tells us of one between two other machines. The flow must then end, before the client's reset gets through and ends
+/// that connection. The SYN that follows the reset gets another port.
+#[inline(always)]
+pub fn has_met_a_connection<A: Ip>(reply: &Packet<Skb, A>, flow: &Flow<A>) -> bool {
+    const NO_SIGN: u32 = State::REPLIED | State::FAST_OPEN | State::TUNNELLED | State::FROM_TUNNEL;
+    reply.tuple.protocol == Protocol::Tcp
+        && reply.signal == Signal::None
+        && flow.path == Path::Stack
+        && flow.service != 0
+        && !flow.state.has(NO_SIGN)
+        && reply.acknowledged != flow.initial_sequence.wrapping_add(1) as u16
+        && note_connection(&reply.tuple)
+}
+
+/// Its own frame keeps a tuple off the deepest stack.
+#[inline(never)]
+fn note_connection<A: Ip>(reply: &Tuple<A>) -> bool {
+    maps::put(A::expected(), &{ *reply }, &kernel::now())
+}
+
+/// Whether [`has_met_a_connection`] has found replies with this tuple to be another connection's.
+#[inline(always)]
+pub fn is_a_connections<A: Ip>(reply: &Tuple<A>) -> bool {
+    reply.protocol == Protocol::Tcp && A::expected().holds(reply)
 }
 
 /// False if [`expect_reply`] would certainly do nothing. It makes no call.

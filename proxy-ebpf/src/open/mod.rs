@@ -1,7 +1,7 @@
 //! A packet that belongs to no flow: is it for a Service, and which way shall its flow go?
 
 mod backend;
-mod clash;
+pub mod clash;
 mod commit;
 mod draft;
 mod forwarding;
@@ -10,7 +10,7 @@ mod ports;
 
 use proxy_common::metadata::tag;
 use proxy_common::tunnel::Forwarding;
-use proxy_common::{Side, State};
+use proxy_common::{Counter, Path, Side, State};
 
 use crate::choice::Verdict;
 use crate::failover::earlier::{self, Tried};
@@ -120,6 +120,11 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Verdict {
         Verdict::Refuse | Verdict::Drop => {
             report::dropped(tuple, draft.flow.service, draft.choice.failure)
         }
+    }
+    // Netfilter turns it away too, unless a rule of the node has another use for it. It knows nothing of limits.
+    let is_turned_away = verdict != Verdict::Serve && draft.choice.failure != Counter::BackendsFull;
+    if is_turned_away && draft.flow.path == Path::Netfilter {
+        return Verdict::NotOurs;
     }
     verdict
 }

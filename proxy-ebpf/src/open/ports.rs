@@ -5,6 +5,7 @@ use core::ops::ControlFlow::{self, Break, Continue};
 
 use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Side, Tuple, seconds_to_ticks};
 
+use super::clash;
 use super::draft::Draft;
 use crate::flow::table::Admission;
 use crate::flow::{filter, inherit, legs, table};
@@ -82,6 +83,7 @@ impl<A: Ip> Draft<A> {
         // The pod may have a connection of its own to the backend, or be a flow's backend itself.
         let netns = self.device.peer_namespace;
         is_a_backends_reply(reply)
+            || clash::is_a_connections(reply)
             || (netns != NO_NAMESPACE
                 && matches!(
                     kernel::find_socket(context, reply, netns.into()),

@@ -2,7 +2,7 @@
 
 use std::ops::RangeFrom;
 
-use proxy_lab::address::Subnet;
+use proxy_lab::address::PODS;
 
 use super::ports::from_port;
 use crate::support::*;
@@ -67,9 +67,10 @@ fn from_a_pod_and_from_the_node(lab: &Lab) -> Result<()> {
 /// On UDP the direct flow gets another port, which docs/differences.md states.
 fn from_outside(lab: &Lab) -> Result<()> {
     let (node, mut ports) = (&lab.nodes[0], 20_000..);
+    // Or the client would be told to go past the node.
+    lab.outside.sh("sysctl -qw net.ipv4.conf.all.accept_redirects=0 net.ipv4.conf.eth0.accept_redirects=0 net.ipv6.conf.eth0.accept_redirects=0")?;
     lab.outside.sh_per_family(|family| {
-        let pods = Subnet::pods_of(1).cidr(family);
-        format!("ip route add {pods} via {}", node.ip[family])
+        format!("ip route add {} via {}", PODS.cidr(family), node.ip[family])
     })?;
     for backend in [&node.pods[1], node] {
         for policy in ["Cluster", "Local"] {
@@ -81,5 +82,16 @@ fn from_outside(lab: &Lab) -> Result<()> {
             }
         }
     }
-    Ok(())
+
+    // No socket of either end is on the node. Its replies come back through it, as its masquerade sees to.
+    let remote = &lab.nodes[1].pods[0];
+    node.nft(r#"table inet gateway { chain out { type nat hook postrouting priority srcnat; iifname eth0 oifname != "pod*" masquerade; }; }"#)?;
+    let service = lab.create(Service::node_port().backends(&[remote]))?;
+    lab.families().map(Family::tcp).try_for_each(|channel| {
+        ensure_apart(
+            &lab.outside,
+            [service.on_node(node, channel), remote.direct(channel)],
+            &mut ports,
+        )
+    })
 }
