@@ -66,7 +66,9 @@ stored! {
         pub closed: bool,
         /// A rule of the node must see this address, so TC only picks, and netfilter translates.
         pub by_netfilter: bool,
-        pub _pad: [u8; 3],
+        /// A rule reads the packet's priority, so no program tags it, and netfilter draws the backend too.
+        pub untagged: bool,
+        pub _pad: [u8; 2],
         /// The first and the last port of a range. Otherwise zeros.
         pub range: [u16; 2],
     }

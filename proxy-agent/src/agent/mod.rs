@@ -90,7 +90,8 @@ pub async fn run(config: &Config) -> Result<Infallible> {
         &mut registry,
     );
     let mut network = engine.network();
-    let mut nat = engine.nat.writer(config, network.clone());
+    let (tell_rules_ahead, rules_ahead) = watch::channel(Vec::new());
+    let mut nat = engine.nat.writer(config, network.clone(), rules_ahead);
     let status = Arc::new(Status {
         config: config.clone(),
         health: health.clone(),
@@ -121,7 +122,7 @@ pub async fn run(config: &Config) -> Result<Infallible> {
     let ((counter, commits), (tell_per_packet, per_packet)) =
         (watch::channel(0), watch::channel(None));
     let exclusions = query::fast_path::serve(&config.datapath, per_packet.clone());
-    let counting = netfilter::changes::count(counter)?;
+    let counting = netfilter::changes::count(counter.clone())?;
     let devices = async {
         let _ = tokio::time::timeout(NODE_WAIT, network.changed()).await;
         let known = network.borrow_and_update().clone();
@@ -137,7 +138,7 @@ pub async fn run(config: &Config) -> Result<Infallible> {
         let described = datapath.lock().described.subscribe();
         tokio::select! {
             result = follow(datapath, network, period, repairs.clone()) => result,
-            result = rules::follow(&config.datapath, &health, Reconciler::new(period, repairs.clone())) => result,
+            result = rules::follow(&config.datapath, &health, counter, Reconciler::new(period, repairs.clone())) => result,
             result = nat.follow(repairs) => result,
             result = fast_path::follow(&config.datapath, commits.clone(), per_packet, described) => result,
         }
@@ -150,7 +151,7 @@ pub async fn run(config: &Config) -> Result<Infallible> {
         result = http::serve(config, health.clone(), registry, move || service_maps::spot_check(&lender)) => result,
         result = takeover.finish(health.clone()) => result,
         result = lease.keep() => result,
-        result = by_netfilter::follow(config.datapath.clone(), config.sync_period, commits.clone(), readings, tell_per_packet) => result,
+        result = by_netfilter::follow(config.datapath.clone(), config.sync_period, commits.clone(), readings, tell_per_packet, tell_rules_ahead) => result,
         result = counting => result,
         never = query::serve(pin_path, querier) => Ok(never),
         never = status.serve() => Ok(never),

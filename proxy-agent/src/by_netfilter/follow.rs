@@ -2,7 +2,7 @@
 //! the node's addresses are polled.
 
 use std::convert::Infallible;
-use std::io;
+use std::{io, mem};
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::reading;
 use crate::host::lookup;
-use crate::netfilter::firewall::{Digest, Ipsets, LocalAddresses};
+use crate::netfilter::firewall::{Digest, Ipsets, LocalAddresses, RulesAhead};
 use crate::netfilter::legacy;
 use crate::options::Options;
 
@@ -43,13 +43,14 @@ pub struct PerPacket {
 }
 
 /// Sends the first reading, and then each that may judge some frontend differently than the last.
-/// `per_packet` gets every one, or `None` for a failure.
+/// `per_packet` gets every one, or `None` for a failure, and `rules_ahead` what changes.
 pub async fn follow(
     options: Options,
     period: Duration,
     mut commits: watch::Receiver<u64>,
     readings: mpsc::Sender<Reading>,
     per_packet: watch::Sender<Option<PerPacket>>,
+    rules_ahead: watch::Sender<Vec<RulesAhead>>,
 ) -> Result<Infallible> {
     let mut polls = interval(POLL_PERIOD);
     polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -57,13 +58,14 @@ pub async fn follow(
         options,
         period,
         per_packet,
+        rules_ahead,
         last: None,
         has_failed: false,
     };
     let mut last_counted = 0;
     loop {
         let counted = *commits.borrow_and_update();
-        let has_commit = std::mem::replace(&mut last_counted, counted) != counted;
+        let has_commit = mem::replace(&mut last_counted, counted) != counted;
         let (reading, rest);
         (follower, reading, rest) = spawn_blocking(move || {
             let is_due = has_commit || !follower.is_current();
@@ -93,6 +95,7 @@ struct Follower {
     /// After this long it reads anyway, for what expires from a set.
     period: Duration,
     per_packet: watch::Sender<Option<PerPacket>>,
+    rules_ahead: watch::Sender<Vec<RulesAhead>>,
     last: Option<Seen>,
     has_failed: bool,
 }
@@ -105,6 +108,7 @@ struct Seen {
     legacy_rules: u64,
     ipsets: Ipsets,
     per_packet: Vec<(Exclusion, String)>,
+    rules_ahead: Vec<RulesAhead>,
     /// If any rule needs them.
     local: Option<LocalAddresses>,
     next_full_poll: Instant,
@@ -124,6 +128,8 @@ impl Follower {
             .send_replace(rules.map(|rules| PerPacket { commits, rules }));
         match result {
             Ok((seen, digest)) => {
+                (self.rules_ahead)
+                    .send_if_modified(|told| mem::replace(told, seen.rules_ahead.clone()) != *told);
                 let is_new = before != Some(seen.fingerprint);
                 (self.last, self.has_failed) = (Some(seen), false);
                 is_new.then_some(Reading::Digest(digest))
@@ -155,6 +161,7 @@ impl Seen {
         let local = LocalAddresses::new(lookup::local_ranges()?);
         let firewall = reading::others_rules(options.replies_follow_routes)?;
         let per_packet = firewall.per_packet_rules(options.tunnel_port);
+        let rules_ahead = firewall.rules_ahead();
         let (digest, ipsets) = Digest::of(firewall, local.clone())?;
         let seen = Self {
             at: Instant::now(),
@@ -163,6 +170,7 @@ impl Seen {
             legacy_rules,
             ipsets,
             per_packet,
+            rules_ahead,
             local: (!digest.is_empty()).then_some(local),
             next_full_poll: Instant::now(),
         };

@@ -49,14 +49,14 @@ impl Judge {
         self.reading = reading;
     }
 
-    /// Sets `by_netfilter` on the frontends that need it.
+    /// Sets `by_netfilter` and `untagged` on the frontends that need it.
     pub fn judge(&mut self, service: &ObjectName, ports: &mut [ServicePort]) -> Vec<Problem> {
         let mut moved = Vec::new();
+        let untagged = matches!(&self.reading, Reading::Digest(digest) if digest.reads_priority());
         for port in ports {
-            if is_always_netfilters(port.name.protocol) {
-                for frontend in &mut port.frontends {
-                    frontend.by_netfilter = true;
-                }
+            for frontend in &mut port.frontends {
+                (frontend.by_netfilter, frontend.untagged) =
+                    (is_always_netfilters(port.name.protocol), untagged);
             }
             let rules = self.reading.rules_for(port);
             for (frontend, rule) in port.frontends.iter_mut().zip(rules) {

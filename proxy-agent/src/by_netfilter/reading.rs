@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::netfilter::firewall::{Firewall, Part};
+use crate::rules::services::SERVICES;
 use crate::takeover::chains::is_leftover;
 
 /// AWS's VPC CNI marks the connections to the node's address, so that their replies leave by the
@@ -11,6 +12,7 @@ const AWS_PRIMARY_DEVICE: &str = "AWS, primary ENI";
 
 pub fn others_rules(replies_follow_routes: bool) -> io::Result<Firewall> {
     Ok(Firewall::read_rules(is_left_out)?
+        .with_dnat_at(SERVICES.name)
         .without_rules(|comment| comment == AWS_PRIMARY_DEVICE && !replies_follow_routes))
 }
 

@@ -6,6 +6,7 @@ use proxy_common::{Family, Protocol};
 use super::reading;
 use crate::netfilter::firewall::Digest;
 use crate::netfilter::firewall::tests::{IPTABLES, at, local_addresses, node_with, run};
+use crate::rules::services::SERVICES;
 use proxy_common::fast_path::{Exclusion, Traffic};
 
 const STOCK: [(&str, &str); 7] = [
@@ -74,6 +75,61 @@ fn stock_rules_in_iptables_move_nothing() {
             node_with(&script(tool, rules), family);
             assert_eq!(moved(false, family), [], "{name} in {tool}");
             assert_eq!(off_fast_path(family), [""; 0], "{name} in {tool}");
+        }
+    }
+}
+
+/// What was there before our jump stands below it.
+#[test]
+#[ignore = "needs root"]
+fn stock_rules_in_nat_leave_our_dnat_ahead_of_it() {
+    for (name, rules) in STOCK {
+        for (tool, family) in IPTABLES {
+            // Calico keeps its own jump on top.
+            let place = if name == "Calico" { "-A" } else { "-I" };
+            let ours = format!(
+                "-t nat -N {0}\n-t nat {place} PREROUTING -j {0}",
+                SERVICES.name
+            );
+            node_with(&script(tool, &format!("{rules}{ours}")), family);
+            assert_eq!(moved(false, family), [], "{name} in {tool}");
+            assert_eq!(
+                reading::others_rules(false).unwrap().rules_ahead(),
+                [],
+                "{name} in {tool}"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rule_above_our_jump_in_nat_moves_only_what_it_names() {
+    for (rule, ports) in [
+        ("-p tcp --dport 30080 -j ACCEPT", &[30080][..]),
+        ("-p tcp --dport 30080 -j RETURN", &[30080]),
+        ("-d CLUSTER_IP -j DNAT --to-destination STRANGER", &[80]),
+        ("-p tcp --dport 8080 -j REDIRECT", &[]),
+        ("-j LOG", &[]),
+    ] {
+        for (tool, family) in IPTABLES {
+            let rules = format!(
+                "-t nat -N {0}\n-t nat -A PREROUTING {rule}\n-t nat -A PREROUTING -j {0}",
+                SERVICES.name
+            );
+            node_with(&script(tool, &rules), family);
+            let moved = moved(false, family);
+            assert_eq!(
+                Vec::from_iter(moved.iter().map(|it| it.0)),
+                ports,
+                "{rule} in {tool}"
+            );
+            assert!(
+                moved
+                    .iter()
+                    .all(|it| it.1.ends_with("chain PREROUTING, rule 1")),
+                "{moved:?}"
+            );
         }
     }
 }

@@ -323,6 +323,7 @@ impl<'a> View<'a> {
                 && self.ranges_in(Family::of(address.ip())).next().is_some(),
             closed: false,
             by_netfilter: false,
+            untagged: false,
         }
     }
 

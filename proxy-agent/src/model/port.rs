@@ -124,8 +124,9 @@ pub struct Frontend {
     pub local_policy: bool,
     pub restricted: bool,
     pub closed: bool,
-    /// The model leaves this false, as it knows nothing of the firewall.
+    /// The model leaves these two false, as it knows nothing of the firewall.
     pub by_netfilter: bool,
+    pub untagged: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -155,7 +156,8 @@ impl Frontend {
             restricted: self.restricted,
             closed: self.closed,
             by_netfilter: self.by_netfilter,
-            _pad: [0; 3],
+            untagged: self.untagged,
+            _pad: [0; 2],
             range: range.unwrap_or_default(),
         };
         Some((key, value))

@@ -3,27 +3,26 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net};
-use libc::{NF_ACCEPT, NF_DROP, NF_IP_PRI_NAT_DST, NF_IP_PRI_NAT_SRC, NF_IP_PRI_RAW};
-use netlink_packet_netfilter::nftables::InetHookNumber::{
-    Forward, LocalOut, PostRouting, PreRouting,
-};
+use libc::{NF_ACCEPT, NF_DROP, NF_IP_PRI_NAT_SRC, NF_IP_PRI_RAW};
+use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalOut, PostRouting};
 use proxy_common::metadata::tag;
 use proxy_common::{Client, Family, SetKind};
 
-use super::layout::Layout;
+use super::hooks::{self, Hook, OUTPUT, PREROUTING};
+use super::layout::{Chain, Layout};
 use super::lease;
 use super::sets::{Store, client_name, in_family, own_set};
 use super::settings::{PodSign, Settings};
 use crate::host::kernel::families;
 use crate::netfilter::expression::*;
 use crate::netfilter::nftables::{self, Base, Part};
+use crate::netfilter::xt;
 use crate::plan::nat::draw::{self, BUCKETS, NODES_OWN};
 use crate::plan::nat::{CLIENTS, Set};
 
-/// Where the search for a frontend starts. With these two empty, no connection is translated.
-pub const ARRIVING: &str = "arriving";
-pub const SENT: &str = "sent";
-const MARK_HAIRPIN: &str = "hairpin-mark";
+/// The one filter chain that stays in a forwarded packet's way, where others have one.
+const FORWARDED: &str = "forwarded";
+const BEFORE_FORWARD: Base = Base::filter(Forward, NF_IP_PRI_RAW);
 
 /// How long a first packet may take from `PREROUTING` to `POSTROUTING`, as through a queue.
 const CLIENT_SECONDS: u64 = 5;
@@ -47,9 +46,24 @@ pub enum By {
 pub fn layout(settings: Settings) -> Layout {
     let mut layout = Layout::default();
     lease::add_to(&mut layout);
-    add_hooks(&mut layout, settings);
+    for hook in hooks::BOTH {
+        hook.add_to(&mut layout, settings, |family| {
+            Lookup::by_address(family).is_in(Set::ClusterIps)
+        });
+    }
+    add_picked_hairpin(&mut layout, settings);
+    for &family in settings.drops_invalid {
+        layout.base_chain(FORWARDED, BEFORE_FORWARD).rule(
+            "NAT would pass over it",
+            [
+                is_family(family),
+                in_state(xt::INVALID),
+                vec![decide(NF_DROP)],
+            ],
+        );
+    }
     if !settings.has_forward_rules {
-        layout.unwanted.push(MARK_HAIRPIN);
+        layout.unwanted.push(FORWARDED.into());
     }
     for family in families() {
         layout
@@ -92,8 +106,8 @@ fn add_unused_ports(layout: &mut Layout, family: Family, settings: Settings) {
         .concat()
     };
     let unused = in_family("unused", family);
-    for chain in [ARRIVING, SENT] {
-        layout.chain(chain).rule(
+    for hook in hooks::BOTH {
+        layout.chain(hook.search).rule(
             "no frontend of a ClusterIP",
             [is_at(Set::Addresses), is_not_local(), go_to(&unused)],
         );
@@ -118,45 +132,19 @@ fn add_unused_ports(layout: &mut Layout, family: Family, settings: Settings) {
         .rule("refuse", [port_unreachable()]);
 }
 
-/// We come just ahead of iptables' `nat`, as kube-proxy's rule is at its top. With no agent, a kube-proxy
-/// may be back, so then we come just after it, unless TC, which looks out for one, has picked.
-fn add_hooks(layout: &mut Layout, settings: Settings) {
-    let mark = settings.options.masquerade_mark;
-    for (hook, name, search) in [
-        (PreRouting, "prerouting", ARRIVING),
-        (LocalOut, "output", SENT),
-    ] {
-        let (early, late) = (format!("{name}-early"), format!("{name}-late"));
-        let early = layout.base_chain(&early, Base::nat(hook, NF_IP_PRI_NAT_DST - 1));
-        if hook == PreRouting {
-            let is_hairpin = has_tag(tag::KIND | tag::HAIRPIN, tag::PICKED | tag::HAIRPIN);
-            let plain_tag = vec![
-                meta(libc::NFT_META_PRIORITY),
-                mask(&(!tag::HAIRPIN).to_ne_bytes(), &[0; 4]),
-                set_meta(libc::NFT_META_PRIORITY),
-            ];
-            early
-                .rule(
-                    "a backend reaches itself",
-                    [is_hairpin, plain_tag, set_mark(mark, true).into()],
-                )
-                .rule("picked", [has_tag(tag::KIND, tag::PICKED), go_to(search)]);
-        }
-        early.rule("an agent runs", [lease::is_held(), go_to(search)]);
-
-        // IPVS comes after all of `nat`. Its kube-proxy binds ClusterIPs, and marks the other frontends.
-        let accept = || vec![decide(NF_ACCEPT)];
-        let late = layout
-            .base_chain(&late, Base::nat(hook, NF_IP_PRI_NAT_DST + 1))
-            .rule("an agent runs", [lease::is_held(), accept()])
-            .rule("marked for IPVS", [has_mark(mark), accept()]);
-        // An address that is left from a takeover may have no service behind it.
-        for family in families().filter(|_| !settings.has_ipvs_device) {
-            let is_cluster_ip = Lookup::by_address(family).is_in(Set::ClusterIps);
-            late.rule("bound for IPVS", [is_cluster_ip, is_local(), accept()]);
-        }
-        late.rule("nobody else has taken it", [go_to(search)]);
-    }
+/// A program that picks the client as its own backend says so in the tag.
+fn add_picked_hairpin(layout: &mut Layout, settings: Settings) {
+    let is_hairpin = has_tag(tag::KIND | tag::HAIRPIN, tag::PICKED | tag::HAIRPIN);
+    let plain_tag = vec![
+        meta(libc::NFT_META_PRIORITY),
+        mask(&(!tag::HAIRPIN).to_ne_bytes(), &[0; 4]),
+        set_meta(libc::NFT_META_PRIORITY),
+    ];
+    let masquerade = set_mark(settings.options.masquerade_mark, true).into();
+    layout.chain(PREROUTING.search).rule(
+        "a backend reaches itself",
+        [is_hairpin, plain_tag, masquerade],
+    );
 }
 
 /// A backend that draws itself needs SNAT. No rule can compare two addresses, so each client's goes
@@ -179,9 +167,10 @@ fn add_hairpin(layout: &mut Layout, family: Family, settings: Settings) {
     ];
     let mut is_to_itself = [is_first_after_dnat(), is_family(family), lookup].concat();
     if settings.has_forward_rules {
-        let base = Base::filter(Forward, NF_IP_PRI_RAW);
         let steps = [is_to_itself.clone(), set_mark(mark, true).into()];
-        layout.base_chain(MARK_HAIRPIN, base).rule(WHAT, steps);
+        layout
+            .base_chain(FORWARDED, BEFORE_FORWARD)
+            .rule(WHAT, steps);
         // That leaves the node, which is not forwarded to itself.
         is_to_itself.extend(is_local());
     }
@@ -214,44 +203,18 @@ impl Lookup {
         }
     }
 
-    /// Leads from [`ARRIVING`] and [`SENT`] to the chain for the packet's kind of client.
+    /// Leads from each hook's search to the chain for the packet's kind of client.
     fn add_search(self, layout: &mut Layout, settings: Settings) {
         let family = self.family;
-        let (sorter, node) = (self.chain(ARRIVING), self.client_chain(Client::Node));
-        for (chain, next) in [(ARRIVING, &sorter), (SENT, &node)] {
-            let rules = layout.chain(chain);
-            if self.by != By::NodePort {
-                // A range never takes an address of the node's.
-                let may_take = || {
-                    if self.by == By::Range {
-                        is_not_local()
-                    } else {
-                        Steps::new()
-                    }
-                };
-                rules.rule(
-                    "a ClusterIP",
-                    [self.is_in(Set::ClusterIps), may_take(), go_to(next)],
-                );
-                rules.rule(
-                    "an external IP",
-                    [self.is_in(Set::External), may_take(), go_to(next)],
-                );
-                continue;
-            }
-            let destination = || destination_address(family);
-            let may_be_loopback =
-                chain == SENT && family == Family::V4 && settings.serves_localhost();
-            for range in settings.node_port_ranges(family) {
-                let mut is_served = in_range(destination(), range, true);
-                if !may_be_loopback {
-                    is_served.extend(in_range(destination(), loopback(family), false));
-                }
-                let is_node_port = self.is_in(Set::External);
-                rules.rule(
-                    "a NodePort",
-                    [is_node_port, is_served, is_local(), go_to(next)],
-                );
+        let (sorter, node) = (
+            self.chain(PREROUTING.search),
+            self.client_chain(Client::Node),
+        );
+        for (hook, next) in [(PREROUTING, &sorter), (OUTPUT, &node)] {
+            self.add_frontends(layout.chain(hook.search), &hook, &go_to(next), settings);
+            if let bits @ 1.. = hook.bits(family, settings) {
+                let wait = [set_connection_mark(bits, true), vec![decide(NF_ACCEPT)]].concat();
+                self.add_frontends(layout.chain(hook.search_ahead), &hook, &wait, settings);
             }
         }
         let rules = layout.chain(&sorter);
@@ -265,6 +228,40 @@ impl Lookup {
         }
         let next = go_to(&self.client_chain(Client::Outside));
         rules.rule("from outside", [next]);
+    }
+
+    /// Rules that do `then` with a packet for a frontend.
+    fn add_frontends(self, rules: &mut Chain, hook: &Hook, then: &Steps, settings: Settings) {
+        let family = self.family;
+        if self.by != By::NodePort {
+            // A range never takes an address of the node's.
+            let may_take = if self.by == By::Range {
+                is_not_local()
+            } else {
+                Steps::new()
+            };
+            for (what, set) in [
+                ("a ClusterIP", Set::ClusterIps),
+                ("an external IP", Set::External),
+            ] {
+                rules.rule(what, [self.is_in(set), may_take.clone(), then.clone()]);
+            }
+            return;
+        }
+        let destination = || destination_address(family);
+        let may_be_loopback =
+            hook.number == LocalOut && family == Family::V4 && settings.serves_localhost();
+        for range in settings.node_port_ranges(family) {
+            let mut is_served = in_range(destination(), range, true);
+            if !may_be_loopback {
+                is_served.extend(in_range(destination(), loopback(family), false));
+            }
+            let is_node_port = self.is_in(Set::External);
+            rules.rule(
+                "a NodePort",
+                [is_node_port, is_served, is_local(), then.clone()],
+            );
+        }
     }
 
     fn add_client(self, layout: &mut Layout, client: Client, settings: Settings) {

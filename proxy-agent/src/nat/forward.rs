@@ -1,8 +1,8 @@
-//! Whether somebody else's rules see a forwarded packet between DNAT and SNAT.
+//! Whether somebody else has a filter chain in a forwarded packet's way.
 
 use std::io;
 
-use libc::{NF_INET_FORWARD, NF_INET_POST_ROUTING};
+use libc::{NF_INET_FORWARD, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING};
 use netlink_packet_netfilter::NetfilterProtoFamily::{IPv4, IPv6, Inet, Unspec};
 
 use crate::host::kernel::families;
@@ -27,16 +27,19 @@ impl ForwardRules {
         }
         let mut exist = self.known.is_some();
         for family in families() {
-            exist = exist
-                || (legacy::existing_tables(family)?.iter())
-                    .any(|table| !matches!(table.as_str(), "raw" | "nat"));
+            exist = exist || (legacy::existing_tables(family)?.iter()).any(|table| table != "nat");
         }
         Ok(exist)
     }
 }
 
 fn sees_forwarded(chain: &StoredChain) -> bool {
-    let is_on_the_way = |(hook, _)| matches!(hook as i32, NF_INET_FORWARD | NF_INET_POST_ROUTING);
+    let is_on_the_way = |(hook, _)| {
+        matches!(
+            hook as i32,
+            NF_INET_PRE_ROUTING | NF_INET_FORWARD | NF_INET_POST_ROUTING
+        )
+    };
     matches!(chain.family, IPv4 | IPv6 | Inet)
         && chain.hook.is_some_and(is_on_the_way)
         && !chain.is_nat

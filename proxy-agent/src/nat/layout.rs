@@ -17,8 +17,8 @@ use crate::rules::TABLE;
 pub struct Layout {
     pub sets: Vec<Set>,
     chains: Vec<Chain>,
-    /// Base chains that other settings would have.
-    pub unwanted: Vec<&'static str>,
+    /// Chains that other settings would have.
+    pub unwanted: Vec<String>,
 }
 
 pub struct Chain {
@@ -59,9 +59,9 @@ impl Layout {
         Ok(self.leftovers()?.is_empty())
     }
 
-    fn leftovers(&self) -> io::Result<Vec<&'static str>> {
+    fn leftovers(&self) -> io::Result<Vec<&str>> {
         let mut found = Vec::new();
-        for &name in &self.unwanted {
+        for name in self.unwanted.iter().map(String::as_str) {
             found.extend(nftables::has_chain(Inet, TABLE, name)?.then_some(name));
         }
         Ok(found)

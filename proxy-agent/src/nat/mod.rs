@@ -5,6 +5,7 @@
 mod chains;
 mod ejections;
 mod forward;
+mod hooks;
 mod layout;
 pub mod lease;
 mod localhost;
@@ -24,6 +25,7 @@ use tokio::sync::watch;
 use self::writer::{Inbox, Ports, Writer};
 use crate::config::Config;
 use crate::model::{ObjectName, ServicePort};
+use crate::netfilter::firewall::RulesAhead;
 use crate::netfilter::nftables;
 use crate::options::NodeNetwork;
 use crate::plan::PortView;
@@ -65,20 +67,27 @@ impl Nat {
         self.inbox.is_working.subscribe()
     }
 
-    pub fn writer(&self, config: &Config, network: watch::Receiver<Option<NodeNetwork>>) -> Writer {
-        Writer::new(config, network, Arc::clone(&self.inbox))
+    pub fn writer(
+        &self,
+        config: &Config,
+        network: watch::Receiver<Option<NodeNetwork>>,
+        rules_ahead: watch::Receiver<Vec<RulesAhead>>,
+    ) -> Writer {
+        Writer::new(config, network, rules_ahead, Arc::clone(&self.inbox))
     }
 }
 
 /// Whether the chains are there, whoever has written them.
 pub fn has_chains() -> std::io::Result<bool> {
-    crate::netfilter::nftables::has_chain(Inet, crate::rules::TABLE, chains::SENT)
+    crate::netfilter::nftables::has_chain(Inet, crate::rules::TABLE, hooks::OUTPUT.search)
 }
 
 /// Leaves new connections to whatever comes after us, until an agent starts. Open ones stay in conntrack.
 pub fn stop_translating() -> Result<()> {
-    [chains::ARRIVING, chains::SENT, localhost::OPENING]
-        .into_iter()
+    hooks::BOTH
+        .iter()
+        .flat_map(|hook| [hook.search, hook.search_ahead])
+        .chain([localhost::OPENING])
         .try_for_each(|chain| nftables::flush_chain(Inet, TABLE, chain))
         .with_context(|| format!("cannot empty a chain in nftables table inet {TABLE}"))
 }

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 use proxy_common::Family;
 
+use crate::netfilter::firewall::RulesAhead;
 use crate::options::{NodeNetwork, NodePortAddresses, Options, PodDetection};
 
 #[derive(Clone, Copy)]
@@ -15,8 +16,11 @@ pub struct Settings<'a> {
     pub has_ipvs_device: bool,
     /// Some Service has `port-ranges`. Until then, no connection pays for their rules.
     pub has_ranges: bool,
-    /// Others' rules could test a forwarded packet's mark.
+    /// Others have a filter chain in a forwarded packet's way, and so we may too.
     pub has_forward_rules: bool,
+    /// Those whose invalid packets we are to drop, and have no chain in iptables for.
+    pub drops_invalid: &'a [Family],
+    pub rules_ahead: &'a [RulesAhead],
 }
 
 pub enum PodSign {

@@ -14,23 +14,24 @@ use prometheus_client::metrics::counter::Counter;
 use proxy_common::{Family, V4, V6, mix};
 use rtnetlink::packet_core::NLM_F_CREATE;
 use tokio::sync::watch;
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::forward::ForwardRules;
 use super::layout::Layout;
 use super::pace::Pace;
 use super::sets::{self, Batch};
 use super::settings::Settings;
-use super::{chains, ejections, lease, localhost, udp};
+use super::{chains, ejections, hooks, lease, localhost, udp};
 use crate::bpf::table::StoredAddress;
 use crate::config::Config;
-use crate::host::kernel::has_ipv6;
+use crate::host::kernel::{families, has_ipv6};
 use crate::model::{ObjectName, ServicePort};
+use crate::netfilter::firewall::RulesAhead;
 use crate::netfilter::{changes, ipvs, nftables};
 use crate::options::{NodeNetwork, Options};
 use crate::plan::nat::{Mirror, Node, Port};
 use crate::reconcile::{Cause, Outcome, Reconciler, Resource, changes_of};
-use crate::rules::TABLE;
+use crate::rules::{self, TABLE, invalid};
 
 /// How often the writer looks for drift and ejections, and whether a commit that had to wait may go.
 const TICK: Duration = Duration::from_millis(250);
@@ -62,12 +63,15 @@ struct Circumstances {
     has_ipvs_device: bool,
     has_ranges: bool,
     has_forward_rules: bool,
+    drops_invalid: Vec<Family>,
+    rules_ahead: Vec<RulesAhead>,
 }
 
 pub struct Writer {
     options: Options,
     seed: u64,
     network: watch::Receiver<Option<NodeNetwork>>,
+    rules_ahead: watch::Receiver<Vec<RulesAhead>>,
     inbox: Arc<Inbox>,
     v4: Mirror<V4>,
     v6: Mirror<V6>,
@@ -147,6 +151,7 @@ impl Writer {
     pub(super) fn new(
         config: &Config,
         network: watch::Receiver<Option<NodeNetwork>>,
+        rules_ahead: watch::Receiver<Vec<RulesAhead>>,
         inbox: Arc<Inbox>,
     ) -> Self {
         let now = Instant::now();
@@ -154,6 +159,7 @@ impl Writer {
             options: config.datapath.clone(),
             seed: (config.node_name.bytes()).fold(0, |seed, byte| mix(seed ^ u64::from(byte))),
             network,
+            rules_ahead,
             inbox,
             v4: Mirror::default(),
             v6: Mirror::default(),
@@ -170,7 +176,7 @@ impl Writer {
     /// Before the programs are attached. Those of an earlier release may be serving the pinned Services to
     /// clients that ours leave to netfilter.
     pub fn prepare(&mut self) -> Result<()> {
-        let has_chains = nftables::has_chain(Inet, TABLE, chains::SENT)?;
+        let has_chains = nftables::has_chain(Inet, TABLE, hooks::OUTPUT.search)?;
         if !has_chains && !self.inbox.services().is_empty() {
             self.write(false).context("cannot write netfilter's DNAT")?;
         }
@@ -185,7 +191,10 @@ impl Writer {
         inbox.note_others_commit();
         let ours = stream::select(
             changes_of(inbox.submitted.subscribe()),
-            changes_of(self.network.clone()),
+            stream::select(
+                changes_of(self.network.clone()),
+                changes_of(self.rules_ahead.clone()),
+            ),
         );
         let writer = Reconciler::new(TICK, repairs).start(self)?;
         writer.wake_on(stream::select(ours, others)).await
@@ -209,13 +218,20 @@ impl Writer {
     fn keep_rules(&mut self, is_suspect: bool) -> Result<u64> {
         self.may_have_drifted |= is_suspect;
         let network = self.network.borrow().clone().unwrap_or_default();
+        let has_forward_rules = (self.forward_rules).exist(is_suspect || self.layout.is_none())?;
+        let mut drops_invalid = Vec::new();
+        if has_forward_rules && invalid::are_to_be_dropped(&self.options) {
+            for family in families() {
+                drops_invalid.extend((!rules::has_forward_chain(family)?).then_some(family));
+            }
+        }
         let found = Circumstances {
             network,
             has_ipvs_device: ipvs::has_device(),
             has_ranges: self.has_ranges(),
-            has_forward_rules: self
-                .forward_rules
-                .exist(is_suspect || self.layout.is_none())?,
+            has_forward_rules,
+            drops_invalid,
+            rules_ahead: self.rules_ahead.borrow().clone(),
         };
         let known = self.layout.take_if(|(made_for, _)| *made_for == found);
         let is_new = known.is_none();
@@ -249,7 +265,16 @@ impl Writer {
             has_ipvs_device: found.has_ipvs_device,
             has_ranges: found.has_ranges,
             has_forward_rules: found.has_forward_rules,
+            drops_invalid: &found.drops_invalid,
+            rules_ahead: &found.rules_ahead,
         };
+        if !found.has_forward_rules
+            && let Err(error) = invalid::make_harmless(&self.options)
+        {
+            warn!(
+                "a segment outside conntrack's window may end a connection that netfilter translates: {error:#}"
+            );
+        }
         let node = |family| Node {
             masquerade_all: self.options.masquerade_all,
             detects_pods: !settings.pod_signs(family).is_empty(),

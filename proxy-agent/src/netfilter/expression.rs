@@ -311,6 +311,20 @@ pub fn set_mark(bit: u32, on: bool) -> [Expressions; 3] {
     ]
 }
 
+pub fn has_connection_mark(bits: u32) -> Steps {
+    [
+        vec![ct(libc::NFT_CT_MARK)],
+        has_any(&bits.to_ne_bytes()).into(),
+    ]
+    .concat()
+}
+
+/// As [`set_mark`], for the connection's.
+pub fn set_connection_mark(bits: u32, on: bool) -> Steps {
+    let [_, change, _] = set_mark(bits, on);
+    vec![ct(libc::NFT_CT_MARK), change, set_ct(libc::NFT_CT_MARK)]
+}
+
 pub fn masquerade() -> Expressions {
     const FLAGS: u16 = 1;
     const FULLY_RANDOM: i32 = 1 << 4;

@@ -1,4 +1,4 @@
-//! Which rules others have put into iptables-nft's `filter` with `-I`, and not with `-A`.
+//! Which rules others have put into iptables' tables with `-I`, and not with `-A`.
 //!
 //! The first rule makes its built-in chain, and only then can our jump go there. kube-proxy's would have been there
 //! already, so it would be behind what was inserted and ahead of what was appended.
@@ -9,31 +9,49 @@ use std::os::fd::AsRawFd;
 
 use libc::{NFNL_SUBSYS_NFTABLES, NFT_MSG_NEWRULE, NLM_F_APPEND, nlmsghdr};
 use nix::sys::socket::{MsgFlags, recv};
+use proxy_common::Family;
 use rtnetlink::packet_core::{NetlinkBuffer, NetlinkHeader, Parseable};
 use rtnetlink::sys::Socket;
 
-use super::changes;
+use super::{changes, legacy};
+use crate::host::kernel::families;
 use crate::host::netlink::Attributes;
 
 /// The default hears of none.
 #[derive(Default)]
 pub struct Inserted {
     socket: Option<Socket>,
-    /// By family and handle.
-    rules: HashSet<(u8, u64)>,
+    /// Those of iptables-nft, by family, table and handle.
+    rules: HashSet<(u8, String, u64)>,
+    /// The families that had no table in iptables-legacy at first.
+    without_legacy: Vec<Family>,
 }
 
 impl Inserted {
     pub fn listen() -> io::Result<Self> {
+        let mut without_legacy = Vec::new();
+        for family in families() {
+            without_legacy.extend(
+                legacy::existing_tables(family)?
+                    .is_empty()
+                    .then_some(family),
+            );
+        }
         Ok(Self {
             socket: Some(changes::listen_to_others()?),
             rules: HashSet::new(),
+            without_legacy,
         })
     }
 
-    pub fn contains(&mut self, family: u8, handle: u64) -> bool {
+    /// Then kube-proxy would be in iptables-nft, and a `nat` table that is made after its own comes before it.
+    pub fn has_legacy_come_later(&self, family: Family) -> bool {
+        self.without_legacy.contains(&family)
+    }
+
+    pub fn contains(&mut self, family: u8, table: &str, handle: u64) -> bool {
         self.catch_up();
-        self.rules.contains(&(family, handle))
+        self.rules.contains(&(family, table.into(), handle))
     }
 
     /// Runs a pass that puts every jump in place. Handles are used again after that.
@@ -66,13 +84,14 @@ impl Inserted {
     }
 }
 
-fn inserted_rule(header: &NetlinkHeader, payload: &[u8]) -> Option<(u8, u64)> {
+fn inserted_rule(header: &NetlinkHeader, payload: &[u8]) -> Option<(u8, String, u64)> {
     const TABLE: u16 = 1;
     const HANDLE: u16 = 3;
     let (&[family, ..], attributes) = payload.split_first_chunk::<4>()?;
     let attributes = Attributes::new(attributes);
+    let table = attributes.text(TABLE);
     let is_inserted = i32::from(header.message_type) == NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_NEWRULE
         && i32::from(header.flags) & NLM_F_APPEND == 0
-        && attributes.text(TABLE) == "filter";
-    is_inserted.then_some((family, u64::from_be_bytes(attributes.array(HANDLE)?)))
+        && matches!(&*table, "filter" | "nat");
+    is_inserted.then_some((family, table, u64::from_be_bytes(attributes.array(HANDLE)?)))
 }

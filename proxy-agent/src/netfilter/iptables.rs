@@ -12,7 +12,7 @@ use super::inserted::Inserted;
 use super::legacy;
 use super::legacy::{Entry, Table};
 use super::nftables;
-use super::nftables::{StoredChain, StoredRule, commit};
+use super::nftables::{Base, StoredChain, StoredRule, commit};
 use super::xt::{Rule, Target};
 
 /// How the chains of policy engines start. Their jumps stay ahead of ours, as they keep ahead of
@@ -26,18 +26,23 @@ const POLICY_CHAINS: [&str; 6] = [
     "AZURE-NPM",
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The one table whose built-in chains we make, as kube-proxy does. They see only a connection's first packet.
+const NAT: &str = "nat";
+/// In a takeover, our jump in that table takes the place of the one to this.
+pub const KUBE_SERVICES: &str = "KUBE-SERVICES";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Backend {
-    family: Family,
-    is_legacy: bool,
+    pub family: Family,
+    pub is_legacy: bool,
 }
 
 #[derive(Clone, Copy)]
 pub struct Chain {
     pub table: &'static str,
     pub name: &'static str,
-    /// The built-in chain of `filter` that jumps to it.
-    pub from: Option<InetHookNumber>,
+    /// The built-in chains that jump to it.
+    pub from: &'static [InetHookNumber],
 }
 
 impl Backend {
@@ -56,18 +61,19 @@ impl Backend {
             .collect())
     }
 
-    /// Whether the built-in chain that is to jump to it exists, if there is to be one.
+    /// Whether the built-in chains that are to jump to it exist, or may be made.
     pub fn has_place_for(self, chain: &Chain) -> io::Result<bool> {
-        match chain.parent() {
-            None => Ok(true),
+        match chain.parents().next() {
+            Some(_) if chain.table == NAT => Ok(true),
             Some(_) if self.is_legacy => self.has_legacy_table(chain.table),
             Some(parent) => nftables::has_chain(nft_family(self.family), chain.table, parent),
+            None => Ok(true),
         }
     }
 
     /// Whether the built-in chain is there for nothing but our jump. A legacy one cannot be removed.
     pub fn is_alone(self, chain: &Chain) -> io::Result<bool> {
-        let (Some(parent), false) = (chain.parent(), self.is_legacy) else {
+        let (Some(parent), false) = (chain.parents().next(), self.is_legacy) else {
             return Ok(false);
         };
         let family = nft_family(self.family);
@@ -93,7 +99,10 @@ impl Backend {
         inserted: &mut Inserted,
     ) -> io::Result<bool> {
         if self.is_legacy {
-            self.change_legacy(chain.table, |table| chain.add_to(self.family, rules, table))
+            let goes_last = chain.table == NAT && inserted.has_legacy_come_later(self.family);
+            self.change_legacy(chain.table, |table| {
+                chain.add_to(self.family, rules, goes_last, table)
+            })
         } else {
             chain.add_to_nft(nft_family(self.family), rules, inserted)
         }
@@ -130,9 +139,12 @@ impl fmt::Display for Backend {
 }
 
 impl Chain {
-    fn parent(&self) -> Option<&'static str> {
-        self.from
-            .map(|hook| legacy::HOOKS[u32::from(hook) as usize])
+    fn parents(&self) -> impl Iterator<Item = &'static str> {
+        self.from.iter().copied().map(built_in)
+    }
+
+    fn has_parent(&self, name: &str) -> bool {
+        self.parents().any(|parent| parent == name)
     }
 
     fn jump(&self) -> Rule {
@@ -146,11 +158,14 @@ impl Chain {
     /// Where among these jumps ours goes, unless it is there.
     fn place_among(&self, jumps: &[String]) -> Option<usize> {
         let is_policy = |to: &String| POLICY_CHAINS.iter().any(|start| to.starts_with(start));
-        let place = jumps.iter().rposition(is_policy).map_or(0, |last| last + 1);
+        let place = match self.table {
+            NAT => jumps.iter().position(|to| to == KUBE_SERVICES).unwrap_or(0),
+            _ => jumps.iter().rposition(is_policy).map_or(0, |last| last + 1),
+        };
         jumps.iter().all(|to| to != self.name).then_some(place)
     }
 
-    fn add_to(&self, family: Family, rules: &[Rule], table: &mut Table) -> bool {
+    fn add_to(&self, family: Family, rules: &[Rule], goes_last: bool, table: &mut Table) -> bool {
         let mut changed = false;
         if table.chains.iter().all(|chain| chain.name != self.name) {
             table.chains.push(legacy::Chain::new(family, self.name));
@@ -160,13 +175,14 @@ impl Chain {
             if chain.name == self.name && !chain.rules.iter().map(Entry::comment).eq(comments) {
                 chain.rules = rules.iter().map(|rule| Entry::new(family, rule)).collect();
                 changed = true;
-            } else if self.parent() == Some(&chain.name) {
+            } else if self.has_parent(&chain.name) {
                 let jumps: Vec<_> = chain
                     .rules
                     .iter()
                     .map(|rule| rule.jump.clone().unwrap_or_default())
                     .collect();
                 if let Some(place) = self.place_among(&jumps) {
+                    let place = if goes_last { jumps.len() } else { place };
                     chain.rules.insert(place, Entry::new(family, &self.jump()));
                     changed = true;
                 }
@@ -181,7 +197,7 @@ impl Chain {
         for chain in table
             .chains
             .iter_mut()
-            .filter(|chain| self.parent() == Some(&chain.name))
+            .filter(|chain| self.has_parent(&chain.name))
         {
             chain.rules.retain(|rule| !leads_here(rule));
         }
@@ -203,28 +219,46 @@ impl Chain {
         inserted: &mut Inserted,
     ) -> io::Result<bool> {
         let rules: Vec<_> = rules.iter().map(in_nft).collect();
-        let changed = nftables::ensure_chain(family, self.table, self.name, None, &rules)?;
-        let Some(parent) = self.parent() else {
-            return Ok(changed);
-        };
+        let mut changed = nftables::ensure_chain(family, self.table, self.name, None, &rules)?;
+        for &hook in self.from {
+            changed |= self.add_jump_to_nft(family, hook, inserted)?;
+        }
+        Ok(changed)
+    }
+
+    fn add_jump_to_nft(
+        &self,
+        family: NetfilterProtoFamily,
+        hook: InetHookNumber,
+        inserted: &mut Inserted,
+    ) -> io::Result<bool> {
+        let parent = built_in(hook);
         let others = nftables::rules(family, self.table, parent)?;
         let jumps: Vec<_> = others
             .iter()
             .map(|rule| rule.verdict().unwrap_or_default().1)
             .collect();
         let Some(place) = self.place_among(&jumps) else {
-            return Ok(changed);
+            return Ok(false);
         };
         let ahead = others
             .iter()
-            .take_while(|rule| inserted.contains(family.into(), rule.handle()));
+            .take_while(|rule| inserted.contains(family.into(), self.table, rule.handle()));
         let place = place.max(ahead.count());
         let mut jump = in_nft(&self.jump()).message(self.table, parent);
         let after = place.checked_sub(1).map(|before| others[before].handle());
         jump.attributes.extend(after.map(RuleAttribute::Position));
+        let mut messages = vec![NfTablesMessage::NewRule(jump)];
+        if self.table == NAT && !nftables::has_chain(family, NAT, parent)? {
+            let base = Base::nat(hook, libc::NF_IP_PRI_NAT_DST);
+            messages.insert(
+                0,
+                NfTablesMessage::NewChain(nftables::chain(NAT, parent, Some(base))),
+            );
+        }
         commit(
             family,
-            vec![NfTablesMessage::NewRule(jump)],
+            messages,
             NLM_F_CREATE | after.map_or(0, |_| NLM_F_APPEND),
         )
         .map(|()| true)
@@ -239,19 +273,17 @@ impl Chain {
         }
         let delete = |name| NfTablesMessage::DeleteChain(nftables::chain(self.table, name, None));
         let (mut jumps, mut deletions) = (Vec::new(), vec![delete(self.name)]);
-        if let Some(parent) = chains
-            .iter()
-            .find(|chain| self.parent() == Some(&chain.name))
-        {
+        for parent in chains.iter().filter(|chain| self.has_parent(&chain.name)) {
             let rules = nftables::rules(family, self.table, &parent.name)?;
             let ours = rules
                 .iter()
                 .filter(|rule| rule.verdict().is_some_and(|(_, to)| to == self.name));
             let handles = ours.map(|rule| Some(RuleAttribute::Handle(rule.handle())));
+            let earlier = jumps.len();
             jumps.extend(handles.map(|handle| {
                 NfTablesMessage::DeleteRule(nftables::rule(self.table, &parent.name, handle))
             }));
-            if jumps.len() == rules.len() && !parent.drops {
+            if jumps.len() - earlier == rules.len() && !parent.drops {
                 deletions.push(delete(&parent.name));
             }
         }
@@ -262,6 +294,10 @@ impl Chain {
             result => result,
         }
     }
+}
+
+fn built_in(hook: InetHookNumber) -> &'static str {
+    legacy::HOOKS[u32::from(hook) as usize]
 }
 
 fn nft_family(family: Family) -> NetfilterProtoFamily {
@@ -281,6 +317,7 @@ fn in_nft(rule: &Rule) -> nftables::Rule {
     expressions.push(match &rule.target {
         Target::Accept => verdict(Verdict::Other(libc::NF_ACCEPT as u32), None),
         Target::Drop => verdict(Verdict::Other(libc::NF_DROP as u32), None),
+        Target::Return => verdict(Verdict::Return, None),
         Target::Jump(chain) => verdict(Verdict::Jump, Some(chain)),
         Target::Extension(target) => extension("target", target),
     });

@@ -37,6 +37,7 @@ pub struct Rule {
 pub enum Target {
     Accept,
     Drop,
+    Return,
     Jump(&'static str),
     Extension(Extension),
 }
@@ -47,6 +48,16 @@ pub struct Extension {
     pub name: String,
     pub revision: u8,
     pub data: Vec<u8>,
+}
+
+impl Rule {
+    pub fn new(what: &str, matches: Option<Extension>, target: Target) -> Self {
+        Self {
+            matches: Vec::from_iter(matches),
+            target,
+            comment: format!("ebpf-proxy: {what}"),
+        }
+    }
 }
 
 impl Extension {
@@ -68,6 +79,18 @@ impl Extension {
     /// `-j MARK --or-mark BIT`
     pub fn set_mark(bit: u32) -> Self {
         Self::new("MARK", 2, [bit.to_ne_bytes(); 2].as_flattened(), 8)
+    }
+
+    /// `-m connmark ! --mark BIT/BIT`
+    pub fn lacks_connection_mark(bit: u32) -> Self {
+        let data = [[bit.to_ne_bytes(); 2].as_flattened(), &[1]].concat();
+        Self::new("connmark", 1, &data, 12)
+    }
+
+    /// `-j CONNMARK --set-xmark 0/BIT`
+    pub fn clear_connection_mark(bit: u32) -> Self {
+        let data = [0, bit, u32::MAX].map(u32::to_ne_bytes);
+        Self::new("CONNMARK", 1, data.as_flattened(), 16)
     }
 
     /// `-m conntrack --ctstate STATES`

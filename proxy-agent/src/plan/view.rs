@@ -45,6 +45,7 @@ fn views<A: Address>(mirror: &Mirror<A>) -> impl Iterator<Item = PortView> {
             restricted: frontend.restricted,
             closed: frontend.closed,
             by_netfilter: frontend.by_netfilter,
+            untagged: frontend.untagged,
         });
         let keeps_clients = port.name.protocol == Protocol::Udp || service.affinity_seconds != 0;
         let members = port.backends.members.iter().filter(|_| keeps_clients);

@@ -1,39 +1,40 @@
 //! Our chains in iptables' tables. An accept counts only in the chain whose policy would drop, so ours go
 //! where kube-proxy has its own, on the nodes that have such a chain.
 
-use std::fs;
+use std::io;
 
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalIn};
 use nix::net::if_::if_nametoindex;
-use proxy_common::Protocol;
+use proxy_common::{Family, Protocol};
+
+use super::invalid;
+use super::services::{self, SERVICES};
 
 use crate::host::interfaces::TUNNEL_DEVICE;
 use crate::host::kernel::families;
-use crate::host::saved_sysctls;
+
 use crate::netfilter::inserted::Inserted;
 use crate::netfilter::iptables::{Backend, Chain};
 use crate::netfilter::legacy;
 use crate::netfilter::xt::{self, Extension, Rule, Target};
 use crate::options::Options;
 
-const BE_LIBERAL: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal";
-
 pub const FORWARD: Chain = Chain {
     table: "filter",
     name: "EBPF-PROXY-FORWARD",
-    from: Some(Forward),
+    from: &[Forward],
 };
 pub const INPUT: Chain = Chain {
     table: "filter",
     name: "EBPF-PROXY-INPUT",
-    from: Some(LocalIn),
+    from: &[LocalIn],
 };
 /// The portmap plugin may be set to jump here.
 const MARK_MASQ: Chain = Chain {
     table: "nat",
     name: "KUBE-MARK-MASQ",
-    from: None,
+    from: &[],
 };
 
 /// What the chains depend on that changes with no word from nf_tables.
@@ -49,7 +50,7 @@ impl Surroundings {
         let legacy_tables = families().map(legacy::existing_tables);
         Ok(Self {
             legacy_tables: legacy_tables.collect::<Result<_, _>>()?,
-            is_liberal: fs::read_to_string(BE_LIBERAL).is_ok_and(|value| value.trim() != "0"),
+            is_liberal: invalid::is_conntrack_liberal(),
             has_tunnel: if_nametoindex(TUNNEL_DEVICE).is_ok(),
         })
     }
@@ -64,19 +65,15 @@ pub fn ensure(
     inserted: &mut Inserted,
 ) -> Result<(Vec<(Backend, &'static str)>, u64)> {
     let mark = options.masquerade_mark;
-    let rule = |what: &str, matches, target| Rule {
-        matches: Vec::from_iter::<Option<_>>(matches),
-        target,
-        comment: format!("ebpf-proxy: {what}"),
-    };
-    let accept = |what: &str, found| rule(what, Some(found), Target::Accept);
+    let accept = |what: &str, found| Rule::new(what, Some(found), Target::Accept);
     let mut forward = Vec::new();
-    // kube-proxy leaves this out on a liberal node, but not one that only the fast path has made so.
-    let is_our_doing = !options.asks_for_liberal_conntrack
-        && saved_sysctls::has_note(&options.pin_path, "tcp_be_liberal");
-    if !surroundings.is_liberal || is_our_doing {
+    if invalid::are_to_be_dropped(options) {
         let is_invalid = Some(Extension::in_state(xt::INVALID));
-        forward.push(rule("NAT would pass over it", is_invalid, Target::Drop));
+        forward.push(Rule::new(
+            "NAT would pass over it",
+            is_invalid,
+            Target::Drop,
+        ));
     }
     let is_known = Extension::in_state(xt::ESTABLISHED | xt::RELATED);
     forward.extend([
@@ -84,7 +81,7 @@ pub fn ensure(
         accept(&format!("marked {mark:#x}"), Extension::has_mark(mark)),
     ]);
     let set_mark = Target::Extension(Extension::set_mark(mark));
-    let mark_masq = vec![rule(&format!("mark {mark:#x}"), None, set_mark)];
+    let mark_masq = vec![Rule::new(&format!("mark {mark:#x}"), None, set_mark)];
     let mut chains = vec![(FORWARD, forward), (MARK_MASQ, mark_masq)];
     if let Some(ports) = health_ports {
         let admit = |what, protocol, port| {
@@ -104,7 +101,8 @@ pub fn ensure(
 
     let (mut kept, mut results) = (Vec::new(), Vec::new());
     for backend in backends()? {
-        for (chain, rules) in &chains {
+        let services = (SERVICES, services::rules(backend));
+        for (chain, rules) in chains.iter().chain([&services]) {
             let Chain { name, table, .. } = *chain;
             if backend.has_place_for(chain)? {
                 kept.push((backend, name));
@@ -120,7 +118,7 @@ pub fn ensure(
 
 pub fn remove_all() -> Result<()> {
     for backend in backends()? {
-        for chain in [FORWARD, INPUT, MARK_MASQ] {
+        for chain in [FORWARD, INPUT, SERVICES, MARK_MASQ] {
             let removed = backend.remove(&chain);
             removed.with_context(|| {
                 format!("cannot remove the chain {} from {backend}", chain.name)
@@ -128,6 +126,16 @@ pub fn remove_all() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether [`FORWARD`] has a place in either back end.
+pub fn has_forward_chain(family: Family) -> io::Result<bool> {
+    for backend in Backend::in_use(family)? {
+        if backend.has_place_for(&FORWARD)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 pub fn backends() -> Result<Vec<Backend>> {

@@ -1,7 +1,9 @@
 //! The netfilter rules that TC's translation needs: the same few, whatever the Services.
 
 mod accepts;
+pub mod invalid;
 mod released;
+pub mod services;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -14,6 +16,7 @@ use proxy_common::metadata::tag;
 use tokio::sync::watch;
 
 use self::accepts::Surroundings;
+pub use self::accepts::has_forward_chain;
 pub use self::released::remove_second_pass;
 use crate::health::{Health, HealthCheckPorts};
 use crate::host::kernel::families;
@@ -39,6 +42,7 @@ struct Rules {
     health: Health,
     ports: watch::Receiver<HealthCheckPorts>,
     inserted: Inserted,
+    commits: watch::Sender<u64>,
 }
 
 /// Before the programs tag a packet. The accepts matter only on some nodes, so their failures are left
@@ -51,12 +55,15 @@ pub fn prepare(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Keeps the rules as they should be.
+/// Keeps the rules as they should be. Its writes and those of [`prepare`] count among the `commits`, since where
+/// our jumps stand decides what others' rules mean.
 pub async fn follow(
     options: &Options,
     health: &Health,
+    commits: watch::Sender<u64>,
     reconciler: Reconciler,
 ) -> Result<Infallible> {
+    commits.send_modify(|count| *count += 1);
     let ports = health.health_check_ports();
     let first_sync = stream::once(async {
         health.synced().await;
@@ -71,6 +78,7 @@ pub async fn follow(
         health: health.clone(),
         ports,
         inserted: Inserted::listen().context("cannot follow the node's firewall")?,
+        commits,
     };
     reconciler.start(rules)?.wake_on(changes).await
 }
@@ -103,6 +111,9 @@ impl Resource for Rules {
         let (chains, writes) = self.inserted.during(|inserted| {
             accepts::ensure(&self.options, &surroundings, ports.as_deref(), inserted)
         })?;
+        if writes != 0 {
+            self.commits.send_modify(|count| *count += 1);
+        }
         Ok(Outcome::InSync {
             desired: (surroundings, ports, chains),
             writes: writes + own?,

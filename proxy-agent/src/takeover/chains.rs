@@ -4,7 +4,7 @@
 pub const TABLES: [&str; 3] = ["nat", "filter", "mangle"];
 
 /// In `nat`, where the rules of both the iptables and the IPVS mode start.
-pub const SERVICES: &str = "KUBE-SERVICES";
+pub const SERVICES: &str = crate::netfilter::iptables::KUBE_SERVICES;
 
 /// Not among these are the kubelet's (`KUBE-FIREWALL`, `KUBE-KUBELET-CANARY`, `KUBE-IPTABLES-HINT`)
 /// and kube-router's, which also start with `KUBE-`.

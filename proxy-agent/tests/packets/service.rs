@@ -60,6 +60,7 @@ impl Service {
             restricted: self.only_from.is_some() && kind == FrontendKind::LoadBalancer,
             closed: self.closed && kind != FrontendKind::ClusterIp,
             by_netfilter: false,
+            untagged: false,
             last_port: None,
         };
         let address = |host: Host| host.plus(self.number.into()).at(family, PORT);

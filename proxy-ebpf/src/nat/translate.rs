@@ -9,7 +9,7 @@ use super::redirect::{DROP, NEXT, go_on, send};
 use crate::fib::FibLookup;
 use crate::maps::{DEVICES, Lookup};
 use crate::packet::{Context, Fragment, Headers, InPlace, Ip, Packet, Skb};
-use crate::{constants, report};
+use crate::{constants, report, service};
 
 /// Whether a packet only needs its tuple rewritten, to go on along its way.
 #[inline(always)]
@@ -32,7 +32,7 @@ pub fn in_place<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>) -> i32 {
 #[inline(always)]
 pub fn translate<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>) -> i32 {
     if flow.path == Path::Netfilter {
-        if packet.is_request() {
+        if packet.is_request() && !is_untagged(&packet.tuple) {
             packet.context.set_priority(tag_for_netfilter(flow));
         }
         report::count_packet(flow.service, packet.ip.len());
@@ -72,6 +72,12 @@ pub fn tag_for_netfilter<A: Ip>(flow: &Flow<A>) -> u32 {
         &flow.inside.destination,
         flow.slot_port(),
     )
+}
+
+/// The flow may be older than the rule that has made its frontend so.
+#[inline(never)]
+fn is_untagged<A: Ip>(request: &Tuple<A>) -> bool {
+    service::find_frontend(request).is_some_and(|frontend| frontend.untagged)
 }
 
 /// Every request is tagged, so that a flow outlives the loss of its entry in conntrack.

@@ -18,7 +18,8 @@ impl<A: Ip> Draft<A> {
     #[inline(always)]
     fn choose_backend(&mut self, packet: &Packet<Skb, A>, settings: &Settings) -> Verdict {
         let (tuple, frontend) = (&packet.tuple, self.frontend);
-        if clash::is_expected_reply(tuple)
+        if frontend.untagged
+            || clash::is_expected_reply(tuple)
             || (frontend.kind == FrontendKind::ClusterIp && has_local_listener(packet))
         {
             return Verdict::NotOurs;

@@ -92,7 +92,11 @@ impl<A: Ip> Scratch<A> {
             return false;
         };
         // Only netfilter can keep the node on one pod for both TCP and UDP.
-        if settings.draining || !choice.begin(frontend) || choice.pick.service.session_group != 0 {
+        if settings.draining
+            || frontend.untagged
+            || !choice.begin(frontend)
+            || choice.pick.service.session_group != 0
+        {
             return false;
         }
         let is_served = choice.choose(request, frontend, Client::Node, settings) == Verdict::Serve;

@@ -2,6 +2,8 @@
 
 mod by_netfilter;
 pub mod firewalls;
+mod inserted;
+mod invalid;
 mod marks;
 mod nat;
 mod neighbours;
@@ -10,6 +12,7 @@ mod node_as_client;
 mod own_traffic;
 mod plain_node;
 pub mod policy_engines;
+mod priority;
 mod real_software;
 
 mod uplinks;

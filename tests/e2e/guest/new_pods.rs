@@ -70,11 +70,11 @@ fn a_pod_that_draws_itself_has_the_mark_in_forward(lab: &Lab) -> Result<()> {
     let (pod, other) = (&node.pods[0], &lab.nodes[1].pods[0]);
     let itself = lab.create(Service::cluster_ip().backends(&[pod]))?;
     let another = lab.create(Service::cluster_ip().backends(&[other]))?;
-    let has_filter_chain = || anyhow::Ok(node.sh("nft list chains")?.contains("hairpin-mark"));
+    let has_filter_chain = || anyhow::Ok(node.sh("nft list chains")?.contains("chain forwarded"));
     // With the tag overwritten, netfilter draws as it does for a pod with no programs.
     node.nft(
         "table inet admin {
-            chain class { type filter hook prerouting priority mangle
+            chain class { type nat hook prerouting priority mangle
                 meta priority set 1:10
             }
             chain pass { type filter hook forward priority 0; ct status dnat ct state new meta mark != 0x4000 drop; }

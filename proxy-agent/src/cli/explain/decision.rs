@@ -10,7 +10,7 @@ use proxy_common::{
     ServiceId, ServiceName, SetKind, Settings, SourceRangeKey, decide,
 };
 
-use super::explanation::{Explanation, LeftOut, Verdict, describe_exclusion, describe_rule};
+use super::explanation::{Explanation, LeftOut, Stage, Verdict, describe_exclusion, describe_rule};
 use super::forwarding;
 use super::pick::Picker;
 use super::policies;
@@ -57,6 +57,7 @@ impl Connection<'_> {
         story.port = Some(port.name.clone());
         story.frontend = Some(frontend_type(frontend.kind));
         story.is_to_the_node = local.is_some();
+        story.picked_by = frontend.untagged.then_some(Stage::Netfilter);
         // A running agent names the rule.
         story.by_netfilter = frontend.by_netfilter.then(|| match story.transport {
             Protocol::Sctp => "its protocol".into(),

@@ -181,7 +181,7 @@ impl Comparison {
             agree(self.mixed_outcome(self.passage.base.drops, sight), after_tc)
         });
         let &(chain, index) = rules.get(harmless).or(rules.last())?;
-        Some(format!("{}, rule {}", self.table.place_of(chain), index + 1).into())
+        Some(self.table.place_of_rule(chain, index))
     }
 }
 

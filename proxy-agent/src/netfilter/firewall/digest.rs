@@ -16,13 +16,16 @@ use super::bits::hash;
 use super::comparison::Comparison;
 use super::passage::Passage;
 use super::read::{Ipsets, read_sets};
-use super::table::Firewall;
+use super::rule::{Field, Step};
+use super::table::{Firewall, Table};
 use super::view::Peer;
 
 #[derive(Default)]
 pub struct Digest {
     comparisons: Vec<Comparison>,
     local: LocalAddresses,
+    /// A rule that would see our tag, and so tells every frontend.
+    priority_reader: Option<Arc<str>>,
 }
 
 /// The addresses that are the node's own.
@@ -71,6 +74,7 @@ impl Digest {
     /// Reads the sets in which those chains look for a frontend, and returns the ipsets among them.
     pub fn of(firewall: Firewall, local: LocalAddresses) -> io::Result<(Self, Ipsets)> {
         let (mut comparisons, mut ipsets) = (Vec::new(), Ipsets::default());
+        let priority_reader = firewall.tables.iter().find_map(priority_reader);
         for mut table in firewall.tables {
             let bases = table.bases();
             let passages = Vec::from_iter(
@@ -97,25 +101,42 @@ impl Digest {
         } else {
             local
         };
-        Ok((Self { comparisons, local }, ipsets))
+        Ok((
+            Self {
+                comparisons,
+                local,
+                priority_reader,
+            },
+            ipsets,
+        ))
     }
 
     /// Two digests with the same fingerprint judge alike.
     pub fn fingerprint(&self) -> u64 {
         let comparisons = self.comparisons.iter().map(Comparison::fingerprint);
-        hash((Vec::from_iter(comparisons), &self.local))
+        hash((
+            Vec::from_iter(comparisons),
+            &self.local,
+            &self.priority_reader,
+        ))
     }
 
     /// No rule can tell.
     pub fn is_empty(&self) -> bool {
-        self.comparisons.is_empty()
+        self.comparisons.is_empty() && !self.reads_priority()
+    }
+
+    pub fn reads_priority(&self) -> bool {
+        self.priority_reader.is_some()
     }
 
     /// Whether any rule can tell, for frontends of this kind.
     pub fn is_about(&self, family: Family, protocol: Protocol) -> bool {
-        self.comparisons
-            .iter()
-            .any(|it| it.is_about(family, protocol))
+        self.reads_priority()
+            || self
+                .comparisons
+                .iter()
+                .any(|it| it.is_about(family, protocol))
     }
 
     /// For each frontend of one port, a rule that would judge it differently after DNAT in TC.
@@ -126,7 +147,7 @@ impl Digest {
         frontends: &[SocketAddr],
         backends: &[SocketAddr],
     ) -> Vec<Option<Arc<str>>> {
-        let mut rules = vec![None; frontends.len()];
+        let mut rules = vec![self.priority_reader.clone(); frontends.len()];
         let Some(family) = frontends.first().map(|it| Family::of(it.ip())) else {
             return rules;
         };
@@ -162,6 +183,17 @@ impl Digest {
         }
         rules
     }
+}
+
+/// One that acts by it. A rule that only counts or logs may see what it likes.
+fn priority_reader(table: &Table) -> Option<Arc<str>> {
+    let reads = |step: &Step| step.reads(|field, _| field == Field::Meta(libc::NFT_META_PRIORITY));
+    table.chains.iter().find_map(|(name, chain)| {
+        let mut rules = chain.rules.iter().map(|rule| &rule.steps);
+        let index = rules
+            .position(|steps| steps.iter().any(reads) && steps.iter().any(Step::has_effect))?;
+        Some(table.place_of_rule(name, index))
+    })
 }
 
 fn unspecified(family: Family) -> IpAddr {

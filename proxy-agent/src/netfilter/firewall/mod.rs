@@ -5,6 +5,7 @@
 //! them, for `explain`. `digest` asks of all clients at once whether it matters where DNAT is done,
 //! and `per_packet` which traffic the fast path may not take past them.
 
+mod ahead;
 mod bits;
 mod comparison;
 mod digest;
@@ -23,6 +24,7 @@ pub mod tests;
 mod view;
 mod walk;
 
+pub use self::ahead::RulesAhead;
 pub use self::digest::{Digest, LocalAddresses};
 pub use self::packet::{Device, Dnat, Packet};
 pub use self::read::{Ipsets, Part};

@@ -129,7 +129,7 @@ impl Passage {
         let tells = |step| tc.residue(step, &table.sets) != netfilter.residue(step, &table.sets);
         for &(chain, index, rule) in rules {
             let telling = Vec::from_iter(rule.steps.iter().filter(|step| tells(step)));
-            if self.base.is_for_dnat() || !telling.is_empty() {
+            if (self.base.is_for_dnat() && !rule.is_dnat()) || !telling.is_empty() {
                 self.watch(chain, index);
                 let lookups = telling.into_iter().filter_map(Step::lookup);
                 self.lookups

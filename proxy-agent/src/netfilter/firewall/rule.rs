@@ -296,6 +296,14 @@ impl Step {
         }
     }
 
+    /// Whether it can change what becomes of a packet that gets to it, beyond ending the rule.
+    pub fn has_effect(&self) -> bool {
+        !matches!(
+            self,
+            Self::Test(_) | Self::Record(_) | Self::Verdict(Verdict::Continue)
+        )
+    }
+
     /// The value of a map is taken only after a test that it has the key, so that is here too.
     pub fn lookup(&self) -> Option<&Lookup> {
         match self {

@@ -1,6 +1,7 @@
 //! Tables and their chains.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use libc::{NF_IP_PRI_NAT_DST, NF_IP_PRI_NAT_SRC};
 use proxy_common::Family;
@@ -167,6 +168,10 @@ impl Table {
             }
         }
         reached
+    }
+
+    pub fn place_of_rule(&self, chain: &str, index: usize) -> Arc<str> {
+        format!("{}, rule {}", self.place_of(chain), index + 1).into()
     }
 
     pub fn place_of(&self, chain: &str) -> String {

@@ -53,6 +53,7 @@ impl Entry {
         let (target, jump) = match &rule.target {
             Target::Accept => (standard_target(Self::ACCEPT), None),
             Target::Drop => (standard_target(Self::DROP), None),
+            Target::Return => (standard_target(Self::RETURN), None),
             Target::Jump(chain) => (standard_target(0), Some((*chain).to_owned())),
             Target::Extension(target) => (target.clone(), None),
         };

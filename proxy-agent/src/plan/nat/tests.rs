@@ -54,6 +54,7 @@ fn plain(hosts: impl IntoIterator<Item = u32>) -> ServicePort {
             restricted: false,
             closed: false,
             by_netfilter: false,
+            untagged: false,
             last_port: None,
         }],
         source_ranges: Vec::new(),
@@ -106,6 +107,7 @@ fn random(rng: &mut Rng) -> ServicePort {
             restricted: kind == FrontendKind::LoadBalancer && rng.bool(),
             closed: kind != FrontendKind::ClusterIp && rng.u8(..4) == 0,
             by_netfilter: false,
+            untagged: false,
             last_port: None,
         };
         port.frontends

@@ -164,6 +164,7 @@ impl World {
             restricted: spec.ranges != 0 && kind == FrontendKind::LoadBalancer,
             closed: false,
             by_netfilter: false,
+            untagged: false,
             last_port: None,
         };
         let mut frontends = vec![frontend(11, number.into(), FrontendKind::ClusterIp)];

@@ -110,7 +110,6 @@ fn draw(catalogue: &[Setting], seed: u64) -> Settings<'_> {
 struct Sites {
     reference: Site,
     ours: Site,
-    with_forward_chain: Site,
 }
 
 struct Difference {
@@ -122,14 +121,9 @@ impl Sites {
     fn start(cni: Cni) -> Result<Self> {
         let services = Services::new();
         let start = |builder: Builder| Site::start(builder.cni(cni), &services);
-        let with_forward_chain = start(lab())?;
-        // A known difference: we drop invalid packets only where iptables has this chain.
-        let node = &with_forward_chain.lab.nodes[0];
-        node.sh("iptables -P FORWARD ACCEPT; ip6tables -P FORWARD ACCEPT")?;
         Ok(Self {
             reference: start(cluster().proxy(Proxy::kube_proxy("iptables")))?,
             ours: start(lab())?,
-            with_forward_chain,
         })
     }
 
@@ -153,12 +147,8 @@ impl Sites {
         flows: &[Flow],
         timeout: Duration,
     ) -> Result<Vec<Difference>> {
-        let ours = match settings.iter().any(|it| it.needs_drop_of_invalid) {
-            true => &self.with_forward_chain,
-            false => &self.ours,
-        };
         let [ours, reference] = thread::scope(|scope| {
-            [ours, &self.reference]
+            [&self.ours, &self.reference]
                 .map(|site| scope.spawn(move || site.observe(settings, flows, timeout)))
                 .map(|thread| thread.join().expect("observing does not panic"))
         });

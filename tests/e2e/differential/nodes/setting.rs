@@ -12,8 +12,7 @@ pub const OTHER_PORT: u16 = 8001;
 
 pub struct Setting {
     pub name: String,
-    /// It is compared on a node that has iptables' `FORWARD` chain.
-    pub needs_drop_of_invalid: bool,
+
     pub change: Change,
 }
 

@@ -40,6 +40,8 @@ impl Node<'_> {
 
 impl Explanation {
     fn assign(&mut self, picker: Stage) {
+        // The frontend may have settled that.
+        let picker = self.picked_by.unwrap_or(picker);
         let is_in_tc = picker == Stage::Tc && self.by_netfilter.is_none();
         self.picked_by = Some(picker);
         self.translated_by = Some(if is_in_tc {

@@ -40,6 +40,7 @@ const ON_FIRST_PACKETS: &[Rules] = &[
         "$ip saddr $outside $ip daddr $pods drop", "-s $outside -d $pods -j DROP"),
     rules("raw-closes-target-port", "raw prerouting", "iifname eth0 th dport $port drop", "-i eth0 -p $l4 --dport $port -j DROP"),
     rules("raw-untracks-balancers", "raw prerouting", "$ip daddr $balancer_ips notrack", "-d $balancer_ips -j NOTRACK"),
+    rules("raw-untracks-target-port", "raw prerouting", "th dport $port notrack", "-p $l4 --dport $port -j NOTRACK"),
     rules("raw-sets-zone", "raw prerouting", "$ip saddr $outside ct original zone set 7", "-s $outside -j CT --zone-orig 7"),
     rules("raw-checks-reverse-path", "raw prerouting",
         "meta l4proto { tcp, udp } fib saddr . iif oif missing drop", "-p $l4 -m rpfilter --invert -j DROP"),
@@ -72,6 +73,11 @@ const ON_FIRST_PACKETS: &[Rules] = &[
         "-i eth0 -p $l4 --dport $port -j REDIRECT --to-ports $other_port"),
     rules("redirects-node-ports-first", "early-nat prerouting",
         "iifname eth0 meta l4proto { tcp, udp } th dport 30000-32767 ct state new redirect to :$other_port", ""),
+    rules("inserts-redirect", "first-nat prerouting", "", "-i eth0 -p $l4 --dport 30000:32767 -j REDIRECT --to-ports $other_port"),
+    rules("inserts-return", "first-nat prerouting", "", "-s $pod -d $balancer_ips -j RETURN"),
+    rules("inserts-masquerade", "first-nat prerouting", "", "-s $pod -j KUBE-MARK-MASQ"),
+    rules("output-inserts-dnat", "first-nat output", "", "-d $cluster_ips -p $l4 -j DNAT --to-destination $local_pod"),
+    rules("appends-redirect", "nat prerouting", "", "-p $l4 --dport 30000:32767 -j REDIRECT --to-ports $other_port"),
     rules("publishes-target-port", "nat prerouting",
         "fib daddr type local meta l4proto { tcp, udp } th dport $port dnat to $local_pod",
         "-m addrtype --dst-type LOCAL -p $l4 --dport $port -j DNAT --to-destination $local_pod"),
@@ -128,31 +134,20 @@ const ON_EVERY_PACKET: &[Rules] = &[
     rules("prerouting-sets-priority", "mangle prerouting", "meta priority set 1:10", ""),
     rules("output-sets-priority", "mangle output",
         "meta l4proto { tcp, udp } meta priority set 1:10", "-p $l4 -j CLASSIFY --set-class 1:10"),
+    rules("shows-priority", "mangle postrouting", "meta l4proto { tcp, udp } meta priority != none $ip dscp set 20", ""),
     rules("shows-mark", "mangle forward", "meta mark != 0 $ip dscp set 22", "-m mark ! --mark 0 -j DSCP --set-dscp 22"),
     rules("shows-last-mark", "netdev egress", "meta l4proto { tcp, udp } meta mark != 0 $ip dscp set 26", ""),
     rules("shows-connection-mark", "mangle postrouting", "ct mark != 0 $ip dscp set 28", "-m connmark ! --mark 0 -j DSCP --set-dscp 28"),
     rules("drops-long-packets", "filter forward", "meta length > 1000 drop", "-m length --length 1001:65535 -j DROP"),
 ];
 
-/// kube-proxy drops what conntrack calls invalid. We do so only where iptables has a `FORWARD` chain.
-#[rustfmt::skip]
-const MAKING_REPLIES_INVALID: &[Rules] = &[
-    rules("raw-untracks-target-port", "raw prerouting", "th dport $port notrack", "-p $l4 --dport $port -j NOTRACK"),
-];
-
 pub fn all() -> Vec<Setting> {
-    let usual = ON_FIRST_PACKETS.iter().chain(ON_EVERY_PACKET);
-    let strict = MAKING_REPLIES_INVALID
-        .iter()
-        .flat_map(|it| it.settings(true));
-    usual
-        .flat_map(|it| it.settings(false))
-        .chain(strict)
-        .collect()
+    let all = ON_FIRST_PACKETS.iter().chain(ON_EVERY_PACKET);
+    all.flat_map(Rules::settings).collect()
 }
 
 impl Rules {
-    fn settings(&self, needs_drop_of_invalid: bool) -> impl Iterator<Item = Setting> {
+    fn settings(&self) -> impl Iterator<Item = Setting> {
         let (table, hook) = self.place.split_once(' ').expect("a table and a hook");
         // kube-proxy uses iptables-nft. Legacy's `nat` and `filter` would stand beside its own in no set order.
         let has_legacy = matches!(table, "raw" | "mangle");
@@ -168,7 +163,6 @@ impl Rules {
             .flatten()
             .map(move |(tool, change)| Setting {
                 name: format!("{}/{tool}", self.name),
-                needs_drop_of_invalid,
                 change,
             })
     }
@@ -196,8 +190,11 @@ impl Rules {
         }
     }
 
-    /// The rules go last in their chain, and so after the proxy's.
+    /// The rules go last in their chain, and so after the proxy's, but for those of `first-nat`.
     fn for_iptables(&self, backend: &str, table: &str, hook: &str) -> Change {
+        let (table, add) = table
+            .strip_prefix("first-")
+            .map_or((table, "-A"), |table| (table, "-I"));
         let script = |action| {
             let command = format!(
                 "${{ip}}tables-{backend} --wait -t {table} {action} {}",
@@ -213,7 +210,7 @@ impl Rules {
             lines.collect()
         };
         Change::EachFamily {
-            apply: script("-A"),
+            apply: script(add),
             undo: script("-D"),
         }
     }

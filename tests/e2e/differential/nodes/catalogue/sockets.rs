@@ -41,7 +41,7 @@ pub fn all() -> Vec<Setting> {
     ];
     let setting = |(name, change): (&str, _)| Setting {
         name: name.into(),
-        needs_drop_of_invalid: false,
+
         change,
     };
     changes.map(setting).into()

@@ -1,0 +1,156 @@
+//! Rules in iptables' `nat` for a frontend's address. Those above kube-proxy's jump win, and those below it lose.
+
+use super::{iptables, soon};
+use crate::support::*;
+
+matrix!(each_cni: one_that_is_inserted_wins_and_an_appended_one_loses);
+matrix!(once:
+    an_inserted_accept_keeps_a_client_from_the_service,
+    one_that_is_older_than_the_proxy_loses(lab().proxies(0)),
+    one_that_is_inserted_wins_over_a_refusal,
+    in_iptables_legacy_too(lab().proxies(0)),
+    the_first_in_iptables_legacy_wins,
+    one_above_kube_proxys_jump_stays_above_ours(cluster().proxies(0)),
+);
+
+/// Adds or deletes a rule for a Service's own port and its NodePort, in both chains and for both protocols.
+fn change(
+    lab: &Lab,
+    backend: &str,
+    how: &str,
+    service: &Service,
+    rule: impl Fn(Family) -> String,
+) -> Result<()> {
+    lab.nodes[0].sh_per_family(|family| {
+        format!(
+            "for chain in PREROUTING OUTPUT; do for l4 in tcp udp; do
+                {}tables-{backend} -w -t nat {how} $chain -d {},{} -p $l4 -m multiport --dports {SERVICE_PORT},{} {}
+            done; done",
+            family.pick("ip", "ip6"),
+            service.on_cluster_ip(family.tcp()).to.ip(),
+            lab.nodes[0].ip[family],
+            service.node_port,
+            rule(family)
+        )
+    })
+}
+
+/// What diverts traffic to a pod of the first node, from which replies come back through it.
+fn to(pod: &Host) -> impl Fn(Family) -> String {
+    |family| format!("-j DNAT --to-destination {}", pod.direct(family.tcp()).to)
+}
+
+fn soon_reach(paths: &[Path], backend: &Host) -> Result<()> {
+    paths.iter().try_for_each(|(client, request)| {
+        soon(|| {
+            ensure_eq!(
+                client.answer(request.impatient())?.backend,
+                backend.name,
+                "for {client} to {request}"
+            );
+            Ok(())
+        })
+    })
+}
+
+fn inserted_and_appended(lab: &Lab, backend: &str) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let (own, diverted, appended) = (&there.pods[0], &node.pods[1], &there.pods[1]);
+    let service = lab.create(Service::node_port().backends(&[own]))?;
+    let paths = paths(lab, &service);
+    let mut held = Held::open_all(&tcp_paths(lab, &service))?;
+    change(lab, backend, "-A", &service, to(appended))?;
+    change(lab, backend, "-I", &service, to(diverted))?;
+    soon_reach(&paths, diverted)?;
+
+    // Those whom it does not match are served, still ahead of the appended rule.
+    let from_outside = |family| format!("-s {} {}", lab.outside.ip[family], to(diverted)(family));
+    change(lab, backend, "-I", &service, from_outside)?;
+    change(lab, backend, "-D", &service, to(diverted))?;
+    let (outside, inside): (Vec<Path>, _) = paths
+        .iter()
+        .partition(|(client, _)| client.name == lab.outside.name);
+    soon_reach(&outside, diverted)?;
+    soon_reach(&inside, own)?;
+    let marked =
+        node.sh("for family in 4 6; do conntrack -L -f ipv$family; done | grep -v mark=0 || true")?;
+    ensure_eq!(marked, "");
+    node.sh("for tool in iptables ip6tables; do $tool-nft-save; done; nft list ruleset")?;
+
+    change(lab, backend, "-D", &service, from_outside)?;
+    soon_reach(&paths, own)?;
+    Held::check_all(&mut held)
+}
+
+fn one_that_is_inserted_wins_and_an_appended_one_loses(lab: &Lab) -> Result<()> {
+    inserted_and_appended(lab, "nft")
+}
+
+/// The kube-proxy of a lab is in iptables-nft, and so is no reference for this.
+fn in_iptables_legacy_too(lab: &Lab) -> Result<()> {
+    // As the kubelet leaves such a node.
+    iptables(
+        &lab.nodes[0],
+        "legacy",
+        "$iptables -w -t mangle -N KUBE-IPTABLES-HINT",
+    )?;
+    start(lab, &[])?;
+    inserted_and_appended(lab, "legacy")
+}
+
+fn the_first_in_iptables_legacy_wins(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
+    change(lab, "legacy", "-I", &service, to(&node.pods[1]))?;
+    soon_reach(&paths(lab, &service), &node.pods[1])
+}
+
+fn an_inserted_accept_keeps_a_client_from_the_service(lab: &Lab) -> Result<()> {
+    let (node, itself) = (&lab.nodes[0], &lab.nodes[0].pods[0]);
+    let service = lab.create(Service::node_port().backends(&[itself]))?;
+    // A table of the other back end must not open the way again.
+    iptables(node, "legacy", "$iptables -w -t nat -S")?;
+    for client in [&lab.outside, node] {
+        change(lab, "nft", "-I", &service, |family| {
+            format!("-s {} -j ACCEPT", client.ip[family])
+        })?;
+    }
+    for channel in lab.channels() {
+        let request = service.on_node(node, channel);
+        for client in [&lab.outside, node] {
+            soon(|| client.fails(request.impatient(), Failure::Refused))?;
+        }
+        itself.reaches(request, &[itself])?;
+    }
+    Ok(())
+}
+
+fn one_that_is_older_than_the_proxy_loses(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let service = Service::node_port().backends(&[&there.pods[0]]);
+    change(lab, "nft", "-I", &service, to(&node.pods[1]))?;
+    start(lab, &[])?;
+    all_reach(&paths(lab, &lab.create(service)?), &[&there.pods[0]])
+}
+
+fn one_that_is_inserted_wins_over_a_refusal(lab: &Lab) -> Result<()> {
+    let (pod, service) = (&lab.nodes[0].pods[1], lab.create(Service::node_port())?);
+    let from_outside = |family| format!("-s {} {}", lab.outside.ip[family], to(pod)(family));
+    change(lab, "nft", "-I", &service, from_outside)?;
+    let (outside, inside): (Vec<Path>, _) =
+        (paths(lab, &service).iter()).partition(|(client, _)| client.name == lab.outside.name);
+    soon_reach(&outside, pod)?;
+    all_fail(&inside, Failure::Refused)
+}
+
+fn one_above_kube_proxys_jump_stays_above_ours(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    node.spawn_proxy(&Proxy::kube_proxy("iptables"), &[""; 0])?;
+    let service = Service::node_port().backends(&[&there.pods[0]]);
+    lab.write(&service)?;
+    soon_reach(&paths(lab, &service), &there.pods[0])?;
+    change(lab, "nft", "-I", &service, to(&node.pods[1]))?;
+    restart(lab, Signal::TERM, &["--remove-kube-proxy-rules"])?;
+    node.await_log(&["the takeover is complete"])?;
+    soon_reach(&paths(lab, &service), &node.pods[1])
+}
