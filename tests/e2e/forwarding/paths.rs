@@ -182,18 +182,28 @@ fn a_connection_outlives_its_entry_node(lab: &Lab) -> Result<()> {
 fn a_change_of_mode_or_agent_cuts_nothing(lab: &Lab) -> Result<()> {
     let backend = &lab.nodes[1].pods[0];
     let mut service = lab.create(balancer("nat", &[backend]))?;
-    let (paths, mut held) = (from_outside(lab, &service), Vec::new());
+    let paths = from_outside(lab, &service);
     lab.nodes[0].sh("! ip link show ebpf-proxy-gpe")?;
+    let mut change_to = |mode| {
+        lab.update(&mut service, |service| service.annotate("forwarding", mode))?;
+        for &(_, request) in &paths {
+            eventually(|| match mode {
+                "dsr" => sees_a_node(lab, request),
+                _ => sees_client(lab, request.impatient()).map(drop),
+            })?;
+        }
+        Held::open_all(&paths)
+    };
+    // While the other node sets its tunnel up, a new flow waits, which loses a datagram but no connection.
+    let mut connections = paths.clone();
+    connections.retain(|(_, request)| request.transport == Transport::Tcp);
+    let mut held = Held::open_all(&paths)?;
+    traffic::without_loss(&connections, || {
+        change_to("tunnel").map(|new| held.extend(new))
+    })?;
     traffic::without_loss(&paths, || {
-        for mode in ["tunnel", "direct", "tunnel", "dsr"] {
-            lab.update(&mut service, |service| service.annotate("forwarding", mode))?;
-            for &(_, request) in &paths {
-                eventually(|| match mode {
-                    "dsr" => sees_a_node(lab, request),
-                    _ => sees_client(lab, request).map(drop),
-                })?;
-            }
-            held.extend(Held::open_all(&paths)?);
+        for mode in ["direct", "tunnel", "dsr"] {
+            held.extend(change_to(mode)?);
             if mode == "direct" {
                 for node in &lab.nodes[..2] {
                     node.stop_proxy(Signal::KILL)?;
