@@ -4,6 +4,7 @@ mod guard;
 mod udp;
 mod upgrade;
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -70,6 +71,8 @@ impl<A: StoredAddress> Flows<A> {
         let is_open =
             |flow: &Flow<A>| flow.inside.protocol == Protocol::Udp || !flow.state.phase().is_over();
         let mut left: Vec<_> = self.0.iter().filter(|it| is_open(&it.flow)).collect();
+        // Of two with the same addresses, one has ended unseen.
+        left.sort_by_key(|it| Reverse((it.flow.state.phase().is_live(), it.flow.last_seen)));
         let netlink = &mut Netlink::netfilter()?;
         for _ in 0..ROUNDS {
             if left.is_empty() {

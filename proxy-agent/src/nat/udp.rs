@@ -36,7 +36,7 @@ fn is_stale<A: Address>(
     let (Some(address), Protocol::Udp) = (A::from_ip(asked.ip()), request.protocol) else {
         return false;
     };
-    let had_dnat = reply.source != asked;
+    let has_dnat = reply.source != asked;
     let at = |address| FrontendKey::new(address, asked.port(), Protocol::Udp);
     let mut frontend = at(address);
     let is_known = mirror.port_at(&frontend).is_some() || mirror.unswept.contains(&frontend);
@@ -45,11 +45,11 @@ fn is_stale<A: Address>(
         let is_own = own_addresses.contains(&asked.ip());
         let range = mirror.range_at(frontend).filter(|_| !is_own);
         frontend = range
-            .or((had_dnat || is_own).then(|| at(A::UNSPECIFIED)))
+            .or((has_dnat || is_own).then(|| at(A::UNSPECIFIED)))
             .unwrap_or(frontend);
     }
     mirror.unswept.contains(&frontend)
         && mirror
             .keeps(&frontend, reply.source)
-            .map_or(had_dnat, |keeps| !keeps)
+            .map_or(has_dnat, |keeps| !keeps)
 }

@@ -43,10 +43,10 @@ pub fn each_with(status: Status, mut visit: impl FnMut(Entry)) -> io::Result<()>
     })
 }
 
-/// The entry for a request, in the default zone.
-pub fn get(request: Direction) -> io::Result<Option<Entry>> {
-    let question = ConntrackMessage::Get(vec![CtaTupleOrig(request.tuple())]);
-    match Netlink::netfilter()?.request(netfilter_message(request.family(), question)) {
+/// The entry that has this direction, in the default zone.
+pub fn get(direction: Direction) -> io::Result<Option<Entry>> {
+    let question = ConntrackMessage::Get(vec![CtaTupleOrig(direction.tuple())]);
+    match Netlink::netfilter()?.request(netfilter_message(direction.family(), question)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         reply => Ok(reply?.and_then(Entry::of)),
     }
@@ -124,11 +124,17 @@ pub fn take_over(
     for &entry in old {
         unless_gone(netlink.change(entry.clone().deletion(), 0))?;
     }
-
-    netlink.change(
-        netfilter_message(request.family(), ConntrackMessage::New(attributes)),
-        NLM_F_CREATE | NLM_F_EXCL,
-    )
+    let new = netfilter_message(request.family(), ConntrackMessage::New(attributes));
+    match netlink.change(new.clone(), NLM_F_CREATE | NLM_F_EXCL) {
+        // While conntrack did not know of its SNAT, it may have given the port to another connection.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            let is_over = |other: &Entry| other.is_closed() || !other.is_answered();
+            let other = get(reply)?.filter(is_over).ok_or(error)?;
+            unless_gone(netlink.change(other.deletion(), 0))?;
+            netlink.change(new, NLM_F_CREATE | NLM_F_EXCL)
+        }
+        outcome => outcome,
+    }
 }
 
 /// An entry that has missed the handshake does not know the windows' scale.
@@ -194,10 +200,6 @@ impl Entry {
         const TCP_TIME_WAIT: u8 = 7;
         const TCP_CLOSE: u8 = 8;
         matches!(self.tcp_state(), Some(TCP_TIME_WAIT | TCP_CLOSE))
-    }
-
-    pub fn had_dnat(&self) -> bool {
-        attribute!(self.attributes, CtaStatus).is_some_and(|it| it.contains(Status::DstNat))
     }
 
     /// The request that deletes it.

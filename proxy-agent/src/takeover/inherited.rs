@@ -16,7 +16,7 @@ use crate::netfilter::ipvs;
 /// IPVS's UDP flows have lost their service, and their entries in conntrack keep them from our DNAT.
 pub fn flush_ipvs_udp(frontends: &Frontends) -> io::Result<usize> {
     conntrack::delete(Status::Confirmed, |entry| {
-        udp_request(entry, frontends).is_some() && !entry.had_dnat()
+        udp_request(entry, frontends).is_some() && !entry.has_dnat()
     })
 }
 

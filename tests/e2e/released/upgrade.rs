@@ -7,6 +7,7 @@ use crate::support::*;
 matrix!(once:
     from_format_1(on_release(1)),
     from_format_2(on_release(2)),
+    a_closed_connection_gives_its_port_back(on_release(1)),
 );
 
 #[test]
@@ -76,6 +77,29 @@ fn check_hooked(held: &mut Held) -> Result<()> {
         *first
     );
     Ok(())
+}
+
+/// Conntrack does not know which ports format 1's SNAT has taken.
+fn a_closed_connection_gives_its_port_back(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let service = lab.create(Service::node_port().backends(&[&lab.nodes[1].pods[0]]))?;
+    let paths = lab
+        .families()
+        .map(|family| (&lab.outside, service.on_node(node, family.tcp())));
+    let mut held = Held::open_all(&Vec::from_iter(paths))?;
+    let masqueraded = held.iter().map(|it| &it.first);
+    let entries = (1..).zip(masqueraded).map(|(port, Answer { client, server, .. })| {
+        format!(
+            "conntrack -I -p tcp -s {0} -d {0} --sport {port} --dport 1 -r {1} -q {0} --reply-port-src {2} \
+                --reply-port-dst {3} --state TIME_WAIT -u SEEN_REPLY -t 600 ",
+            client.ip(), server.ip(), server.port(), client.port()
+        )
+    });
+    node.sh(Vec::from_iter(entries).join("\n"))?;
+    node.stop_proxy(Signal::TERM)?;
+    node.start_as(&Proxy::agent(), &[])?;
+    node.await_proxy()?;
+    Held::check_all(&mut held)
 }
 
 fn an_upgrade_loses_nothing_and_going_back_is_refused(
