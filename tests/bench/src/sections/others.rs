@@ -16,7 +16,7 @@ use crate::rounds::{Entry, alternate};
 use crate::station::Station;
 
 /// Each commit restarts a listing, so one may never end. It then counts as having taken this long.
-const MOST_SECONDS: &str = "20";
+const MOST_SECONDS: f64 = 20.0;
 /// As a policy engine has them.
 const RULES: u32 = 2000;
 
@@ -97,12 +97,14 @@ fn time_under_churn(
 fn time(node: &Node, command: &str) -> Result<f64> {
     const TIMED_OUT: i32 = 124;
     let mut timeout = node.command("timeout");
-    timeout.arg(MOST_SECONDS).args(command.split(' '));
+    timeout
+        .arg(MOST_SECONDS.to_string())
+        .args(command.split(' '));
     let start = Instant::now();
     let status = timeout.stdout(Stdio::null()).status()?;
     ensure!(
         matches!(status.code(), Some(0 | TIMED_OUT)),
         "{command}: {status}"
     );
-    Ok(start.elapsed().as_secs_f64() * 1000.0)
+    Ok(start.elapsed().as_secs_f64().min(MOST_SECONDS) * 1000.0)
 }
