@@ -206,9 +206,20 @@ impl Site {
             },
             request,
         ) = (flow.way, flow.request);
+        // A known difference: in IPv6, br_netfilter says nothing if it has no route for what it has translated.
+        let is_silenced = self.lab.cni() == Cni::Bridge
+            && client == Pod
+            && request.to.is_ipv6()
+            && !matches!(flow.way.frontend, NoService);
+        let failure = match run.failure {
+            Some((Stage::Connect, Failure::Unreachable)) if is_silenced => {
+                Some((Stage::Connect, Failure::TimedOut))
+            }
+            failure => failure,
+        };
         let mut outcome = Outcome {
             answered: None,
-            failure: run.failure,
+            failure,
             datagram_arrived: at(backend).iter().any(|it| {
                 it.datagram_length == Some(request.size) && it.destination.port() == SERVER_PORT
             }),
