@@ -142,7 +142,7 @@ impl Sizes {
             }
             "cursors" | "connections" => COUNTS,
             "health" | "waiting" => 4096,
-            "fast_path" => limits.flows.clamp(4096, 262_144),
+            "fast_path" => limits.flows.saturating_mul(2).clamp(4096, 524_288),
             "maglev" => (limits.endpoints / 8).max(1024),
             "flows" | "legs" | "flow_slots" | "ipvs_tuples" => limits.flows,
             "affinity" | "nodes" => 65_536,
@@ -156,6 +156,12 @@ impl Sizes {
             .unwrap_or_default()
     }
 
+    /// The entries of the fast path's cache, for all CPUs together.
+    pub fn cache(&self, family: Family) -> u32 {
+        self.of(&of_family("fast_path", Some(family)))
+            .unwrap_or_default()
+    }
+
     /// Whether the flow tables are to grow. That is early, since flows go on opening while the programs are loaded again.
     pub fn is_crowded(&self, family: Family, flows: u64) -> bool {
         let size = self.flows(family);
@@ -164,10 +170,7 @@ impl Sizes {
 
     /// The entries that each of so many CPUs has in the fast path's cache.
     pub fn cache_entries(&self, family: Family, cpus: u32) -> u32 {
-        let all = self
-            .of(&of_family("fast_path", Some(family)))
-            .unwrap_or_default();
-        1 << (all / cpus).max(32).ilog2()
+        1 << (self.cache(family) / cpus).max(32).ilog2()
     }
 
     /// Whether the group is still smaller than one that is in use would be.

@@ -61,12 +61,19 @@ pub fn require_room<A: Address>(flows: u32) -> Result<()> {
     Ok(())
 }
 
-/// What the kernel takes for a flow in a full table: two entries, their buckets, a place in the index, and
-/// as much of the fast path's cache as may come with it.
+/// The fast path's cache gets only memory that the flows can never need.
+pub fn has_room_for_cache<A: Address>(entries: u32, options: &Options) -> bool {
+    cgroup::memory().is_none_or(|cgroup::Memory { limit, used }| {
+        let flows = u64::from(options.limits.flows) * (flow_bytes::<V4>() + flow_bytes::<V6>());
+        used + flows + u64::from(entries) * size_of::<fast_path::Entry<A>>() as u64 <= limit
+    })
+}
+
+/// What the kernel takes for a flow in a full table: two entries, their buckets, and a place in the index.
 fn flow_bytes<A: Address>() -> u64 {
     const BUCKET: usize = 16;
     let entries = allocated::<A, Flow<A>>() + allocated::<A, Leg<A>>();
-    (entries + 2 * BUCKET + size_of::<IndexEntry<A>>() + size_of::<fast_path::Entry<A>>()) as u64
+    (entries + 2 * BUCKET + size_of::<IndexEntry<A>>()) as u64
 }
 
 /// An element of a hash map, in its slab.

@@ -1,8 +1,9 @@
 //! The fast path's cache grows when samples find no room in it.
 
 use anyhow::Result;
-use proxy_common::{Counter, Family};
+use proxy_common::{Address, Counter, Family, V4, V6};
 
+use super::budget;
 use super::growth::SharedDatapath;
 use crate::bpf::sizes::FAST_PATH;
 use crate::bpf::state::read_counters;
@@ -24,6 +25,17 @@ impl CacheSize {
             without_room: None,
         }
     }
+
+    fn grow<A: Address>(&self) -> Result<()> {
+        let mut datapath = self.datapath.lock();
+        let grown = datapath.sizes.grown(FAST_PATH, Some(A::FAMILY));
+        if grown.is_some_and(|it| {
+            budget::has_room_for_cache::<A>(it.cache(A::FAMILY), &datapath.options)
+        }) {
+            datapath.grow(FAST_PATH, Some(A::FAMILY))?;
+        }
+        Ok(())
+    }
 }
 
 impl Resource for CacheSize {
@@ -37,7 +49,10 @@ impl Resource for CacheSize {
         let before = self.without_room.replace(now).unwrap_or(now);
         for (index, family) in Family::ALL.into_iter().enumerate() {
             if now[index].saturating_sub(before[index]) > MOST_WITHOUT_ROOM {
-                self.datapath.lock().grow(FAST_PATH, Some(family))?;
+                match family {
+                    Family::V4 => self.grow::<V4>()?,
+                    Family::V6 => self.grow::<V6>()?,
+                };
                 // What the old cache has refused meanwhile says nothing of the new one.
                 self.without_room = None;
             }

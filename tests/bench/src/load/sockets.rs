@@ -27,6 +27,8 @@ const PATIENCE: Option<Duration> = Some(Duration::from_millis(900));
 pub enum Workload {
     /// Connect, accept, and close both ends
     Connections,
+    /// The same with a request and its answer, of one byte each
+    Requests,
     /// One byte each way on an open TCP connection
     Segments,
     /// One-byte datagrams of one UDP flow
@@ -77,6 +79,7 @@ impl Job {
         let (listener, receiver) = self.listen()?;
         let outcome = match self.workload {
             Workload::Connections => self.connections(&listener),
+            Workload::Requests => self.requests(&listener),
             Workload::Segments => self.segments(&listener),
             Workload::Datagrams => self.datagrams(&receiver),
             Workload::Bulk => self.bulk(&listener),
@@ -111,19 +114,22 @@ impl Job {
         self.repeat(|| self.connect(listener).map(|_| 1))
     }
 
+    fn requests(&self, listener: &TcpListener) -> Result<f64> {
+        self.repeat(|| {
+            let ends = self.connect(listener)?;
+            // The server's end has the listener's.
+            ends[0].set_read_timeout(PATIENCE)?;
+            exchange(&ends).map(|()| 1)
+        })
+    }
+
     fn segments(&self, listener: &TcpListener) -> Result<f64> {
-        let [client, server] = self.connect(listener)?;
-        for end in [&client, &server] {
+        let ends = self.connect(listener)?;
+        for end in &ends {
             end.set_nodelay(true)?;
             end.set_read_timeout(PATIENCE)?;
         }
-        self.repeat(|| {
-            for (mut from, mut to) in [(&client, &server), (&server, &client)] {
-                from.write_all(&[0])?;
-                to.read_exact(&mut [0])?;
-            }
-            Ok(2)
-        })
+        self.repeat(|| exchange(&ends).map(|()| 2))
     }
 
     fn datagrams(&self, receiver: &UdpSocket) -> Result<f64> {
@@ -162,4 +168,13 @@ impl Job {
         let seconds = self.turn.repeat(|| step().map(|amount| total += amount))?;
         Ok(total as f64 / seconds)
     }
+}
+
+/// One byte each way.
+fn exchange([client, server]: &[TcpStream; 2]) -> Result<()> {
+    for (mut from, mut to) in [(client, server), (server, client)] {
+        from.write_all(&[0])?;
+        to.read_exact(&mut [0])?;
+    }
+    Ok(())
 }

@@ -35,8 +35,13 @@ pub enum Path {
 pub const CONNECTIONS: Row = Row::new("Pod to ClusterIP, new connections", Connections, SameNode);
 pub const SEGMENTS: Row = Row::new("Pod to ClusterIP, round trips", Segments, SameNode);
 const DATAGRAMS: Row = Row::new("Pod to ClusterIP, UDP packets", Datagrams, SameNode);
-const ROWS: [Row; 14] = [
+const ROWS: [Row; 15] = [
     CONNECTIONS,
+    Row::new(
+        "Pod to ClusterIP, one request for each connection",
+        Requests,
+        SameNode,
+    ),
     SEGMENTS,
     DATAGRAMS,
     Row::new("Pod to ClusterIP, bulk", Bulk, SameNode),
@@ -59,7 +64,7 @@ const ON_TWO_CPUS: [(&str, Row); 2] = [
 impl Row {
     pub const fn new(name: &'static str, workload: Workload, path: Path) -> Self {
         let unit = match workload {
-            Connections => "thousands a second",
+            Connections | Requests => "thousands a second",
             Segments | Datagrams => "kpps",
             Bulk => "Gbit/s",
         };
@@ -106,7 +111,7 @@ impl Row {
             self.workload
                 .rate(client, server, to.into(), cpu as u16, turn)
         });
-        if self.workload == Connections {
+        if matches!(self.workload, Connections | Requests) {
             station.flush_conntrack()?;
             cluster.lab.nodes[0].sh("conntrack --flush")?;
         }
@@ -159,7 +164,7 @@ impl Row {
             OtherNode => [1.0, if self.workload == Bulk { 1.0 } else { 1.15 }],
             FromNode => [0.95, 0.97],
         };
-        let least = Bound::AtLeast(if self.workload == Connections {
+        let least = Bound::AtLeast(if matches!(self.workload, Connections | Requests) {
             for_connections
         } else {
             for_others
