@@ -212,8 +212,9 @@ impl Lookup {
         );
         for (hook, next) in [(PREROUTING, &sorter), (OUTPUT, &node)] {
             self.add_frontends(layout.chain(hook.search), &hook, &go_to(next), settings);
-            if let bits @ 1.. = hook.bits(family, settings) {
-                let wait = [set_connection_mark(bits, true), vec![decide(NF_ACCEPT)]].concat();
+            if hook.waits(family, settings) {
+                let mark = settings.options.masquerade_mark;
+                let wait = [set_connection_mark(mark, true), vec![decide(NF_ACCEPT)]].concat();
                 self.add_frontends(layout.chain(hook.search_ahead), &hook, &wait, settings);
             }
         }

@@ -15,7 +15,6 @@ use super::settings::Settings;
 use crate::host::kernel::families;
 use crate::netfilter::expression::*;
 use crate::netfilter::nftables::Base;
-use crate::rules::services::bit_for;
 
 /// A hook, and the names of its chains.
 pub struct Hook {
@@ -23,7 +22,7 @@ pub struct Hook {
     name: &'static str,
     /// Looks for the packet's frontend, and translates. With this empty, no connection is translated.
     pub search: &'static str,
-    /// Looks for it too, but only sets [`Self::bits`].
+    /// Looks for it too, but only marks the connection.
     pub search_ahead: &'static str,
 }
 
@@ -42,11 +41,9 @@ pub const OUTPUT: Hook = Hook {
 pub const BOTH: [Hook; 2] = [PREROUTING, OUTPUT];
 
 impl Hook {
-    /// Those of the connection's mark that iptables has to clear before we translate.
-    pub fn bits(&self, family: Family, settings: Settings) -> u32 {
-        let here = (settings.rules_ahead.iter())
-            .filter(|it| (it.hook, it.backend.family) == (self.number, family));
-        here.fold(0, |bits, it| bits | bit_for(it.backend))
+    /// Whether iptables has rules that come ahead of the DNAT.
+    pub fn waits(&self, family: Family, settings: Settings) -> bool {
+        (settings.rules_ahead.iter()).any(|it| (it.hook, it.family) == (self.number, family))
     }
 
     /// `is_cluster_ip` is a test of the packet's frontend.
@@ -56,13 +53,13 @@ impl Hook {
         settings: Settings,
         is_cluster_ip: impl Fn(Family) -> Steps,
     ) {
-        let waiting = families().map(|family| (family, self.bits(family, settings)));
-        let waiting = Vec::from_iter(waiting.filter(|&(_, bits)| bits != 0));
+        let waiting = Vec::from_iter(families().filter(|&family| self.waits(family, settings)));
+        let mark = settings.options.masquerade_mark;
         let [early, late, after] =
             ["early", "late", "after"].map(|when| format!("{}-{when}", self.name));
 
         let early = layout.base_chain(&early, Base::nat(self.number, NF_IP_PRI_NAT_DST - 1));
-        for &(family, _) in &waiting {
+        for &family in &waiting {
             early.rule(
                 "iptables has rules ahead",
                 [is_family(family), go_to(self.search_ahead)],
@@ -72,19 +69,16 @@ impl Hook {
 
         let accept = || vec![decide(NF_ACCEPT)];
         let late = layout.base_chain(&late, Base::nat(self.number, NF_IP_PRI_NAT_DST + 1));
-        for &(family, bits) in &waiting {
+        for &family in &waiting {
             late.rule(
                 "a rule ahead has ended the walk",
-                [is_family(family), has_connection_mark(bits), accept()],
+                [is_family(family), has_connection_mark(mark), accept()],
             );
             self.take_own(late, is_family(family));
         }
         // IPVS comes after all of `nat`. Its kube-proxy binds ClusterIPs, and marks the other frontends.
         late.rule("an agent runs", [lease::is_held(), accept()])
-            .rule(
-                "marked for IPVS",
-                [has_mark(settings.options.masquerade_mark), accept()],
-            );
+            .rule("marked for IPVS", [has_mark(mark), accept()]);
         // An address that is left from a takeover may have no service behind it.
         for family in families().filter(|_| !settings.has_ipvs_device) {
             late.rule(
@@ -95,15 +89,16 @@ impl Hook {
         late.rule("nobody else has taken it", [go_to(self.search)]);
 
         // No `nat` chain follows another's DNAT.
-        for &(family, bits) in &waiting {
+        for &family in &waiting {
             layout
                 .base_chain(&after, Base::filter(self.number, NF_IP_PRI_NAT_DST + 1))
                 .rule(
                     "leave no trace",
                     [
                         is_family(family),
-                        has_connection_mark(bits),
-                        set_connection_mark(bits, false),
+                        is_first_packet(),
+                        has_connection_mark(mark),
+                        set_connection_mark(mark, false),
                     ],
                 );
         }

@@ -208,12 +208,20 @@ pub fn in_state(states: u16) -> Vec<Expressions> {
 
 /// Whether it is the packet that has got its connection a DNAT.
 pub fn is_first_after_dnat() -> Steps {
-    const CONFIRMED: u32 = 1 << 3;
     const DNAT: u32 = 1 << 5;
+    is_unconfirmed_with(DNAT)
+}
+
+pub fn is_first_packet() -> Steps {
+    is_unconfirmed_with(0)
+}
+
+fn is_unconfirmed_with(status: u32) -> Steps {
+    const CONFIRMED: u32 = 1 << 3;
     vec![
         ct(libc::NFT_CT_STATUS),
-        mask(&(DNAT | CONFIRMED).to_ne_bytes(), &[0; 4]),
-        equals(&DNAT.to_ne_bytes()),
+        mask(&(status | CONFIRMED).to_ne_bytes(), &[0; 4]),
+        equals(&status.to_ne_bytes()),
     ]
 }
 

@@ -9,12 +9,12 @@ use std::os::fd::AsRawFd;
 
 use libc::{NFNL_SUBSYS_NFTABLES, NFT_MSG_NEWRULE, NLM_F_APPEND, nlmsghdr};
 use nix::sys::socket::{MsgFlags, recv};
-use proxy_common::Family;
+
 use rtnetlink::packet_core::{NetlinkBuffer, NetlinkHeader, Parseable};
 use rtnetlink::sys::Socket;
 
-use super::{changes, legacy};
-use crate::host::kernel::families;
+use super::changes;
+
 use crate::host::netlink::Attributes;
 
 /// The default hears of none.
@@ -23,30 +23,14 @@ pub struct Inserted {
     socket: Option<Socket>,
     /// Those of iptables-nft, by family, table and handle.
     rules: HashSet<(u8, String, u64)>,
-    /// The families that had no table in iptables-legacy at first.
-    without_legacy: Vec<Family>,
 }
 
 impl Inserted {
     pub fn listen() -> io::Result<Self> {
-        let mut without_legacy = Vec::new();
-        for family in families() {
-            without_legacy.extend(
-                legacy::existing_tables(family)?
-                    .is_empty()
-                    .then_some(family),
-            );
-        }
         Ok(Self {
             socket: Some(changes::listen_to_others()?),
             rules: HashSet::new(),
-            without_legacy,
         })
-    }
-
-    /// Then kube-proxy would be in iptables-nft, and a `nat` table that is made after its own comes before it.
-    pub fn has_legacy_come_later(&self, family: Family) -> bool {
-        self.without_legacy.contains(&family)
     }
 
     pub fn contains(&mut self, family: u8, table: &str, handle: u64) -> bool {

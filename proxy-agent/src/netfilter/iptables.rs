@@ -99,10 +99,7 @@ impl Backend {
         inserted: &mut Inserted,
     ) -> io::Result<bool> {
         if self.is_legacy {
-            let goes_last = chain.table == NAT && inserted.has_legacy_come_later(self.family);
-            self.change_legacy(chain.table, |table| {
-                chain.add_to(self.family, rules, goes_last, table)
-            })
+            self.change_legacy(chain.table, |table| chain.add_to(self.family, rules, table))
         } else {
             chain.add_to_nft(nft_family(self.family), rules, inserted)
         }
@@ -165,7 +162,7 @@ impl Chain {
         jumps.iter().all(|to| to != self.name).then_some(place)
     }
 
-    fn add_to(&self, family: Family, rules: &[Rule], goes_last: bool, table: &mut Table) -> bool {
+    fn add_to(&self, family: Family, rules: &[Rule], table: &mut Table) -> bool {
         let mut changed = false;
         if table.chains.iter().all(|chain| chain.name != self.name) {
             table.chains.push(legacy::Chain::new(family, self.name));
@@ -182,7 +179,6 @@ impl Chain {
                     .map(|rule| rule.jump.clone().unwrap_or_default())
                     .collect();
                 if let Some(place) = self.place_among(&jumps) {
-                    let place = if goes_last { jumps.len() } else { place };
                     chain.rules.insert(place, Entry::new(family, &self.jump()));
                     changed = true;
                 }

@@ -10,10 +10,8 @@ use proxy_common::{Family, Protocol};
 
 use super::invalid;
 use super::services::{self, SERVICES};
-
 use crate::host::interfaces::TUNNEL_DEVICE;
 use crate::host::kernel::families;
-
 use crate::netfilter::inserted::Inserted;
 use crate::netfilter::iptables::{Backend, Chain};
 use crate::netfilter::legacy;
@@ -101,8 +99,12 @@ pub fn ensure(
 
     let (mut kept, mut results) = (Vec::new(), Vec::new());
     for backend in backends()? {
-        let services = (SERVICES, services::rules(backend));
-        for (chain, rules) in chains.iter().chain([&services]) {
+        let services = (services::backend(backend.family)? == backend)
+            .then(|| (SERVICES, services::rules(mark)));
+        if services.is_none() {
+            backend.remove(&SERVICES)?;
+        }
+        for (chain, rules) in chains.iter().chain(&services) {
             let Chain { name, table, .. } = *chain;
             if backend.has_place_for(chain)? {
                 kept.push((backend, name));

@@ -1,13 +1,17 @@
 //! Our jump in iptables' `nat`, where kube-proxy has the one to `KUBE-SERVICES`.
 //!
 //! Netfilter's DNAT is done in nftables, ahead of that whole table. While a rule stands above the jump, it is done
-//! behind the table instead, and a bit of the connection's mark says that the packet is on its way there. The chain
+//! behind the table instead, and `--iptables-masquerade-bit` in the connection's mark says that the packet is on its way there. The chain
 //! here clears the bit, and takes the packet past the rules below. If the bit is still set afterwards, a rule above has
 //! ended the walk, and kube-proxy would not have translated the packet.
 
+use std::io;
+
 use netlink_packet_netfilter::nftables::InetHookNumber::{LocalOut, PreRouting};
+use proxy_common::Family;
 
 use crate::netfilter::iptables::{Backend, Chain};
+use crate::netfilter::legacy;
 use crate::netfilter::xt::{Extension, Rule, Target};
 
 pub const SERVICES: Chain = Chain {
@@ -16,17 +20,27 @@ pub const SERVICES: Chain = Chain {
     from: &[PreRouting, LocalOut],
 };
 
-/// A packet passes both back ends, and neither must answer for the other.
-pub fn bit_for(backend: Backend) -> u32 {
-    if backend.is_legacy { 1 << 30 } else { 1 << 31 }
+/// The one that kube-proxy would be in. Where both are in use, a chain of the kubelet's tells.
+pub fn backend(family: Family) -> io::Result<Backend> {
+    const HINT: &str = "KUBE-IPTABLES-HINT";
+    let is_legacy = match Backend::in_use(family)?[..] {
+        [only] => only.is_legacy,
+        _ => {
+            legacy::existing_tables(family)?
+                .iter()
+                .any(|it| it == "mangle")
+                && (legacy::Table::read(family, "mangle")?.chains.iter())
+                    .any(|chain| chain.name == HINT)
+        }
+    };
+    Ok(Backend { family, is_legacy })
 }
 
-pub(super) fn rules(backend: Backend) -> Vec<Rule> {
-    let bit = bit_for(backend);
+pub(super) fn rules(bit: u32) -> Vec<Rule> {
     let clear = Target::Extension(Extension::clear_connection_mark(bit));
     vec![
         Rule::new(
-            "for no Service",
+            &format!("for no Service, without {bit:#x}"),
             Some(Extension::lacks_connection_mark(bit)),
             Target::Return,
         ),

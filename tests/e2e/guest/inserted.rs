@@ -9,7 +9,7 @@ matrix!(once:
     one_that_is_older_than_the_proxy_loses(lab().proxies(0)),
     one_that_is_inserted_wins_over_a_refusal,
     in_iptables_legacy_too(lab().proxies(0)),
-    the_first_in_iptables_legacy_wins,
+    others_connection_marks_stay,
     one_above_kube_proxys_jump_stays_above_ours(cluster().proxies(0)),
 );
 
@@ -98,13 +98,6 @@ fn in_iptables_legacy_too(lab: &Lab) -> Result<()> {
     inserted_and_appended(lab, "legacy")
 }
 
-fn the_first_in_iptables_legacy_wins(lab: &Lab) -> Result<()> {
-    let [node, there, _] = &lab.nodes;
-    let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
-    change(lab, "legacy", "-I", &service, to(&node.pods[1]))?;
-    soon_reach(&paths(lab, &service), &node.pods[1])
-}
-
 fn an_inserted_accept_keeps_a_client_from_the_service(lab: &Lab) -> Result<()> {
     let (node, itself) = (&lab.nodes[0], &lab.nodes[0].pods[0]);
     let service = lab.create(Service::node_port().backends(&[itself]))?;
@@ -153,4 +146,32 @@ fn one_above_kube_proxys_jump_stays_above_ours(lab: &Lab) -> Result<()> {
     restart(lab, Signal::TERM, &["--remove-kube-proxy-rules"])?;
     node.await_log(&["the takeover is complete"])?;
     soon_reach(&paths(lab, &service), &node.pods[1])
+}
+
+fn others_connection_marks_stay(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
+    iptables(
+        node,
+        "nft",
+        "for chain in PREROUTING OUTPUT; do
+            $iptables -t mangle -A $chain -m conntrack --ctstate NEW -j CONNMARK --set-mark 0xffffbfff
+        done",
+    )?;
+    change(lab, "nft", "-I", &service, |family| {
+        format!(
+            "-s {} {}",
+            lab.outside.ip[family],
+            to(&node.pods[1])(family)
+        )
+    })?;
+    let (outside, inside): (Vec<Path>, _) =
+        (paths(lab, &service).iter()).partition(|(client, _)| client.name == lab.outside.name);
+    soon_reach(&outside, &node.pods[1])?;
+    soon_reach(&inside, &there.pods[0])?;
+    let marks = node.sh(format!(
+        "conntrack -L -p tcp --reply-port-src {SERVER_PORT} | grep -o 'mark=[0-9]*' | sort -u"
+    ))?;
+    ensure_eq!(marks, format!("mark={}\n", 0xffff_bfff_u32));
+    Ok(())
 }

@@ -6,12 +6,11 @@ use proxy_common::Family;
 
 use super::rule::{Rule, Step, Verdict};
 use super::table::{Firewall, Hook};
-use crate::netfilter::iptables::Backend;
 
 /// A built-in chain in which one of those does something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RulesAhead {
-    pub backend: Backend,
+    pub family: Family,
     pub hook: InetHookNumber,
 }
 
@@ -38,9 +37,9 @@ impl Firewall {
         let mut found = Vec::new();
         for table in &self.tables {
             for (name, base) in table.bases() {
-                let Some(dnat) = table.rules(name).last().filter(|rule| rule.is_dnat()) else {
+                if !table.rules(name).last().is_some_and(Rule::is_dnat) {
                     continue;
-                };
+                }
                 let chains = table.reached_from(name).into_iter();
                 let mut rules = chains.flat_map(|chain| table.rules(chain));
                 if rules.any(|rule| !rule.is_dnat() && acts(rule)) {
@@ -50,10 +49,7 @@ impl Firewall {
                         Family::V6
                     };
                     found.push(RulesAhead {
-                        backend: Backend {
-                            family,
-                            is_legacy: dnat.handle.is_none(),
-                        },
+                        family,
                         hook: if base.hook == Hook::Output {
                             LocalOut
                         } else {
