@@ -68,7 +68,7 @@ impl<A: Address> Flow<A> {
     #[inline(always)]
     pub fn upgrade(&self, key: &Tuple<A>, new: &mut flow_table::Flow<A>) {
         /// They meant something else.
-        const REUSED: u32 = State::SAME_BRIDGE | State::CACHED | State::TOLD;
+        const REUSED: u32 = State::REFUSED | State::SAME_BRIDGE | State::CACHED | State::TOLD;
         new.inside = self.inside.on(key.side);
         (new.origin, new.client) = (Origin::of(key), self.client);
         new.state.bits =

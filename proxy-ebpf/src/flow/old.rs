@@ -99,6 +99,8 @@ fn from_first<A: Maps>(key: &Tuple<A>, old: &Format1<A>, new: &mut Flow<A>) -> b
 #[inline(never)]
 fn from_second<A: Maps>(key: &Tuple<A>, old: &Format2<A>, new: &mut Flow<A>) -> bool {
     old.upgrade(key, new);
+    // The node's own had a link-local source, from which no key can be made. The agent is about to end them.
+    spill::copy(&mut new.inside.source, &key.source);
     upgrade_replies(new)
 }
 

@@ -79,6 +79,18 @@ fn check_hooked(held: &mut Held) -> Result<()> {
     Ok(())
 }
 
+/// A flow on any other would never see its end.
+fn ensure_only_todays_paths(node: &Node) -> Result<()> {
+    let others = node.sh(format!(
+        "for map in flows_v4 flows_v6; do
+            bpftool map dump pinned {}/$map | jq -c '.[] | select(.value.path | IN(\"Stack\", \"Netfilter\") | not) | .key'
+        done",
+        node.pin_path.display()
+    ))?;
+    ensure_eq!(others, "");
+    Ok(())
+}
+
 /// Conntrack does not know which ports format 1's SNAT has taken.
 fn a_closed_connection_gives_its_port_back(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
@@ -162,6 +174,7 @@ fn an_upgrade_loses_nothing_and_going_back_is_refused(
         all_reach(&paths, &backends).context(step)?;
         held.extend(Held::open_all(&paths.repeat(4))?);
     }
+    ensure_only_todays_paths(node)?;
     // The node may want a port that the release's SNAT has taken.
     for first in held
         .iter()
