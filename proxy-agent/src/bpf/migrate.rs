@@ -14,11 +14,12 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use aya::Ebpf;
 use aya::maps::{Map, MapData, MapInfo};
+use aya::programs::ProgramInfo;
 use proxy_common::released::{Format1, Format2};
 use proxy_common::{Family, V4, V6};
 use tracing::{info, warn};
 
-use super::pins::Pins;
+use super::pins::{ADOPT_PROGRAM, Pins};
 use super::sys::RawMap;
 use super::{flows, format2};
 
@@ -268,24 +269,60 @@ pub fn finish(pins: &Pins) -> Result<bool> {
     Ok(migrating)
 }
 
-/// Whether it is one of a pair of flow tables that a release has made. The programs read those.
-fn has_released_flows(pins: &Pins, name: &str) -> Result<bool> {
+/// An earlier release may have been stopped in a move of its own, with flows in two tables of its layout. Our
+/// programs read only one.
+pub fn end_released_move(pins: &Pins) -> Result<()> {
+    let (root, retired) = (pins.root(), pins.retired());
+    let mut targets = Vec::new();
+    for name in Family::ALL.map(|family| of_family("flows", family)) {
+        if let (Some(new), Some(old)) =
+            (info_at(&root.join(&name))?, info_at(&retired.join(&name))?)
+            && new.id() != old.id()
+            && is_released(new.value_size())
+        {
+            targets.push(new.id());
+        }
+    }
+    if targets.is_empty() {
+        return Ok(());
+    }
+    let adopt = ProgramInfo::from_pin(root.join(ADOPT_PROGRAM))?;
+    let known = adopt.map_ids()?.unwrap_or_default();
+    if targets.iter().all(|id| known.contains(id)) {
+        flows::inherit_all(root, &retired)?;
+        fs::rename(&retired, pins.spent())?;
+        return Ok(fs::remove_dir_all(pins.spent())?);
+    }
+    // No program has used the new tables yet. The flows go back last, so that a kill leaves this to be done again.
+    let mut names = Vec::from_iter(fs::read_dir(&retired)?.flatten().map(|it| it.file_name()));
+    names.sort_by_key(|name| name.as_encoded_bytes().starts_with(b"flows_"));
+    names
+        .iter()
+        .try_for_each(|name| fs::rename(retired.join(name), root.join(name)))?;
+    Ok(())
+}
+
+fn is_released(flow_size: u32) -> bool {
     let sizes = [
         size_of::<Format1<V4>>(),
         size_of::<Format2<V4>>(),
         size_of::<Format1<V6>>(),
         size_of::<Format2<V6>>(),
     ];
+    sizes.contains(&(flow_size as usize))
+}
+
+/// Whether it is one of a pair of flow tables that a release has made. The programs read those.
+fn has_released_flows(pins: &Pins, name: &str) -> Result<bool> {
     let flows = name.replace("legs", "flows");
     let shapes = [
         shape_at(&pins.root().join(&flows))?,
         shape_at(&pins.retired().join(&flows))?,
     ];
-    Ok(FLOW_TABLES.contains(&stem(name))
-        && shapes
-            .iter()
-            .flatten()
-            .any(|it| sizes.contains(&(it.value as usize))))
+    Ok(
+        FLOW_TABLES.contains(&stem(name))
+            && shapes.iter().flatten().any(|it| is_released(it.value)),
+    )
 }
 
 /// A map's name without its family.

@@ -72,6 +72,9 @@ impl Datapath {
     pub fn open(options: &Options) -> Result<Self> {
         preflight::require(options)?;
         let pins = Pins::claim(&options.pin_path)?;
+        migrate::end_released_move(&pins).context(
+            "cannot finish an earlier release's move of its flows; the datapath is left running",
+        )?;
         let mut netlink = Netlink::route().context("cannot open a netlink socket")?;
         let hooks = Hooks::new(options)?;
         let interfaces = Inventory::read(&mut netlink)?.interfaces;

@@ -1,6 +1,8 @@
 //! From each released binary to this one, under traffic.
 
-use std::env;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+use std::{env, fs};
 
 use crate::support::*;
 
@@ -21,6 +23,52 @@ fn with_xdp_and_no_socket_hooks() -> Result<()> {
         })
         .with_context(|| format!("from format {format}"))
     })
+}
+
+#[test]
+fn from_the_middle_of_a_releases_own_move() -> Result<()> {
+    [1, 2].into_iter().try_for_each(|format| {
+        let builder = on_release(format).proxies(0).flag("--socket-lb=off");
+        builder
+            .run(|lab| after_a_kill_in_a_move(lab, &released(format)))
+            .with_context(|| format!("from format {format}"))
+    })
+}
+
+fn after_a_kill_in_a_move(lab: &Lab, released: &Proxy) -> Result<()> {
+    let node = &lab.nodes[0];
+    let mut size = 1000;
+    let mut start_larger = || {
+        size += 1;
+        node.start_as(released, &[&format!("--max-flows={size}")])
+    };
+    start_larger()?;
+    node.await_proxy()?;
+    let service = lab.create(Service::node_port().backends(&every_kind_of_backend(lab)))?;
+    let (paths, mut held) = (tcp_paths(lab, &service), Vec::new());
+    let pin = || Ok::<_, std::io::Error>(fs::metadata(node.pin_path.join("adopt_flow"))?.ino());
+    eventually(|| {
+        held.extend(Held::open_all(&paths)?);
+        node.stop_proxy(Signal::TERM)?;
+        let before = pin()?;
+        start_larger()?;
+        // The release pins that just before its programs switch to the new table.
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while pin()? == before && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        node.stop_proxy(Signal::KILL)?;
+        if node.pin_path.join("retired").exists() {
+            return Ok(());
+        }
+        start_larger()?;
+        node.await_proxy()?;
+        anyhow::bail!("its move was over")
+    })?;
+    node.start_as(&Proxy::agent(), &[])?;
+    node.await_proxy()?;
+    Held::check_all(&mut held)?;
+    ensure_only_todays_paths(node)
 }
 
 /// On a slow machine an idle UDP flow would not last as long as the test.
