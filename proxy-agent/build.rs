@@ -1,7 +1,6 @@
 //! Builds the eBPF object, which the agent embeds.
 
 use std::error::Error;
-
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 

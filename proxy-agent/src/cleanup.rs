@@ -9,13 +9,11 @@ use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs}
 use crate::bpf::features::has_tcx;
 use crate::bpf::object;
 use crate::bpf::pins::{Pins, has_links};
-use crate::datapath::bounce;
-use crate::datapath::{detach, vlan_tags};
-use crate::handover;
+use crate::datapath::{bounce, detach, vlan_tags};
 use crate::host::inventory::{Inventory, xdp_programs};
 use crate::host::netlink::Netlink;
 use crate::host::saved_sysctls;
-use crate::{rules, tunnel};
+use crate::{handover, rules, tunnel};
 
 /// Detaches every program and removes every pin, device, route and rule of ours. Fails while an agent runs,
 /// and if the programs are pinned elsewhere.

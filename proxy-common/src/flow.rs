@@ -36,8 +36,6 @@ stored_enum! {
         /// TC picks and follows it, and netfilter translates it.
         Netfilter,
     }
-
-
 }
 
 stored! {
@@ -69,8 +67,6 @@ stored! {
         pub destination: [u8; 6],
         pub source: [u8; 6],
     }
-
-
 
     /// How long a flow's packets are only noted in their [`crate::flow_table::Direction`], in jiffies.
     pub struct Pace {

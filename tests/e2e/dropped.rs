@@ -43,12 +43,7 @@ fn a_dropped_reset_ends_no_flow(lab: &Lab) -> Result<()> {
     let reset_all = || -> Result<Vec<String>> {
         let held = Held::open_all(&through_tc(lab, tcp_paths(lab, &service)))?;
         let reset = |held: Held| {
-            let client = held
-                .connection
-                .socket
-                .local_addr()?
-                .as_socket()
-                .context("no address")?;
+            let client = held.own_address()?;
             held.reset().map(|()| format!("{client} "))
         };
         held.into_iter().map(reset).collect()

@@ -9,10 +9,9 @@ matrix!(once: an_ipv6_socket_reaches_an_ipv4_service);
 matrix!(everywhere: ipv6_disabled(lab().stack(Stack::V4Only)), ipv6_only(lab().stack(Stack::V6Only)));
 matrix!(once: an_ipv6_only_cluster(cluster().stack(Stack::V6Only)));
 
-use {
-    serves_everyone as an_ipv6_only_cluster, serves_everyone as ipv6_disabled,
-    serves_everyone as ipv6_only,
-};
+use serves_everyone as an_ipv6_only_cluster;
+use serves_everyone as ipv6_disabled;
+use serves_everyone as ipv6_only;
 
 fn serves_everyone(lab: &Lab) -> Result<()> {
     let [local, remote, here, there] = every_kind_of_backend(lab);

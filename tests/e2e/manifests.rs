@@ -5,7 +5,6 @@ mod monitoring;
 mod uninstall;
 
 use std::fs;
-
 use std::path::{Path, PathBuf};
 use std::process::Command;
 

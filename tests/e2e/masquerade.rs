@@ -14,10 +14,8 @@ matrix!(once:
 );
 
 use only_local_pods_keep_their_address as pods_are_told_by_node_cidr;
-use {
-    only_local_pods_keep_their_address as pods_are_told_by_device_name,
-    only_pods_keep_their_address as pods_are_told_by_cluster_cidr,
-};
+use only_local_pods_keep_their_address as pods_are_told_by_device_name;
+use only_pods_keep_their_address as pods_are_told_by_cluster_cidr;
 
 #[test]
 fn pods_are_told_by_bridge() -> Result<()> {

@@ -1,9 +1,8 @@
 //! Nothing is lost when the agent stops, starts or is upgraded.
 
-use std::fs;
 use std::os::unix::fs::symlink;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use crate::support::traffic::without_loss;
 use crate::support::*;

@@ -3,8 +3,9 @@
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 
-use crate::support::*;
 use proxy_lab::address::SPARE;
+
+use crate::support::*;
 
 const HEALTH: u16 = 10256;
 const METRICS: u16 = 10249;

@@ -12,9 +12,8 @@ use crate::sandbox::Sandbox;
 use crate::store::Store;
 use crate::{
     Addresses, ApiServer, Channel, Cni, Family, Host, Node, Port, Proxy, SERVER_PORT, Service,
-    Source, Stack,
+    Source, Stack, eventually, merge, network, node,
 };
-use crate::{eventually, merge, network, node};
 
 #[derive(Clone, Debug, Default)]
 pub struct Builder {

@@ -1,10 +1,9 @@
 //! `cargo xtask demo`: the agent on the manifests in `examples/`, with real connections.
 
-use std::fs;
 use std::io::{IsTerminal, stdout};
 use std::net::SocketAddr;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use proxy_lab::{Failure, Host, Lab, Proxy, Request, Transport, eventually};

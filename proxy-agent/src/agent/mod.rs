@@ -22,7 +22,6 @@ use self::driver::Driver;
 use self::engine::Engine;
 use self::query::status::{Api, Status};
 use crate::bpf::pins::has_links;
-use crate::by_netfilter;
 use crate::config::{Config, Source};
 use crate::datapath::follow::follow;
 use crate::datapath::growth::SharedDatapath;
@@ -31,13 +30,13 @@ use crate::events::{Outbox, Reporter};
 use crate::health::Health;
 use crate::programmer::Programmer;
 use crate::reconcile::Reconciler;
-use crate::rules;
 use crate::source::api::{self, Freshness, learnt};
-use crate::source::{self, Sink, files::Files};
+use crate::source::files::Files;
+use crate::source::{self, Sink};
 use crate::takeover::Takeover;
 use crate::takeover::lease::Lease;
 use crate::tunnel::{self, Tunnel};
-use crate::{fast_path, http, netfilter};
+use crate::{by_netfilter, fast_path, http, netfilter, rules};
 
 /// How long attaching waits for the Node. After that, what is pinned stands in for it.
 const NODE_WAIT: Duration = Duration::from_secs(2);

@@ -14,8 +14,7 @@ use proxy_common::{
 };
 use zerocopy::TryFromBytes;
 
-use super::pins::{ADOPT_PROGRAM, END_PROGRAM, RESET_PROGRAM};
-use super::pins::{check_format, retired_in};
+use super::pins::{ADOPT_PROGRAM, END_PROGRAM, RESET_PROGRAM, check_format, retired_in};
 use super::sys;
 use super::sys::RawMap;
 use super::table::{StoredAddress, Table};

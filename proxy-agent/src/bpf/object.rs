@@ -1,34 +1,29 @@
 //! The embedded eBPF object: its maps, sized and pinned, and its programs, verified when needed.
 
 use std::collections::HashMap;
-use std::os::fd::AsFd;
-use std::os::fd::OwnedFd;
+use std::collections::hash_map::Entry;
+use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::ensure;
+use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use aya_obj::EbpfSectionKind;
+use proxy_common::fast_path::WAYS;
+use proxy_common::flow_table::Flow;
 use proxy_common::{Constants, Family, Stage, Stored, V4, V6};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::warn;
 
 use super::constants::constants;
-use super::migrate;
 use super::migrate::{Cache, Migration, Shape};
 use super::pins::Pins;
 use super::pipeline::{Half, PIPELINE, ProgramArray, STAGES};
 use super::program::{Loaded, Program};
 use super::sizes::Sizes;
-use super::state;
-use super::sys;
+use super::{migrate, state, sys};
 use crate::options::{Limits, Options, XdpMode};
-use proxy_common::fast_path::WAYS;
-use proxy_common::flow_table::Flow;
-use std::collections::hash_map::Entry;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 

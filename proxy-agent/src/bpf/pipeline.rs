@@ -1,7 +1,6 @@
 //! The program arrays, by which one write takes every packet from one object's programs to the next's.
 
 use std::io;
-
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};

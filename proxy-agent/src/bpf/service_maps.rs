@@ -4,21 +4,11 @@ use std::io;
 use std::path::Path;
 
 use anyhow::Result;
-use proxy_common::BackendKey;
-use proxy_common::Frontend;
-use proxy_common::FrontendKey;
-use proxy_common::MaglevChunk;
-use proxy_common::Member;
-use proxy_common::Service;
-use proxy_common::ServiceId;
-use proxy_common::ServiceName;
-use proxy_common::Slot;
-use proxy_common::SlotKey;
-use proxy_common::SourceRangeKey;
-use proxy_common::Stored;
-use proxy_common::V4;
-use proxy_common::V6;
 use proxy_common::tunnel::LocalBackendKey;
+use proxy_common::{
+    BackendKey, Frontend, FrontendKey, MaglevChunk, Member, Service, ServiceId, ServiceName, Slot,
+    SlotKey, SourceRangeKey, Stored, V4, V6,
+};
 
 use super::clock;
 use super::format2::{self, Contents};

@@ -5,14 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, PerCpuArray};
-use proxy_common::Client;
-use proxy_common::Counter;
-use proxy_common::Family;
-use proxy_common::LocalAddress;
-use proxy_common::MAX_COUNTERS;
-use proxy_common::Settings;
-use proxy_common::V4;
-use proxy_common::V6;
+use proxy_common::{Client, Counter, Family, LocalAddress, MAX_COUNTERS, Settings, V4, V6};
 
 use super::flows;
 use super::pins::check_format;

@@ -2,9 +2,8 @@
 //! the node's addresses are polled.
 
 use std::convert::Infallible;
-use std::{io, mem};
-
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use anyhow::{Context, Result};
 use nix::time::ClockId;

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-
 use proxy_common::Protocol;
 
 use super::follow::Reading;

@@ -1,13 +1,13 @@
 //! The rules that other software writes by default move nothing, and leave the fast path on.
 //! Those under `stock/` imitate them.
 
+use proxy_common::fast_path::{Exclusion, Traffic};
 use proxy_common::{Family, Protocol};
 
 use super::reading;
 use crate::netfilter::firewall::Digest;
 use crate::netfilter::firewall::tests::{IPTABLES, at, local_addresses, node_with, run};
 use crate::rules::services::SERVICES;
-use proxy_common::fast_path::{Exclusion, Traffic};
 
 const STOCK: [(&str, &str); 7] = [
     ("Calico", include_str!("stock/calico.rules")),

@@ -20,10 +20,9 @@ use crate::config::parse;
 use crate::datapath::detach;
 use crate::host::saved_sysctls;
 use crate::source::api::learnt;
-use crate::takeover;
 use crate::takeover::handback;
 use crate::takeover::lease::Lease;
-use crate::{nat, tunnel};
+use crate::{nat, takeover, tunnel};
 
 const EXAMPLES: &str = "\
 Examples:

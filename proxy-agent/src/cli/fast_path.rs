@@ -7,12 +7,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use proxy_common::fast_path::device::{IS_SHARED, TC, TCP, XDP};
-
 use proxy_common::{Device, Protocol};
 
 use crate::agent::query;
 use crate::bpf::table::Table;
-
 use crate::fast_path::Gate;
 use crate::fast_path::exclusions::Excluded;
 use crate::host::lookup::Question;

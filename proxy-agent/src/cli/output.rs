@@ -1,11 +1,12 @@
 //! How the tools print: aligned tables for people, and JSON for programs.
 
-pub use crate::text::some_of;
 use std::io::{self, BufWriter, Write};
 
 use clap::{Args, ValueEnum};
 use proxy_common::FrontendKind;
 use serde::Serialize;
+
+pub use crate::text::some_of;
 
 #[derive(Args, Clone, Copy)]
 pub struct Output {

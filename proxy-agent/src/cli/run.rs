@@ -10,8 +10,7 @@ use tracing::{info, warn};
 
 use super::cleanup;
 use crate::config::{self, Action, Flags, Startup};
-use crate::datapath::preflight::Severity;
-use crate::datapath::preflight::preflight;
+use crate::datapath::preflight::{Severity, preflight};
 use crate::host::saved_sysctls;
 use crate::takeover;
 

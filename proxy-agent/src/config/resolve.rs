@@ -15,9 +15,9 @@ use super::{Action, Config, Flags, Note, Servers, Source, Startup, gates, parse}
 use crate::host::sysctls;
 use crate::logging;
 use crate::model::Defaults;
-use crate::options::FastPathMode;
-use crate::options::Options;
-use crate::options::{Limits, NodePortAddresses, PodDetection, SocketLb, XdpMode};
+use crate::options::{
+    FastPathMode, Limits, NodePortAddresses, Options, PodDetection, SocketLb, XdpMode,
+};
 
 /// kube-proxy's mode. It says which settings apply, and whom we follow where the modes disagree.
 #[derive(Clone, Copy, PartialEq, Eq)]

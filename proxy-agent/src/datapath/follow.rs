@@ -9,11 +9,10 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::Surroundings;
 use super::cache_growth::CacheSize;
-use super::growth;
 use super::growth::{FlowTables, SharedDatapath};
 use super::open_flows::EarlierFlows;
+use super::{Surroundings, growth};
 use crate::bpf::other_tc;
 use crate::host::changes;
 use crate::options::NodeNetwork;

@@ -26,19 +26,18 @@ use tracing::info;
 
 use self::hooks::Hooks;
 use self::node::NodeTables;
-use crate::fast_path;
-
 use crate::bpf::migrate;
+use crate::bpf::object::Object;
 use crate::bpf::other_tc::OtherTc;
 use crate::bpf::pins::Pins;
+use crate::bpf::program::Program;
 use crate::bpf::sizes::{Group, Sizes};
-use crate::bpf::{object::Object, program::Program};
 use crate::handover::{Upgrade, leave_udp_to_netfilter};
 use crate::host::inventory::Inventory;
 use crate::host::netlink::Netlink;
 use crate::options::{NodeNetwork, Options};
 use crate::reconcile::Outcome;
-use crate::rules;
+use crate::{fast_path, rules};
 
 /// All that decides what is attached, and what the maps say of the node.
 pub(crate) type Surroundings = (

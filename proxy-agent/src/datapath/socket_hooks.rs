@@ -1,8 +1,7 @@
 //! Which socket hooks run, and in which cgroup.
 
-use std::fmt;
-use std::fs;
 use std::path::PathBuf;
+use std::{fmt, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use aya_obj::generated::bpf_attach_type::*;

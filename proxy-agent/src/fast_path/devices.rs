@@ -1,20 +1,16 @@
 //! Where the fast path may start and end.
 
-use super::conntrack;
-use crate::host::ethtool;
-
-use crate::bpf::other_tc::OtherTc;
-use crate::options::FastPathMode;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use proxy_common::fast_path::device::{IS_SHARED, PEER, TC, TCP, XDP};
 use tracing::warn;
 
-use crate::bpf::other_tc::Classifiers;
-
+use super::conntrack;
+use crate::bpf::other_tc::{Classifiers, OtherTc};
+use crate::host::ethtool;
 use crate::host::inventory::{Framing, Interface, Inventory};
-use crate::options::Options;
+use crate::options::{FastPathMode, Options};
 
 pub struct Devices {
     in_tc: bool,

@@ -2,9 +2,8 @@
 //! events are recorded.
 
 use std::collections::HashMap;
-use std::fs;
-use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use aya_obj::generated::perf_event_sample_format::PERF_SAMPLE_RAW;

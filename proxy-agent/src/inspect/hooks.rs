@@ -10,13 +10,11 @@ use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
 use proxy_common::Side;
 
 use crate::bpf::features::has_tcx;
-use crate::bpf::link;
 use crate::bpf::link::Hook;
-use crate::bpf::other_tc;
 use crate::bpf::other_tc::OtherTc;
 use crate::bpf::pipeline::{PIPELINE, ProgramArray};
 use crate::bpf::program::Program;
-use crate::bpf::{clsact, pins};
+use crate::bpf::{clsact, link, other_tc, pins};
 use crate::host::inventory::{Framing, Inventory};
 use crate::host::netlink::Netlink;
 use crate::nat;

@@ -7,8 +7,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
-use proxy_common::Counter;
-use proxy_common::Family;
+use proxy_common::{Counter, Family};
 use tracing::warn;
 
 use super::{labelled, single};

@@ -11,8 +11,7 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::registry::Registry;
-use proxy_common::ServiceTotals;
-use proxy_common::{ServiceId, ServiceName};
+use proxy_common::{ServiceId, ServiceName, ServiceTotals};
 use tracing::warn;
 
 use super::backends::Backends;

@@ -12,12 +12,11 @@ use proxy_common::{
 };
 
 use super::backends::Weights;
-use super::claims;
 use super::pool::Pool;
 use super::steering::ignored;
 use super::{
     Endpoint, EntryNodes, Exclusion, Frontend, Location, Model, ObjectName, Pod, Pods, Port,
-    PortName, Problem, RANGES, Reason, Service, ServicePort, Slice,
+    PortName, Problem, RANGES, Reason, Service, ServicePort, Slice, claims,
 };
 
 const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";

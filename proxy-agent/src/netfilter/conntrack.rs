@@ -1,6 +1,5 @@
 //! Conntrack's table.
 
-use rtnetlink::packet_core::NLA_F_NESTED;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
@@ -13,7 +12,7 @@ use netlink_packet_netfilter::conntrack::{
 };
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
 use proxy_common::Protocol;
-use rtnetlink::packet_core::{DefaultNla, NLM_F_CREATE, NLM_F_EXCL, Nla};
+use rtnetlink::packet_core::{DefaultNla, NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL, Nla};
 
 use super::expression::octets;
 use crate::host::netlink::{Netlink, attribute, nest, netfilter_message, unless_gone};

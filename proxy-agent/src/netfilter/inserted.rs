@@ -9,12 +9,10 @@ use std::os::fd::AsRawFd;
 
 use libc::{NFNL_SUBSYS_NFTABLES, NFT_MSG_NEWRULE, NLM_F_APPEND, nlmsghdr};
 use nix::sys::socket::{MsgFlags, recv};
-
 use rtnetlink::packet_core::{NetlinkBuffer, NetlinkHeader, Parseable};
 use rtnetlink::sys::Socket;
 
 use super::changes;
-
 use crate::host::netlink::Attributes;
 
 /// The default hears of none.

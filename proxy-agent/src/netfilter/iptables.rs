@@ -9,11 +9,10 @@ use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
 use super::expression::{expression, extension, verdict};
 use super::inserted::Inserted;
-use super::legacy;
 use super::legacy::{Entry, Table};
-use super::nftables;
 use super::nftables::{Base, StoredChain, StoredRule, commit};
 use super::xt::{Rule, Target};
+use super::{legacy, nftables};
 
 /// How the chains of policy engines start. Their jumps stay ahead of ours, as they keep ahead of
 /// kube-proxy's, or our accept would open what they close.

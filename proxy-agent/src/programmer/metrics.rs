@@ -1,7 +1,8 @@
 //! The metrics of the maps that the agent writes.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -11,7 +12,6 @@ use proxy_common::Frontend;
 use zerocopy::TryFromBytes;
 
 use super::growing::GrowingMaps;
-
 use crate::plan::{Map, Maps};
 use crate::registry::add;
 

@@ -5,10 +5,10 @@ mod metrics;
 mod scheduler_state;
 
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use crate::bpf::table::{StoredAddress, Table};
 use anyhow::{Context, Result};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
@@ -18,17 +18,15 @@ use tracing::warn;
 use self::growing::GrowingMaps;
 use self::metrics::{MeteredMaps, Metrics};
 use self::scheduler_state::{Listing, SchedulerState, remembered_ids};
-
+use crate::bpf::table::{StoredAddress, Table};
 use crate::datapath::growth::SharedDatapath;
-use crate::datapath::open_flows::ConnectionCounts;
-use crate::datapath::open_flows::NetfilterFrontends;
+use crate::datapath::open_flows::{ConnectionCounts, NetfilterFrontends};
 use crate::failover::ages::Ages;
 use crate::failover::drains::Drains;
 use crate::failover::records;
 use crate::model::{ObjectName, ServicePort};
 use crate::plan::{Applied, Planner, PortView};
 use crate::reconcile::{Handle, Reconciler};
-use std::sync::atomic::Ordering::Relaxed;
 
 /// After this many changes in a row with a failed write, the mirror itself is in doubt.
 const FAILURES_BEFORE_RELOAD: u32 = 3;

@@ -14,10 +14,9 @@ use rtnetlink::packet_route::link::LinkMessage;
 use rtnetlink::sys::protocols::NETLINK_GENERIC;
 
 use super::frontends::Frontends;
-use crate::host::interfaces;
 use crate::host::interfaces::IPVS_DEVICE;
 use crate::host::netlink::{Netlink, Raw, unless_gone};
-use crate::host::proc_net;
+use crate::host::{interfaces, proc_net};
 use crate::netfilter::ipvs::{VirtualService, connections, services};
 
 /// Removes what has no connection left, and returns how many connections the rest has.

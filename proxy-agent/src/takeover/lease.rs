@@ -4,10 +4,10 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::bpf::table::Table;
 use anyhow::{Context, Result};
 
 use crate::bpf::clock;
+use crate::bpf::table::Table;
 use crate::nat;
 
 const TERM: Duration = Duration::from_secs(nat::lease::TERM_SECONDS);

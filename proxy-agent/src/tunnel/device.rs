@@ -1,6 +1,7 @@
 //! The tunnel's device: VXLAN-GPE, with each packet's other end and VNI set by our programs.
 
 use std::io;
+use std::io::ErrorKind;
 
 use anyhow::{Context, Result};
 use libc::{IFLA_INFO_DATA, IFLA_LINKINFO};
@@ -13,7 +14,6 @@ use rtnetlink::packet_route::link::{
     LinkFlags, LinkHeader, LinkInfo, LinkMessage,
 };
 use rtnetlink::packet_route::route::RouteMessage;
-use std::io::ErrorKind;
 
 use crate::host::interfaces::TUNNEL_DEVICE;
 use crate::host::inventory::Inventory;

@@ -4,13 +4,11 @@
 //! One that runs kube-proxy or an older release does not, nor one behind a firewall.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::io;
 use std::net::{IpAddr, UdpSocket};
 use std::os::fd::AsRawFd;
-
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::Result;
 use proxy_common::tunnel::{MOST_UNANSWERED, Message, Peer, Vni, overhead};

@@ -1,14 +1,12 @@
 //! The tunnel's netfilter rules, in a table for each family since `inet` has no `dup`.
 
 use anyhow::{Context, Result};
-use libc::NFT_CT_LABELS;
-use libc::NFT_CT_STATUS;
-use libc::NFT_META_L4PROTO;
-use libc::NFT_REG_1;
+use libc::{NFT_CT_LABELS, NFT_CT_STATUS, NFT_META_L4PROTO, NFT_REG_1};
+use netlink_packet_netfilter::NetfilterProtoFamily;
+use netlink_packet_netfilter::nftables::Expressions;
 use netlink_packet_netfilter::nftables::InetHookNumber::{
     Forward, LocalIn, PostRouting, PreRouting,
 };
-use netlink_packet_netfilter::{NetfilterProtoFamily, nftables::Expressions};
 use proxy_common::Family;
 use proxy_common::metadata::tag;
 use proxy_common::tunnel::gateway;

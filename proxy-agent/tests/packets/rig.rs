@@ -1,6 +1,5 @@
 //! The real datapath on a [`Network`], with the test in the place of the node's stack.
 
-use proxy_common::metadata::tag;
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -16,6 +15,7 @@ use proxy_agent::options::{
     PodDetection, SocketLb, XdpMode,
 };
 use proxy_agent::programmer::Programmer;
+use proxy_common::metadata::tag;
 use proxy_common::{Counter, Family, Protocol, Timeouts};
 
 use crate::kernel::{self, Hook, Runnable, Verdict};

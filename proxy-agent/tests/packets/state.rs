@@ -1,7 +1,8 @@
 //! A flow's life: what keeps it, what ends it, and what only pretends to.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, sleep};
 use std::time::Duration;
 

@@ -5,7 +5,8 @@ use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use proxy_agent::source::{self, Update, files::Files};
+use proxy_agent::source::files::Files;
+use proxy_agent::source::{self, Update};
 use tokio::sync::mpsc::Receiver;
 
 use crate::{NODE, next, service};

@@ -59,7 +59,6 @@ stored! {
         pub queued_to: u32,
         /// For [`Owner::Backend`]: when it was last asked, in jiffies.
         pub checked: u16,
-
         pub owner: Owner,
         pub hooks: u8,
         /// How much the stack lowers the hop limit: by nothing on a bridge.

@@ -6,12 +6,10 @@ use proxy_common::{BackendKey, Counter, Protocol, State};
 
 use super::earlier::Attempts;
 use super::health::{self, Symptom};
-
 use crate::flow::{cell, sender};
 use crate::global::global_fn;
 use crate::maps::Lookup;
 use crate::packet::{Headers, Ip, Packet, Skb};
-
 use crate::{kernel, report};
 
 /// A SYN that comes again sooner than this, about 0.6 s, was not resent for want of an answer.
@@ -132,7 +130,6 @@ pub fn note_answer<A: Ip>(flow: &mut Flow<A>) -> bool {
 #[inline(always)]
 pub fn confirm<A: Ip>(packet: &Headers<A>, flow: &Flow<A>) -> bool {
     global_fn!(confirm, A, fn(packet: &Headers<A>, flow: &Flow<A>) -> bool {
-
         // Only a client that has got the answer knows its number.
         let is_done = flow.state.has(State::DIRECT)
             || flow.replies.sequence as u16 == packet.acknowledged;

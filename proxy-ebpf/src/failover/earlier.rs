@@ -160,7 +160,6 @@ impl<A: Maps> Attempts<A> {
 #[inline(always)]
 pub fn wins<A: Maps>(flow: &Flow<A>) -> bool {
     global_fn!(wins, A, fn(flow: &Flow<A>) -> bool {
-
         let has_lost = |latest: &mut Flow<A>| {
             latest.state.has(State::REPLIED) || latest.initial_sequence != flow.initial_sequence
         };

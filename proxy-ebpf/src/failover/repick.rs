@@ -8,7 +8,6 @@ use proxy_common::{BackendKey, MOST_SORTED_SLOTS, Protocol, Rule, SetKind, Slot,
 
 use super::earlier::{Tried, id};
 use super::{answers, health};
-
 use crate::maps::{Lookup, Maps};
 use crate::service::Pick;
 use crate::spill::copy;

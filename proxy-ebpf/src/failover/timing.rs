@@ -6,7 +6,6 @@ use proxy_common::{State, hash_address};
 
 use super::{answers, attempts, health};
 use crate::flow::cell;
-
 use crate::global::global_fn;
 use crate::kernel;
 use crate::maps::Lookup;

@@ -11,7 +11,6 @@ use super::track::Tracking;
 use crate::choice::Verdict;
 use crate::failover::retry;
 use crate::flow::legs;
-
 use crate::nat::redirect::inject;
 use crate::nat::{DROP, NEXT, fragment, reject, translate};
 use crate::packet::{Attachment, Headers, InPlace, Ip, Kind, Packet, Signal, Skb};

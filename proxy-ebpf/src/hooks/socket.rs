@@ -11,7 +11,6 @@ use proxy_common::{Family, V4, V6};
 use crate::constants;
 use crate::maps::{SOCKETS, stored_with};
 use crate::packet::{Call, SocketEvent};
-
 use crate::socket::{loopback, tcp, timing};
 
 const PROCEED: i32 = 1;

@@ -18,16 +18,13 @@ pub struct Draft<A> {
     pub choice: Choice<A>,
     pub tried: Tried,
     pub search: PortSearch<A>,
-
     /// For `trace`: the backend, and the address that it will see.
     pub onward: Tuple<A>,
     pub device: Device,
     /// Where the backend's sockets are, if that is on this node and known.
     pub backend_netns: u64,
-
     /// What the Service asks for this client.
     pub forwarding: Forwarding,
-
     pub counted: bool,
     /// The packet goes from one port of a bridge to another, and is not routed.
     pub is_bridged: bool,
@@ -36,7 +33,6 @@ pub struct Draft<A> {
 pub struct PortSearch<A> {
     /// The replies' key under the port being tried.
     pub reply: Tuple<A>,
-
     pub result: Admission,
 }
 

@@ -14,7 +14,6 @@ use proxy_common::{Counter, Path, Side, State};
 
 use crate::choice::Verdict;
 use crate::failover::earlier::{self, Tried};
-
 use crate::packet::{Ip, Packet, Skb};
 use crate::service::{frontend_at, may_be_frontend};
 use crate::spill::copy;

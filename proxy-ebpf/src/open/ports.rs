@@ -12,7 +12,6 @@ use crate::flow::{filter, inherit, legs, table};
 use crate::kernel::Socket;
 use crate::maps::Lookup;
 use crate::packet::{Context, Ip, Packet, Skb};
-
 use crate::{constants, kernel, report};
 
 /// With 1 port in 200 free, this many random tries fail once in 30,000 times.

@@ -5,9 +5,7 @@ use proxy_common::flow_table::Flow;
 use proxy_common::tunnel::{Message, Vni};
 
 use crate::failover::attempts;
-
 use crate::flow::track::change_state;
-
 use crate::kernel;
 use crate::packet::Ip;
 

@@ -1,10 +1,9 @@
 //! The lab with its stations, and the Services that are there only to make it large.
 
-use std::fs;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::Result;
 use proxy_lab::address::PODS;

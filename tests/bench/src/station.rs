@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use proxy_lab::address::Subnet;
-use proxy_lab::{Addresses, Cni, Endpoint, Family, Host, Lab, Node, Port, Proxy, Request};
-use proxy_lab::{SERVER_PORT, SERVICE_PORT, Service};
+use proxy_lab::{
+    Addresses, Cni, Endpoint, Family, Host, Lab, Node, Port, Proxy, Request, SERVER_PORT,
+    SERVICE_PORT, Service,
+};
 
 use crate::contender::Contender;
 use crate::kernel_memory;

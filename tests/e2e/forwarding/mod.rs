@@ -61,12 +61,7 @@ fn from_outside<'a>(lab: &'a Lab, service: &Service) -> Vec<Path<'a>> {
 /// What a node has of the flow that this connection is.
 fn flow_of(node: &Node, held: &Held) -> Result<Value> {
     let flows: Vec<Value> = serde_json::from_str(&node.cli(&["flows", "--output=json"])?)?;
-    let client = held
-        .connection
-        .socket
-        .local_addr()?
-        .as_socket()
-        .context("no address")?;
+    let client = held.own_address()?;
     let is_it = |flow: &Value| {
         flow["client"] == client.to_string()
             && flow["frontend"] == held.connection.request.to.to_string()

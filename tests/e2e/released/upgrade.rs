@@ -4,12 +4,14 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
+use crate::schedulers::weight;
 use crate::support::*;
 
 matrix!(once:
     from_format_1(on_release(1)),
     from_format_2(on_release(2)),
     a_closed_connection_gives_its_port_back(on_release(1)),
+    pinned_weights_hold(cluster().proxy(released(2)).proxies(1)),
 );
 
 #[test]
@@ -125,6 +127,30 @@ fn check_hooked(held: &mut Held) -> Result<()> {
         *first
     );
     Ok(())
+}
+
+/// The releases kept running sums, which the programs read until the first sync has rewritten them.
+fn pinned_weights_hold(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let mut service = Service::cluster_ip().annotate("scheduler", "wrr");
+    for (share, pod) in (1..).zip(lab.nodes[1..].iter().flat_map(|it| &it.pods)) {
+        service = service.slice(&pod.name, [Endpoint::of(pod)], weight(share));
+    }
+    let request = lab.create(service)?.on_cluster_ip(Family::V4.tcp());
+    let has_shares = || {
+        let shares = Vec::from_iter(node.pods[0].tally(request, 20)?.into_values());
+        ensure_eq!(shares, [2, 4, 6, 8]);
+        Ok(())
+    };
+    node.stop_proxy(Signal::TERM)?;
+    lab.api()?.signal(Signal::STOP)?;
+    node.start_as(&Proxy::agent(), &[])?;
+    node.await_log(&["replaced a map", "flows_v4"])?;
+    eventually(|| node.sh(format!("test ! -e {}/retired", node.pin_path.display())))?;
+    has_shares()?;
+    lab.api()?.signal(Signal::CONT)?;
+    lab.settle()?;
+    has_shares()
 }
 
 /// A flow on any other would never see its end.

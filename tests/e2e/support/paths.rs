@@ -115,6 +115,15 @@ impl Held {
         Self::open_all(&vec![(client, request); count])
     }
 
+    /// Before any NAT.
+    pub fn own_address(&self) -> Result<std::net::SocketAddr> {
+        self.connection
+            .socket
+            .local_addr()?
+            .as_socket()
+            .context("no address")
+    }
+
     pub fn ask(&mut self) -> Result<Answer> {
         self.connection.ask().with_context(|| self.label.clone())
     }

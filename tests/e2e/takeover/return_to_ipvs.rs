@@ -1,8 +1,7 @@
 //! The parts of going back to IPVS that need no IPVS. `vm::ipvs::` has the whole.
 
-use crate::support::*;
-
 use super::handback::{expire_lease, listen_as_kube_proxy};
+use crate::support::*;
 
 matrix!(each_cni: what_kube_proxy_has_set_up_for_ipvs_is_left_to_it);
 

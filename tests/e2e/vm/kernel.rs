@@ -3,13 +3,12 @@
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 
-use crate::failover::{self, await_reset, with_closed};
-use crate::support::*;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::only_in_the_guest;
+use crate::failover::{self, await_reset, with_closed};
 use crate::guest::{new_pods, policy_engines};
-
+use crate::support::*;
 use crate::{forwarding, takeover};
 
 const SCTP_TARGET: u16 = 9000;

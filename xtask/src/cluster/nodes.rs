@@ -1,6 +1,7 @@
 //! Kubernetes on the two guests. The first also runs the control plane.
 
-use std::env::{self, consts::ARCH};
+use std::env::consts::ARCH;
+use std::env::{self};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -10,7 +10,6 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-
 pub use debian::programs;
 pub use kubernetes::{helm, kubernetes, node_programs};
 pub use toolchain::{cargo_deny, cross_compiler, ebpf_toolchain};

@@ -6,11 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use aya::maps::MapInfo;
-use proxy_common::Device;
-use proxy_common::LocalAddress;
-use proxy_common::Settings;
-use proxy_common::V4;
-use proxy_common::V6;
+use proxy_common::{Device, LocalAddress, Settings, V4, V6};
 
 use crate::bpf::object::pinned_maps;
 use crate::bpf::state::read_counters;

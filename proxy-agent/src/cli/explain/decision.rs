@@ -11,9 +11,8 @@ use proxy_common::{
 };
 
 use super::explanation::{Explanation, LeftOut, Stage, Verdict, describe_exclusion, describe_rule};
-use super::forwarding;
 use super::pick::Picker;
-use super::policies;
+use super::{forwarding, policies};
 use crate::agent::query;
 use crate::bpf::service_maps::PinnedMaps;
 use crate::bpf::state::classify;

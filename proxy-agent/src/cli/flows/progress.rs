@@ -9,7 +9,6 @@ use proxy_common::flow_table::{self, Flow};
 use proxy_common::{Protocol, State, Timeouts, Tuple};
 
 use crate::bpf::clock;
-
 use crate::host::sockets::{Socket, Sockets, Transfer};
 use crate::host::tunables::conntrack_timeout;
 use crate::netfilter::conntrack::{Direction, Entry};

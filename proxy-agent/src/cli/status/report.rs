@@ -5,16 +5,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
-
 use serde::Serialize;
 
 use crate::agent::query;
 use crate::bpf::features::has_tcx;
 use crate::bpf::state::{Counters, read_counters};
-use crate::inspect::faults;
-use crate::inspect::tables::{self, Fill};
-use crate::options::Limits;
-
 use crate::by_netfilter::ByRule;
 use crate::cli::ejections::Ejection;
 use crate::cli::filter::Names;
@@ -22,7 +17,10 @@ use crate::cli::output::or_empty;
 use crate::cli::view::{Agent, View, seconds_since};
 use crate::events::OpenProblem;
 use crate::failover::ejections::Ejections;
+use crate::inspect::faults;
 use crate::inspect::hooks::Hooks;
+use crate::inspect::tables::{self, Fill};
+use crate::options::Limits;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]

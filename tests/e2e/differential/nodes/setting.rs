@@ -12,7 +12,6 @@ pub const OTHER_PORT: u16 = 8001;
 
 pub struct Setting {
     pub name: String,
-
     pub change: Change,
 }
 

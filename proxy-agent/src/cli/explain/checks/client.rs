@@ -7,7 +7,6 @@ use anyhow::Result;
 
 use super::arrival::Arrival;
 use super::node::Node;
-
 use crate::host::lookup;
 use crate::host::lookup::Question;
 

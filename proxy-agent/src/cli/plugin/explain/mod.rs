@@ -16,7 +16,6 @@ use self::places::Client;
 use self::report::Report;
 use self::story::{FarEnd, Story};
 use super::agents::{Cluster, Unanswered};
-
 use crate::cli::explain::subject::Subject;
 use crate::cli::filter::protocol;
 use crate::cli::output::{Format, Output, write_json};

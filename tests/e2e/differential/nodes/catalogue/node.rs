@@ -74,7 +74,6 @@ const SYSCTLS: &[(&str, &[&str], &str)] = &[
 pub fn all() -> Vec<Setting> {
     let setting = |name: &str, change| Setting {
         name: name.into(),
-
         change,
     };
     let in_each_family = IN_EACH_FAMILY.iter().map(|&(name, apply, undo)| {

@@ -41,7 +41,6 @@ pub fn all() -> Vec<Setting> {
     ];
     let setting = |(name, change): (&str, _)| Setting {
         name: name.into(),
-
         change,
     };
     changes.map(setting).into()
