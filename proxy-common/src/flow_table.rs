@@ -19,9 +19,9 @@ stored_enum! {
 
     /// Whether a flow's requests get past the node's routes and firewall, which come after our ingress.
     pub enum Departure {
-        /// No egress can tell: they are for the node itself or the tunnel, or the flow is from an earlier release.
+        /// No egress can tell: they are for the tunnel or in fragments, or the flow is from an earlier release.
         Unknown,
-        /// None has left yet.
+        /// None has left yet. For a backend on the node none ever does, and its answer tells.
         Awaited,
         Seen,
         /// Earlier ones have left, but the client's reset has not.
@@ -87,7 +87,8 @@ stored! {
         /// the low half of the number that this direction last acknowledged.
         pub checked: u16,
         pub has_sequence: bool,
-        pub _pad: u8,
+        /// `sequence` is from format 1, which noted where the last segment starts, and not where it ends.
+        pub is_rough: bool,
     }
 
     /// Value of `legs_v*`: with a reply's tuple, it makes the key of its flow.
@@ -157,7 +158,12 @@ impl Direction {
     /// For a SYN with this number.
     #[inline(always)]
     pub fn begin(&mut self, sequence: u32) {
-        (self.sequence, self.has_sequence) = (sequence.wrapping_add(1), true);
+        self.reach(sequence.wrapping_add(1));
+    }
+
+    #[inline(always)]
+    pub fn reach(&mut self, next: u32) {
+        (self.sequence, self.has_sequence, self.is_rough) = (next, true, false);
     }
 }
 
@@ -242,11 +248,16 @@ impl<A: Address> Flow<A> {
         self.departure == Departure::Awaited && !self.state.has(State::REPLIED)
     }
 
-    /// After how many idle seconds it ends. A reset that the node has dropped counts only as a FIN would.
+    /// After how many idle seconds it ends. A reset that the node has dropped, or that could not be checked, counts
+    /// only as a FIN would.
     #[inline(always)]
     pub fn idle_seconds(&self, timeouts: &Timeouts) -> u32 {
         let mut state = self.state;
-        if self.departure == Departure::ResetAwaited && state.has(State::RESET_BY_CLIENT) {
+        let is_in_doubt = match state.has(State::RESET_BY_CLIENT) {
+            true => self.departure == Departure::ResetAwaited || self.requests.is_rough,
+            false => self.replies.is_rough && state.has(State::RESET) && !state.has(State::DRAINED),
+        };
+        if is_in_doubt {
             state.bits = state.bits & !State::RESET | State::CLIENT_FIN;
         }
         timeouts.idle_seconds(self.inside.protocol, state)

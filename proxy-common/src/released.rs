@@ -55,7 +55,6 @@ stored! {
 }
 
 impl<A> NatEntry<A> {
-    /// Format 1's number does for a FIN, and at worst a true reset is missed.
     #[inline(always)]
     pub fn upgrade(&self, new: &mut Direction) {
         (new.sequence, new.checked, new.has_sequence) =

@@ -8,12 +8,24 @@ matrix!(each_cni: dropped_requests_take_no_backends_connections);
 matrix!(once: a_dropped_reset_ends_no_flow);
 
 fn dropped_requests_take_no_backends_connections(lab: &Lab) -> Result<()> {
-    let (node, backend) = (&lab.nodes[0], &lab.nodes[1].pods[0]);
-    let limited = Service::node_port().annotate("max-connections", "2");
-    let service = lab.create(limited.backends(&[backend]))?;
+    let node = &lab.nodes[0];
     node.nft(
-        "table inet guard { chain forward { type filter hook forward priority 0; th sport 3000-3009 drop; }; }",
+        "table inet guard {
+            chain forward { type filter hook forward priority 0; th sport 3000-3009 drop; }
+            chain input { type filter hook input priority 0; th sport 3000-3009 drop; }
+        }",
     )?;
+    [&lab.nodes[1].pods[0], node]
+        .into_iter()
+        .try_for_each(|backend| still_has_room(lab, backend))
+}
+
+fn still_has_room(lab: &Lab, backend: &Host) -> Result<()> {
+    let (node, limited) = (
+        &lab.nodes[0],
+        Service::node_port().annotate("max-connections", "2"),
+    );
+    let service = lab.create(limited.backends(&[backend]))?;
     for family in lab.families() {
         let (tcp, udp) = (
             service.on_node(node, family.tcp()),

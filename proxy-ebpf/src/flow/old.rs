@@ -93,6 +93,7 @@ fn from_first<A: Maps>(key: &Tuple<A>, old: &Format1<A>, new: &mut Flow<A>) -> b
     if let Some(entry) = released_entry(key) {
         entry.upgrade(&mut new.requests);
     }
+    (new.requests.is_rough, new.replies.is_rough) = (true, true);
     upgrade_replies(new)
 }
 

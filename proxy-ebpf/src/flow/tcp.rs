@@ -11,6 +11,7 @@ use crate::packet::{Headers, Signal};
 const WINDOW: u32 = 1 << 22;
 /// How far one segment may move that number on: more than a burst of losses leaves out.
 const STEP: u32 = 1 << 24;
+const LONGEST_SEGMENT: u32 = 1 << 16;
 
 /// What a segment does to its flow's [`State`].
 #[derive(Clone, Copy, Default)]
@@ -54,7 +55,7 @@ impl Sender {
 #[inline(always)]
 pub fn advance<A>(segment: &Headers<A>, end: u32, own: &mut Direction) {
     if !own.has_sequence || end.wrapping_sub(own.sequence) <= STEP {
-        (own.sequence, own.has_sequence) = (end, true);
+        own.reach(end);
     }
     if is_near(end, own) {
         own.checked = segment.acknowledged;
@@ -90,7 +91,8 @@ pub fn follow<A: Address>(segment: &Headers<A>, flow: &mut Flow<A>) -> Option<Tr
         Signal::Open | Signal::Accept => syn_ack(segment, flow),
         Signal::Reset => {
             let is_exact = !own.has_sequence
-                || segment.sequence == own.sequence
+                || segment.sequence.wrapping_sub(own.sequence)
+                    <= LONGEST_SEGMENT * u32::from(own.is_rough)
                 || (is_asked_for && is_near(segment.sequence, own));
             (is_exact && !state.has(State::RESET)).then_some(Transition {
                 set: sender.reset,

@@ -19,16 +19,15 @@ impl<A: Ip> Draft<A> {
             return false;
         }
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);
-        let is_local = A::addresses().holds(backend);
+
         // Conntrack reassembles fragments, and the tunnel's requests have passed their entry node.
-        if !is_local && packet.ip.fragment == Fragment::Whole && !flow.state.has(State::FROM_TUNNEL)
-        {
+        if packet.ip.fragment == Fragment::Whole && !flow.state.has(State::FROM_TUNNEL) {
             flow.departure = Departure::Awaited;
         }
         if flow.path == Path::Netfilter {
             return false;
         }
-        if is_local {
+        if A::addresses().holds(backend) {
             (self.backend_netns, self.onward.source) = (OWN_NETNS, *backend);
             return false;
         }

@@ -11,6 +11,7 @@ matrix!(once:
     from_format_1(on_release(1)),
     from_format_2(on_release(2)),
     a_closed_connection_gives_its_port_back(on_release(1)),
+    a_backends_reset_is_seen(on_release(1)),
     pinned_weights_hold(cluster().proxy(released(2)).proxies(1)),
 );
 
@@ -127,6 +128,29 @@ fn check_hooked(held: &mut Held) -> Result<()> {
         *first
     );
     Ok(())
+}
+
+/// Format 1 does not know which number that must have.
+fn a_backends_reset_is_seen(lab: &Lab) -> Result<()> {
+    let (node, backend) = (&lab.nodes[0], &lab.nodes[1].pods[0]);
+    let service = lab.create(Service::cluster_ip().backends(&[backend]))?;
+    let _held = Held::open(&node.pods[0], service.on_cluster_ip(Family::V4.tcp()))?;
+    node.stop_proxy(Signal::TERM)?;
+    node.start_as(&Proxy::agent(), &[])?;
+    node.await_proxy()?;
+    let (agent, pins) = (agent_path(), &node.pin_path);
+    let flows = || {
+        node.sh(format!(
+            "{} flows --pin-path={}",
+            agent.display(),
+            pins.display()
+        ))
+    };
+    ensure_mentions(&flows()?, &["established"])?;
+    backend.sh(format!(
+        "ss --kill -t state established sport = {SERVER_PORT}"
+    ))?;
+    eventually(|| ensure_mentions(&flows()?, &["reset"]))
 }
 
 /// The releases kept running sums, which the programs read until the first sync has rewritten them.
