@@ -103,14 +103,14 @@ pub(crate) fn install_cni(host: &Host, node: u8) -> Result<()> {
     let own = Subnet::pods_of(node);
     if cni != Cni::Routed {
         host.sh(format!(
-            "ip link add pods address 02:1a:b0:00:01:0{node} type bridge mcast_snooping 0"
+            "ip link add pods address 02:1a:b0:00:01:{node:02x} type bridge mcast_snooping 0"
         ))?;
         host.add_address("pods", own.host(1), own)?;
     }
     let underlay = host.sandbox.stack.primary();
     if cni == Cni::Vxlan {
         host.sh(format!(
-            "ip link add overlay address 02:1a:b0:00:02:0{node} mtu {OVERLAY_MTU} up \
+            "ip link add overlay address 02:1a:b0:00:02:{node:02x} mtu {OVERLAY_MTU} up \
                 type vxlan id 32 dstport 4789 local {} dev eth0 nolearning",
             host.ip[underlay]
         ))?;
@@ -132,7 +132,7 @@ pub(crate) fn route_to_pods(host: &Host, node: u8) -> Result<()> {
         });
     }
     let (mac, underlay) = (
-        format!("02:1a:b0:00:02:0{node}"),
+        format!("02:1a:b0:00:02:{node:02x}"),
         host.sandbox.stack.primary(),
     );
     host.sh(format!(
@@ -159,7 +159,7 @@ pub(crate) fn pod(host: &Host, node: u8, number: u8) -> Result<Host> {
     let mtu = if cni == Cni::Vxlan { OVERLAY_MTU } else { 1500 };
     let (device, mac) = (
         format!("pod{number}"),
-        format!("02:1a:b0:03:0{node}:{number:02x}"),
+        format!("02:1a:b0:03:{node:02x}:{number:02x}"),
     );
     host.sh(format!(
         "ip link add {device} address {mac} mtu {mtu} up type veth peer name eth0 mtu {mtu} netns {}",

@@ -5,10 +5,10 @@ use anyhow::{Result, ensure};
 use crate::{Lab, Node, Proxy, eventually, network};
 
 impl Lab {
-    /// Adds the node `number`, from 4 to 9, with no proxy. Its pods and those of the first three
+    /// Adds the node `number`, from 4 to 15, with no proxy. Its pods and those of the first three
     /// nodes reach each other.
     pub fn add_node(&self, number: u8, proxy: Proxy) -> Result<Node> {
-        ensure!((4..=9).contains(&number), "there is no node {number}");
+        ensure!((4..=15).contains(&number), "there is no node {number}");
         let source = match self.api() {
             Ok(api) => format!("--kubeconfig={}", api.kubeconfig().display()),
             Err(_) => format!("--from-files={}", self.manifests()?.display()),
