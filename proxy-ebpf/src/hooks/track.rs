@@ -136,8 +136,11 @@ fn answer_to_earlier<A: Ip>(reply: &Packet<Skb, A>, flow: &mut Flow<A>) -> Track
 fn has_lost_tunnel<A: Ip>(packet: &Packet<Skb, A>, flow: &Flow<A>) -> bool {
     let may_move = packet.tuple.protocol == Protocol::Udp
         || (packet.signal == Signal::Open && !flow.state.has(State::REPLIED));
-    constants::has_tunnel()
-        && flow.state.has(State::TUNNELLED)
-        && may_move
-        && !tunnel::answers(&flow.peer)
+    constants::has_tunnel() && flow.state.has(State::TUNNELLED) && may_move && !peer_answers(flow)
+}
+
+/// The address is copied as [`crate::global`] says, and its own frame keeps that off the deepest stack.
+#[inline(never)]
+fn peer_answers<A: Ip>(flow: &Flow<A>) -> bool {
+    tunnel::answers(&{ flow.peer })
 }
