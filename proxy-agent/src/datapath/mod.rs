@@ -44,6 +44,7 @@ pub(crate) type Surroundings = (
     Inventory,
     Option<NodeNetwork>,
     BTreeMap<u32, OtherTc>,
+    BTreeMap<u32, u8>,
     Sizes,
 );
 
@@ -60,6 +61,8 @@ pub struct Datapath {
     tables: NodeTables,
     hooks: Hooks,
     fast_path: fast_path::Devices,
+    /// What that has said of each device in the last pass. It goes by offloads too, which no inventory has.
+    fast_path_bits: BTreeMap<u32, u8>,
     /// Changes when the maps that describe the node have.
     pub(crate) described: watch::Sender<()>,
     netlink: Netlink,
@@ -83,6 +86,7 @@ impl Datapath {
         let tables = NodeTables::open(options)?;
         Ok(Self {
             fast_path: fast_path::Devices::new(options),
+            fast_path_bits: BTreeMap::new(),
             described: watch::Sender::default(),
             options: options.clone(),
             sizes,
@@ -180,13 +184,16 @@ impl Datapath {
         let (inventory, writes) = self.write()?;
         // A failure may have cut a growth short.
         self.finish_migration()?;
-        if self.hooks.skipped.is_waiting || self.pins.retired().exists() {
+        // What is written for a device that comes or goes during the pass is no repair.
+        let has_changed = writes != 0 && Inventory::read(&mut self.netlink)? != inventory;
+        if has_changed || self.hooks.skipped.is_waiting || self.pins.retired().exists() {
             return Ok(Outcome::Pending);
         }
         let desired = (
             inventory,
             self.node.clone(),
             self.hooks.others.clone(),
+            self.fast_path_bits.clone(),
             self.sizes.clone(),
         );
         Ok(Outcome::InSync { desired, writes })
@@ -228,9 +235,14 @@ impl Datapath {
     }
 
     fn describe(&mut self, inventory: &Inventory) -> Result<u64> {
-        let fast_path =
+        self.fast_path_bits =
             (self.fast_path).bits(inventory, &self.hooks.others, self.hooks.xdp_devices());
-        let writes = (self.tables).update(&self.options, inventory, self.node.as_ref(), &fast_path);
+        let writes = (self.tables).update(
+            &self.options,
+            inventory,
+            self.node.as_ref(),
+            &self.fast_path_bits,
+        );
         self.described
             .send_if_modified(|()| !matches!(writes, Ok(0)));
         writes
