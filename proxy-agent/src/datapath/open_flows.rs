@@ -10,6 +10,7 @@ use proxy_common::{BackendKey, Frontend, FrontendKey, Member, Path, Protocol, Se
 
 use super::growth::SharedDatapath;
 use crate::bpf::flows;
+use crate::bpf::program::Program;
 use crate::bpf::table::{StoredAddress, Table};
 use crate::handover::{Flows, Found, Guard};
 use crate::reconcile::{Cause, Outcome, Resource};
@@ -92,9 +93,15 @@ impl NetfilterFrontends {
                 && !(key.protocol == Protocol::Udp && has_lost_backend(flow))
         })?;
         if !flows.is_empty() {
+            let object = &mut datapath.object;
+            object.program(Program::HandOverFlow)?;
             let guard = Guard::raise()?;
-            flows.give_to_conntrack(&guard, |_| Ok(()))?;
-            flows.stop_translating(&mut datapath.object)?;
+            // No guard holds a datagram back, and one that TC still translated would be masqueraded to another port.
+            flows.give_to_conntrack(&guard, |found| match found.key.protocol {
+                Protocol::Udp => found.stop_translating(object),
+                _ => Ok(()),
+            })?;
+            flows.stop_translating(object)?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::conntrack::Status;
 use proxy_common::flow_table::Flow;
-use proxy_common::{Protocol, Side, State, Tuple};
+use proxy_common::{Path, Protocol, Side, State, Tuple};
 
 pub use self::guard::{Guard, remove as remove_guard};
 pub use self::udp::leave_udp_to_netfilter;
@@ -62,11 +62,28 @@ impl<A: StoredAddress> Flows<A> {
         self.0.is_empty()
     }
 
+    /// Takes out those that the CNI has masqueraded before format 1 could. Conntrack has their SNAT already.
+    fn take_masqueraded(&mut self) -> Result<Vec<Found<A>>> {
+        let known = entries(self.0.iter().map(|it| direction(&it.flow.inside)).collect())?;
+        let is_masqueraded = |Found { flow, .. }: &mut Found<A>| {
+            let inside = direction(&flow.inside);
+            let entry = known
+                .get(&inside)
+                .filter(|entry| entry.request() == Some(inside));
+            flow.path == Path::Stack
+                && flow.client.has_macs()
+                && entry
+                    .and_then(Entry::reply)
+                    .is_some_and(|reply| reply.destination != inside.source)
+        };
+        Ok(self.0.extract_if(.., is_masqueraded).collect())
+    }
+
     /// Gives each flow its entry, and calls `then` with it. To be followed by [`Self::stop_translating`], before the guard goes.
     pub fn give_to_conntrack(
         &self,
         _: &Guard,
-        then: impl Fn(&Found<A>) -> Result<()>,
+        mut then: impl FnMut(&Found<A>) -> Result<()>,
     ) -> Result<()> {
         let is_open =
             |flow: &Flow<A>| flow.inside.protocol == Protocol::Udp || !flow.state.phase().is_over();
@@ -103,20 +120,25 @@ impl<A: StoredAddress> Flows<A> {
         Ok(())
     }
 
-    /// TC goes on following those that it meets, and the node's own it no longer does.
+    pub fn stop_translating(&self, object: &mut Object) -> Result<()> {
+        self.0
+            .iter()
+            .try_for_each(|found| found.stop_translating(object))
+    }
+}
+
+impl<A: StoredAddress> Found<A> {
+    /// TC goes on following it, unless it is the node's own.
     pub fn stop_translating(&self, object: &mut Object) -> Result<()> {
         const LOOPBACK: u32 = 1;
-        for &Found { key, flow, .. } in &self.0 {
-            let is_nodes = key.side == Side::Egress || flow.client.device == LOOPBACK;
-            let program = object.program(if is_nodes {
-                Program::EndFlow
-            } else {
-                Program::HandOverFlow
-            })?;
-            flows::run_on(program.fd, key)
-                .with_context(|| format!("cannot run the program {}", program.name))?;
-        }
-        Ok(())
+        let is_nodes = self.key.side == Side::Egress || self.flow.client.device == LOOPBACK;
+        let program = object.program(if is_nodes {
+            Program::EndFlow
+        } else {
+            Program::HandOverFlow
+        })?;
+        (flows::run_on(program.fd, self.key).map(drop))
+            .with_context(|| format!("cannot run the program {}", program.name))
     }
 }
 

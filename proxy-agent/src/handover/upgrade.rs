@@ -48,7 +48,7 @@ impl Upgrade {
 
     fn of_family<A: StoredAddress>(&self, pins: &Pins) -> Result<Flows<A>> {
         let retired = &pins.retired();
-        let flows = Flows::find(retired, |found| match found.flow.path {
+        let mut flows = Flows::find(retired, |found| match found.flow.path {
             Path::Stack => has_snat_in_tc(found) || !found.flow.client.has_macs(),
             path => path != Path::Netfilter,
         })?;
@@ -63,12 +63,17 @@ impl Upgrade {
                 .give_to_conntrack(&self.guard, |_| Ok(()))
                 .map(|()| flows);
         }
+        let legs = MapData::from_pin(retired.join(format!("legs_v{}", A::FAMILY as u8)))?;
+        let legs = RawMap::of(&legs)?;
+        // With no entry for its SNAT, a flow stays in TC.
+        for found in flows.take_masqueraded()? {
+            legs.delete(found.flow.inside.on(Side::Egress).as_bytes())?;
+        }
         // Its programs run a moment longer. While they have the entry for a flow's replies, they take those from
         // conntrack, and give another port to the requests that it has translated.
-        let entries = MapData::from_pin(retired.join(format!("legs_v{}", A::FAMILY as u8)))?;
         flows.give_to_conntrack(&self.guard, |found| {
             if found.flow.path == Path::Rerouted {
-                RawMap::of(&entries)?.delete(found.outside.reply(Side::Ingress).as_bytes())?;
+                legs.delete(found.outside.reply(Side::Ingress).as_bytes())?;
             }
             Ok(())
         })?;

@@ -12,7 +12,7 @@ use netlink_packet_netfilter::conntrack::{
 };
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
 use proxy_common::Protocol;
-use rtnetlink::packet_core::{DefaultNla, NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL, Nla};
+use rtnetlink::packet_core::{DefaultNla, NLA_F_NESTED, NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, Nla};
 
 use super::expression::octets;
 use crate::host::netlink::{Netlink, attribute, nest, netfilter_message, unless_gone};
@@ -120,11 +120,18 @@ pub fn take_over(
     ] {
         attributes.extend((from != to).then(|| nat_range(kind, to)));
     }
-    for &entry in old {
-        unless_gone(netlink.change(entry.clone().deletion(), 0))?;
-    }
     let new = netfilter_message(request.family(), ConntrackMessage::New(attributes));
-    match netlink.change(new.clone(), NLM_F_CREATE | NLM_F_EXCL) {
+    // In one call, since a datagram that comes in between would start an entry of its own.
+    let deletions = old.iter().map(|&entry| (entry.clone().deletion(), 0));
+    let addition = (new.clone(), NLM_F_CREATE | NLM_F_EXCL | NLM_F_ACK);
+    let added = match netlink.exchange(deletions.chain([addition]), drop) {
+        // An old entry had gone, and that error hides how the addition has fared.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            netlink.change(new.clone(), NLM_F_CREATE | NLM_F_EXCL)
+        }
+        outcome => outcome.map(drop),
+    };
+    match added {
         // While conntrack did not know of its SNAT, it may have given the port to another connection.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             let is_over = |other: &Entry| other.is_closed() || !other.is_answered();

@@ -82,11 +82,14 @@ impl<A: Maps> OldFlow<A> {
     }
 }
 
-/// The agent has given the SNAT of such a flow to conntrack, and no packet may leave without it.
+/// The agent has given the SNAT of such a flow to conntrack, and no packet may leave without it. If conntrack had
+/// done that from the start, the agent has only deleted the flow's own entry for it.
 #[inline(never)]
 fn from_first<A: Maps>(key: &Tuple<A>, old: &Format1<A>, new: &mut Flow<A>) -> bool {
     old.flow.upgrade(key, new);
-    if !old.flow.outside.is(&old.flow.inside) {
+    let has_snat = !old.flow.outside.is(&old.flow.inside)
+        && (new.path != Path::Stack || A::old_legs().holds(&new.inside.on(Side::Egress)));
+    if has_snat {
         new.path = Path::Netfilter;
         new.state.bits &= !State::SAME_BRIDGE;
     }

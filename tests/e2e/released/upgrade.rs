@@ -12,6 +12,7 @@ matrix!(once:
     from_format_2(on_release(2)),
     a_closed_connection_gives_its_port_back(on_release(1)),
     a_backends_reset_is_seen(on_release(1)),
+    udp_keeps_the_port_that_the_cni_has_masqueraded_it_to(on_release(1)),
     pinned_weights_hold(cluster().proxy(released(2)).proxies(1)),
 );
 
@@ -151,6 +152,17 @@ fn a_backends_reset_is_seen(lab: &Lab) -> Result<()> {
         "ss --kill -t state established sport = {SERVER_PORT}"
     ))?;
     eventually(|| ensure_mentions(&flows()?, &["reset"]))
+}
+
+/// Alone, since a TCP connection that waits for the switch would hold the datagrams up.
+fn udp_keeps_the_port_that_the_cni_has_masqueraded_it_to(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let service = lab.create(Service::node_port().backends(&[&lab.nodes[1]]))?;
+    node.stop_proxy(Signal::TERM)?;
+    traffic::without_loss(&through_tc(lab, udp_paths(lab, &service)), || {
+        node.start_as(&Proxy::agent(), &[])?;
+        node.await_proxy()
+    })
 }
 
 /// The releases kept running sums, which the programs read until the first sync has rewritten them.
