@@ -1,7 +1,8 @@
-//! Reads the firewall again when it changes. nftables tells of that. iptables-legacy, ipsets and
+//! Reads the firewall again when it changes. nftables tells of that. iptables-legacy, ipsets, bridges and
 //! the node's addresses are polled.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
@@ -14,7 +15,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::reading;
 use crate::host::lookup;
-use crate::netfilter::firewall::{Digest, Ipsets, LocalAddresses, RulesAhead};
+use crate::netfilter::firewall::{Bridged, Digest, Ipsets, LocalAddresses, RulesAhead};
 use crate::netfilter::legacy;
 use crate::options::Options;
 
@@ -106,6 +107,7 @@ struct Seen {
     legacy_sizes: u64,
     legacy_rules: u64,
     ipsets: Ipsets,
+    bridged: Arc<Bridged>,
     per_packet: Vec<(Exclusion, String)>,
     rules_ahead: Vec<RulesAhead>,
     /// If any rule needs them.
@@ -168,6 +170,7 @@ impl Seen {
             legacy_sizes,
             legacy_rules,
             ipsets,
+            bridged: digest.bridged.clone(),
             per_packet,
             rules_ahead,
             local: (!digest.is_empty()).then_some(local),
@@ -190,7 +193,8 @@ impl Seen {
             };
             Ok(!has_other_addresses
                 && legacy::hash_of_rules()? == self.legacy_rules
-                && !self.ipsets.have_changed()?)
+                && !self.ipsets.have_changed()?
+                && self.bridged.is_current()?)
         });
         self.next_full_poll = Instant::now() + took * REST_AFTER_POLL;
         holds

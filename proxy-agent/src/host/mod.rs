@@ -1,5 +1,6 @@
 //! The node as it is without us: its devices, addresses, routes and sysctls.
 
+pub mod bridges;
 pub mod cgroup;
 pub mod changes;
 pub mod ethtool;

@@ -49,3 +49,13 @@ pub fn conntrack_timeout(name: &str) -> Option<u32> {
         .try_into()
         .ok()
 }
+
+/// Whether every bridge hands this family to netfilter. `None` without `br_netfilter`.
+pub fn bridges_call_netfilter(family: Family) -> Option<bool> {
+    let tool = if family == Family::V4 {
+        "iptables"
+    } else {
+        "ip6tables"
+    };
+    read(&format!("bridge/bridge-nf-call-{tool}")).map(|value| value != 0)
+}

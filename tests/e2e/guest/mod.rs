@@ -1,5 +1,6 @@
 //! Nodes as people run them. Nothing may get through that kube-proxy would stop, and the rest must work.
 
+mod bridged;
 mod by_netfilter;
 pub mod firewalls;
 mod inserted;

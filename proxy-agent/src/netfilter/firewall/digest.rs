@@ -13,6 +13,7 @@ use ipnet::IpNet;
 use proxy_common::{Family, Protocol};
 
 use super::bits::hash;
+use super::bridged::Bridged;
 use super::comparison::Comparison;
 use super::passage::Passage;
 use super::read::{Ipsets, read_sets};
@@ -26,6 +27,7 @@ pub struct Digest {
     local: LocalAddresses,
     /// A rule that would see our tag, and so tells every frontend.
     priority_reader: Option<Arc<str>>,
+    pub bridged: Arc<Bridged>,
 }
 
 /// The addresses that are the node's own.
@@ -75,6 +77,7 @@ impl Digest {
     pub fn of(firewall: Firewall, local: LocalAddresses) -> io::Result<(Self, Ipsets)> {
         let (mut comparisons, mut ipsets) = (Vec::new(), Ipsets::default());
         let priority_reader = firewall.tables.iter().find_map(priority_reader);
+        let bridged = Arc::new(Bridged::of(&firewall)?);
         for mut table in firewall.tables {
             let bases = table.bases();
             let passages = Vec::from_iter(
@@ -106,6 +109,7 @@ impl Digest {
                 comparisons,
                 local,
                 priority_reader,
+                bridged,
             },
             ipsets,
         ))
@@ -118,12 +122,13 @@ impl Digest {
             Vec::from_iter(comparisons),
             &self.local,
             &self.priority_reader,
+            (!self.bridged.is_empty()).then_some(&self.bridged),
         ))
     }
 
     /// No rule can tell.
     pub fn is_empty(&self) -> bool {
-        self.comparisons.is_empty() && !self.reads_priority()
+        self.comparisons.is_empty() && !self.reads_priority() && self.bridged.is_empty()
     }
 
     pub fn reads_priority(&self) -> bool {
@@ -133,6 +138,7 @@ impl Digest {
     /// Whether any rule can tell, for frontends of this kind.
     pub fn is_about(&self, family: Family, protocol: Protocol) -> bool {
         self.reads_priority()
+            || !self.bridged.is_empty()
             || self
                 .comparisons
                 .iter()
@@ -147,7 +153,12 @@ impl Digest {
         frontends: &[SocketAddr],
         backends: &[SocketAddr],
     ) -> Vec<Option<Arc<str>>> {
-        let mut rules = vec![self.priority_reader.clone(); frontends.len()];
+        let on_a_bridge = || {
+            backends
+                .iter()
+                .find_map(|&it| self.bridged.judge(protocol, it))
+        };
+        let mut rules = vec![self.priority_reader.clone().or_else(on_a_bridge); frontends.len()];
         let Some(family) = frontends.first().map(|it| Family::of(it.ip())) else {
             return rules;
         };

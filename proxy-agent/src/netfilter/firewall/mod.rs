@@ -7,6 +7,7 @@
 
 mod ahead;
 mod bits;
+mod bridged;
 mod comparison;
 mod digest;
 mod evaluate;
@@ -25,6 +26,7 @@ mod view;
 mod walk;
 
 pub use self::ahead::RulesAhead;
+pub use self::bridged::Bridged;
 pub use self::digest::{Digest, LocalAddresses};
 pub use self::packet::{Device, Dnat, Packet};
 pub use self::read::{Ipsets, Part};
