@@ -5,8 +5,10 @@ use crate::Side;
 /// The size of the ring in which fragments wait for their datagram's first: 4 MiB, as in the kernel.
 pub const RING_BLOCKS: u32 = (4 << 20) / BLOCK_BYTES;
 pub const BLOCK_BYTES: u32 = size_of::<HeldFragment>() as u32;
-/// The largest that can wait. The kernel lets no program make a packet much longer.
+/// The kernel lets no program make a packet much longer, so a larger fragment is held in pieces.
 pub const HELD_FRAGMENT_BYTES: usize = 16_000;
+/// The payload of such a piece, in whole units of eight bytes.
+pub const PIECE_BYTES: u32 = 12_000;
 
 stored! {
     /// Key of `datagrams_v*`.
@@ -31,13 +33,17 @@ stored! {
         pub _pad: [u8; 3],
     }
 
-    /// A copy of a fragment that came before the first. Its bytes fill the blocks after this one.
+    /// A copy of a fragment that came before the first, or its header and a piece of its payload. Its bytes fill the blocks after this one.
     pub struct HeldFragment {
         pub id: u32,
         /// The one held before it, as in [`Datagram::held`].
         pub previous: u32,
-        pub len: u32,
-        pub _pad: u32,
+        pub len: u16,
+        pub header_len: u16,
+        /// How much of the fragment's payload comes before this piece.
+        pub skipped: u16,
+        pub is_last_piece: bool,
+        pub _pad: u8,
     }
 
     /// The only value of `early_fragments`.

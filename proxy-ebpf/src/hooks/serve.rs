@@ -43,7 +43,7 @@ fn serve_and_finish<A: Ip>(skb: Skb) -> i32 {
 #[inline(always)]
 fn serve<A: Ip>(skb: Skb) -> i32 {
     let (Attachment { side, link_len, .. }, index) = (skb.attachment(), skb.tc_index());
-    if index == tc_index::REPLAY && !fragment::become_held(skb, link_len) {
+    if index == tc_index::REPLAY && !fragment::become_held::<A>(skb, link_len) {
         return DROP;
     }
     // A tagged packet is served on its VLAN's own device.

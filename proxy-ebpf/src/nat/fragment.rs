@@ -5,15 +5,16 @@
 
 use core::ops::ControlFlow::{Break, Continue};
 
+use proxy_common::checksum::Sum;
 use proxy_common::metadata::tc_index;
 use proxy_common::{
-    BLOCK_BYTES, Datagram, DatagramKey, FragmentRing, HELD_FRAGMENT_BYTES, Protocol, RING_BLOCKS,
-    Side, Tuple, seconds_to_ticks,
+    BLOCK_BYTES, Datagram, DatagramKey, Family, FragmentRing, HELD_FRAGMENT_BYTES, HeldFragment,
+    PIECE_BYTES, Protocol, RING_BLOCKS, Side, Tuple, seconds_to_ticks,
 };
 
 use crate::kernel;
 use crate::maps::{self, EARLY_FRAGMENTS, Lookup};
-use crate::packet::{Context, Fragment, Headers, Ip, Packet, Skb};
+use crate::packet::{Bytes, Context, Fragment, Headers, Ip, IpHeader, Packet, Skb};
 
 /// As many as there are offsets.
 const MOST_PER_DATAGRAM: u32 = 1 << 13;
@@ -56,22 +57,39 @@ fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
         (tuple.source_port, tuple.destination_port, tuple.protocol) =
             (datagram.source_port, datagram.destination_port, protocol);
         return true;
-    } else if packet.ip.fragment_protocol == A::ICMP || hold(skb, packet, &mut datagram).is_none() {
+    } else if packet.ip.fragment_protocol == A::ICMP || !hold(skb, &packet.ip, &mut datagram) {
         return false;
     }
     maps::put(A::datagrams(), &key, &datagram) && first
 }
 
 #[inline(always)]
-fn hold<A: Ip>(skb: Skb, packet: &Headers<A>, datagram: &mut Datagram) -> Option<()> {
-    let ring = EARLY_FRAGMENTS.find(&0)?;
-    let len = checked_len(packet.ip.len())? as u32;
-    let position = kernel::add(&mut ring.taken, (1 + len.div_ceil(BLOCK_BYTES)).into()) as u32;
-    let held = &mut ring.blocks[(position % RING_BLOCKS) as usize];
-    (held.id, held.previous, held.len) = (packet.ip.fragment_id, datagram.held, len);
-    datagram.held = position.wrapping_add(1);
-    // SAFETY: `checked_len` keeps `len` within the ring.
-    unsafe { skb.copy_out(packet.ip.start, bytes_at(ring, position), len) }
+fn hold(skb: Skb, ip: &IpHeader, datagram: &mut Datagram) -> bool {
+    let payload_len = ip.end.wrapping_sub(ip.transport);
+    (0..=u32::from(u16::MAX) / PIECE_BYTES)
+        .map(|piece| piece * PIECE_BYTES)
+        .all(|skipped| skipped >= payload_len || hold_piece(skb, ip, datagram, skipped))
+}
+
+#[inline(never)]
+fn hold_piece(skb: Skb, ip: &IpHeader, datagram: &mut Datagram, skipped: u32) -> bool {
+    let mut hold = || {
+        let (ring, left) = (EARLY_FRAGMENTS.find(&0)?, ip.end - ip.transport - skipped);
+        let header_len = checked_len(ip.transport - ip.start)? as u32;
+        let len = checked_len(header_len + left.min(PIECE_BYTES))? as u32;
+        let position = kernel::add(&mut ring.taken, (1 + len.div_ceil(BLOCK_BYTES)).into()) as u32;
+        let held = &mut ring.blocks[(position % RING_BLOCKS) as usize];
+        (held.id, held.previous) = (ip.fragment_id, datagram.held);
+        (held.len, held.header_len) = (len as u16, header_len as u16);
+        (held.skipped, held.is_last_piece) = (skipped as u16, left <= PIECE_BYTES);
+        datagram.held = position.wrapping_add(1);
+        // SAFETY: `checked_len` keeps both within the ring.
+        unsafe {
+            skb.copy_out(ip.start + skipped, bytes_at(ring, position), len)?;
+            skb.copy_out(ip.start, bytes_at(ring, position), header_len)
+        }
+    };
+    hold().is_some()
 }
 
 /// The ring has room for [`HELD_FRAGMENT_BYTES`] from there on.
@@ -121,18 +139,49 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
 }
 
 #[inline(never)]
-pub fn become_held(skb: Skb, link_len: u32) -> bool {
+pub fn become_held<A: Ip>(skb: Skb, link_len: u32) -> bool {
     skb.set_tc_index(tc_index::NONE);
     let replace = || {
         let (ring, position) = (EARLY_FRAGMENTS.find(&0)?, skb.held_position());
-        let len = checked_len(ring.blocks[(position % RING_BLOCKS) as usize].len)?;
+        let held = ring.blocks[(position % RING_BLOCKS) as usize];
+        let len = checked_len(held.len.into())?;
         skb.resize(link_len + len as u32)?;
         // SAFETY: `checked_len` keeps `len` within the ring.
         skb.write_bytes(link_len, unsafe {
             core::slice::from_raw_parts(bytes_at(ring, position), len)
-        })
+        })?;
+        fit_header::<A>(skb, link_len, &held)
     };
     replace().is_some()
+}
+
+/// Gives the header of a fragment the length and the offset of one of its pieces.
+#[inline(always)]
+fn fit_header<A: Ip>(skb: Skb, start: u32, piece: &HeldFragment) -> Option<()> {
+    const CHECKSUM: u32 = 10;
+    let (len_at, len, offset_at, skipped, more) = match A::FAMILY {
+        Family::V4 => (2, piece.len, 6, piece.skipped / 8, 0x2000),
+        Family::V6 => (
+            4,
+            piece.len - A::HEADER_LEN as u16,
+            u32::from(piece.header_len) - 6,
+            piece.skipped,
+            1,
+        ),
+    };
+    let (old_len, old_offset): (u16, u16) =
+        (skb.read(start + len_at)?, skb.read(start + offset_at)?);
+    let offset =
+        u16::from_be(old_offset).wrapping_add(skipped) | (more * u16::from(!piece.is_last_piece));
+    skb.write_bytes(start + len_at, &len.to_be_bytes())?;
+    skb.write_bytes(start + offset_at, &offset.to_be_bytes())?;
+    if A::FAMILY == Family::V6 {
+        return Some(());
+    }
+    let change = (Sum::default().replacing(old_len.into(), len.to_be().into()))
+        .replacing(old_offset.into(), offset.to_be().into());
+    let checksum = change.applied_to(skb.read(start + CHECKSUM)?);
+    skb.write_bytes(start + CHECKSUM, &checksum.to_ne_bytes())
 }
 
 #[inline(always)]

@@ -83,9 +83,9 @@ fn fragments_may_come_in_any_order(lab: &Lab) -> Result<()> {
 fn many_small_fragments_and_large_ones_wait_for_their_first(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let (client, backend) = (&node.pods[0], &node.pods[1]);
-    node.sh("for device in pod0 pod1; do ip link set $device mtu 16000; done")?;
+    node.sh("for device in pod0 pod1; do ip link set $device mtu 50000; done")?;
     for pod in [client, backend] {
-        pod.sh("ip link set eth0 mtu 16000")?;
+        pod.sh("ip link set eth0 mtu 50000")?;
     }
     // Or IPv4 would give up on a datagram after 64 fragments of others.
     node.sysctl("ipv4/ipfrag_max_dist", 0)?;
@@ -94,7 +94,12 @@ fn many_small_fragments_and_large_ones_wait_for_their_first(lab: &Lab) -> Result
     for family in lab.families() {
         let request = service.on_cluster_ip(family.udp());
         client.answer(request)?;
-        for (datagrams, len, size) in [(8, 12_000, 128), (1, 40_000, 15_000)] {
+        for (datagrams, len, size) in [
+            (8, 12_000, 128),
+            (1, 40_000, 15_000),
+            (1, 49_000, 24_000),
+            (1, 49_000, 24_512),
+        ] {
             let payload = Vec::from_iter((0..len).map(|index| (index % 241) as u8));
             let mut waiting = Vec::new();
             for id in ids.by_ref().take(datagrams) {
