@@ -245,6 +245,19 @@ pub static RANGE_ADDRESSES: Array<u8, { port_range::MARKS as usize }> = Array::n
 pub static SERVED: Array<u64, { 1 << SERVED_BITS }> = Array::new();
 pub const SERVED_BITS: u32 = 13;
 
+/// The tuples of other UDP: see [`crate::open::clash::note_datagram`].
+#[btf_map(name = "other_datagrams")]
+pub static OTHER_DATAGRAMS: Array<OtherDatagram, OTHER_DATAGRAMS_KEPT> = Array::new();
+pub const OTHER_DATAGRAMS_KEPT: usize = 1 << 14;
+
+/// At the place that the low bits of `hash` give.
+#[repr(C)]
+pub struct OtherDatagram {
+    pub hash: u32,
+    /// In jiffies.
+    pub seen: u32,
+}
+
 #[btf_map(name = "waiting")]
 pub static WAITING: LruHashMap<WaitingKey, u32, SIZED_BY_AGENT> = LruHashMap::new();
 

@@ -14,6 +14,7 @@ use crate::fast_path::sample;
 use crate::flow::departure;
 use crate::maps::{DEVICES, Lookup, SOCKETS, stored_with};
 use crate::nat::{DROP, NEXT};
+use crate::open::clash;
 use crate::packet::{Attachment, Context, ETHERNET_LEN, Headers, InPlace, Ip, Packet, Skb};
 use crate::{fast_path, flow, open};
 
@@ -153,6 +154,7 @@ fn arriving<A: Ip>(skb: Skb, link_len: u32, may_skip_stack: bool) -> Option<i32>
     if may_skip_stack && let Some(verdict) = fast_path::in_tc(packet) {
         return Some(verdict);
     }
+    clash::note_datagram(packet);
     (!flow::may_have_entry(&packet.tuple) && !may_matter(packet)).then_some(NEXT)
 }
 
@@ -174,6 +176,9 @@ fn leaving<A: Ip>(skb: Skb, link_len: u32) -> bool {
         fast_path::learn(packet);
     }
     sample::discard(skb);
+    if !may_have_entry {
+        clash::note_datagram(packet);
+    }
     may_have_entry || may_matter(packet)
 }
 

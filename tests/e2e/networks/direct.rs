@@ -64,7 +64,6 @@ fn from_a_pod_and_from_the_node(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// On UDP the direct flow gets another port, which docs/differences.md states.
 fn from_outside(lab: &Lab) -> Result<()> {
     let (node, mut ports) = (&lab.nodes[0], 20_000..);
     // Or the client would be told to go past the node.
@@ -76,7 +75,7 @@ fn from_outside(lab: &Lab) -> Result<()> {
         for policy in ["Cluster", "Local"] {
             let service = Service::node_port().spec(json!({"externalTrafficPolicy": policy}));
             let service = lab.create(service.backends(&[backend]))?;
-            for channel in lab.families().map(Family::tcp) {
+            for channel in lab.channels() {
                 let requests = [service.on_node(node, channel), backend.direct(channel)];
                 ensure_apart(&lab.outside, requests, &mut ports).context(policy)?;
             }
@@ -87,7 +86,7 @@ fn from_outside(lab: &Lab) -> Result<()> {
     let remote = &lab.nodes[1].pods[0];
     node.nft(r#"table inet gateway { chain out { type nat hook postrouting priority srcnat; iifname eth0 oifname != "pod*" masquerade; }; }"#)?;
     let service = lab.create(Service::node_port().backends(&[remote]))?;
-    lab.families().map(Family::tcp).try_for_each(|channel| {
+    lab.channels().try_for_each(|channel| {
         ensure_apart(
             &lab.outside,
             [service.on_node(node, channel), remote.direct(channel)],
