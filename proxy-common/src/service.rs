@@ -209,7 +209,9 @@ stored! {
     pub struct Affinity<A> {
         pub address: A,
         pub port: u16,
-        pub _pad: [u8; 2],
+        /// No request of the session has got past the node's firewall yet.
+        pub is_tentative: bool,
+        pub _pad: u8,
         /// In [`crate::ticks`].
         pub last_used: u32,
     }
@@ -305,6 +307,15 @@ impl Service {
         kind.pick([&self.cluster, &self.local, &self.overflow, &self.backup])
     }
 
+    /// What stands for the port `id` in `affinity_v*`.
+    #[inline(always)]
+    pub fn session_id(&self, id: ServiceId) -> ServiceId {
+        match self.session_group {
+            0 => id,
+            group => group,
+        }
+    }
+
     /// Whether flows are counted in `connections_v*`. Other Services do not pay for it.
     #[inline(always)]
     pub fn counts_connections(&self) -> bool {
@@ -316,6 +327,21 @@ impl Service {
         self.scheduler.is_least_loaded()
             || self.scheduler == Scheduler::Latency
             || self.local_max_connections != 0
+    }
+}
+
+impl<A> Affinity<A> {
+    /// Whether the session still lasts, under a timeout of so many seconds.
+    #[inline(always)]
+    pub fn holds(&self, timeout: u32, now: u32) -> bool {
+        /// As long as a request may wait for its next hop's address.
+        const TENTATIVE: u32 = 3;
+        let timeout = if self.is_tentative {
+            timeout.min(TENTATIVE)
+        } else {
+            timeout
+        };
+        now.saturating_sub(self.last_used) <= crate::seconds_to_ticks(timeout)
     }
 }
 

@@ -28,7 +28,8 @@ stored! {
         pub has_asked: bool,
         /// Another program hears of each segment that it sends, as we do while it is timed.
         pub is_followed_by_others: bool,
-        pub _pad: u8,
+        /// It has given up its place among those, since its SYN has not left, and takes one if it connects after all.
+        pub is_counted_later: bool,
     }
 }
 

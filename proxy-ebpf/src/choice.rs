@@ -84,7 +84,7 @@ impl<A: Ip> Choice<A> {
             return false;
         }
         if self.pick.service.affinity_seconds != 0 && !self.repick.keeps_session {
-            self.pick.remember();
+            self.pick.propose();
         }
         if self.rule == Rule::PreferLocal && self.pick.set == SetKind::Local {
             self.snat = false;

@@ -6,10 +6,11 @@ use proxy_common::flow_table::{Departure, Flow};
 use proxy_common::metadata::tc_index::{DEPARTING, DEPARTURE, NONE};
 use proxy_common::{Counter, Family, State, V4, V6};
 
-use super::{count, table};
+use super::{count, index, table};
 use crate::maps::{DEPARTURES, Lookup, Maps};
 use crate::packet::Skb;
 use crate::report;
+use crate::service::session;
 
 /// Beside a position in a value of `departures`.
 const IS_V6: u32 = 1 << 31;
@@ -42,7 +43,6 @@ pub fn confirm(skb: Skb) -> bool {
     }
 }
 
-/// Fails, and ends the flow, if another has taken its backend's last connection meanwhile.
 #[inline(never)]
 fn has_left<A: Maps>(note: u32) -> bool {
     let Some(listed) = A::flow_index().find(&(note & !(IS_V6 | MAY_COUNT))) else {
@@ -54,15 +54,39 @@ fn has_left<A: Maps>(note: u32) -> bool {
     else {
         return true;
     };
+    let is_first = flow.has_never_left();
     flow.departure = Departure::Seen;
     listed.cost = flow.eviction_cost();
-    if note & MAY_COUNT == 0
-        || flow.place != 0
-        || count::add(flow)
-        || flow.state.has(State::REPLIED)
-    {
-        return true;
-    }
+    !is_first || take_effect(flow, note & MAY_COUNT != 0) || turn_away(flow)
+}
+
+/// For a request that the firewall has let through to the tunnel's device. Later ones skip the stack. Fails if it
+/// is to be dropped.
+#[inline(never)]
+pub fn enter_tunnel<A: Maps>(flow: &mut Flow<A>) -> bool {
+    let is_first = flow.has_never_left();
+    flow.departure = Departure::Unknown;
+    index::update(flow);
+    !is_first || take_effect(flow, true) || turn_away(flow)
+}
+
+/// Ends a flow whose backend's last connection another has taken meanwhile. Its next request is picked for again.
+#[inline(always)]
+pub fn turn_away<A: Maps>(flow: &mut Flow<A>) -> bool {
     report::count(Counter::BackendsFull);
     !table::end(flow)
+}
+
+/// For a flow whose first request has got past the firewall. Fails if that takes its backend beyond `max-connections`.
+#[inline(always)]
+pub fn take_effect<A: Maps>(flow: &mut Flow<A>, may_count: bool) -> bool {
+    keep_session(flow);
+    !may_count || flow.place != 0 || count::add(flow)
+}
+
+#[inline(always)]
+pub fn keep_session<A: Maps>(flow: &Flow<A>) {
+    if flow.state.has(State::HAS_SESSION) {
+        session::confirm(flow.service, &flow.inside.source, &flow.inside.destination);
+    }
 }

@@ -136,7 +136,7 @@ fn follow_sctp<A>(packet: &Headers<A>, own: &mut Direction) -> Option<Transition
 
 #[inline(always)]
 pub fn change_state<A: Ip>(flow: &mut Flow<A>, set: u32, clear: u32) -> bool {
-    let (before, had_never_left) = (flow.state, flow.has_never_left());
+    let before = flow.state;
     if (before.bits & !clear | set) == before.bits {
         return false;
     }
@@ -146,7 +146,7 @@ pub fn change_state<A: Ip>(flow: &mut Flow<A>, set: u32, clear: u32) -> bool {
     kernel::set_bits(&mut flow.state.bits, set);
     if flow.state.has(State::ENDING) {
         count::take_off(flow);
-    } else if before.has(State::ENDING) || had_never_left {
+    } else if before.has(State::ENDING) {
         count::add(flow);
     }
     index::update(flow);

@@ -7,7 +7,7 @@ use proxy_common::{Protocol, State};
 use crate::failover::attempts::Blame;
 use crate::failover::{attempts, earlier, syn, timing};
 use crate::flow::track::{is_superseded, update};
-use crate::flow::{sender, table};
+use crate::flow::{departure, sender, table};
 use crate::open::clash;
 use crate::packet::{Ip, Packet, Signal, Skb};
 use crate::{constants, tunnel};
@@ -57,8 +57,18 @@ pub fn track<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> Tracking {
         table::end(flow);
         return Tracking::Followed;
     }
+    let had_never_left = flow.has_never_left();
     if !update(packet, flow) {
         return Tracking::Followed;
+    }
+    // A backend on the node has answered.
+    if had_never_left
+        && !is_request
+        && !departure::take_effect(flow, true)
+        && packet.signal == Signal::Accept
+    {
+        departure::turn_away(flow);
+        return Tracking::Refused;
     }
     let is_udp = packet.tuple.protocol == Protocol::Udp;
     let is_awaited = !before.has(State::REPLIED) || (is_udp && before.has(State::ASKED));

@@ -8,7 +8,7 @@ use super::draft;
 use super::draft::Draft;
 use crate::choice::Verdict;
 use crate::flow::table::Admission;
-use crate::flow::{admit, count, departure, index, legs, table};
+use crate::flow::{admit, departure, index, legs, table};
 use crate::global::global_fn;
 use crate::maps::{Caller, Lookup, SETTINGS};
 use crate::nat::translate::tag_for_netfilter;
@@ -38,6 +38,7 @@ impl<A: Ip> Draft<A> {
             return Verdict::Drop;
         }
         skb.set_priority(tag_for_netfilter(flow));
+        departure::keep_session(flow);
         report::count(counter);
         Verdict::NotOurs
     }
@@ -79,10 +80,9 @@ impl<A: Ip> Draft<A> {
         }
         // Another CPU may have taken its backend's last connection meanwhile.
         self.choice.failure = Counter::BackendsFull;
-        !self.counted
-            || A::flows()
-                .find(&packet.tuple)
-                .is_none_or(|flow| count::add(flow) || !table::end(flow))
+        A::flows()
+            .find(&packet.tuple)
+            .is_none_or(|flow| departure::take_effect(flow, self.counted) || !table::end(flow))
     }
 }
 

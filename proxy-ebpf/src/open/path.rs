@@ -1,7 +1,7 @@
 //! A new flow's way through the node, and whether netfilter is to masquerade it.
 
 use proxy_common::flow_table::Departure;
-use proxy_common::{Path, Rule, State};
+use proxy_common::{Path, Protocol, Rule, State};
 
 use super::draft::Draft;
 use crate::fib::FibLookup;
@@ -15,19 +15,24 @@ impl<A: Ip> Draft<A> {
     pub fn choose_path(&mut self, packet: &Packet<Skb, A>) -> bool {
         let flow = &mut self.flow;
 
-        if self.is_bridged || flow.state.has(State::TUNNELLED) {
+        if self.is_bridged {
             return false;
         }
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);
 
-        // Conntrack reassembles fragments, and the tunnel's requests have passed their entry node.
-        if packet.ip.fragment == Fragment::Whole && !flow.state.has(State::FROM_TUNNEL) {
+        let is_for_node = A::addresses().holds(backend);
+        // Conntrack reassembles fragments, the tunnel's requests have passed their entry node, and a datagram for the
+        // node may get no answer.
+        let is_unseen = packet.ip.fragment != Fragment::Whole
+            || flow.state.has(State::FROM_TUNNEL | State::ADMITTED)
+            || (is_for_node && packet.tuple.protocol == Protocol::Udp);
+        if !is_unseen {
             flow.departure = Departure::Awaited;
         }
-        if flow.path == Path::Netfilter {
+        if flow.path == Path::Netfilter || flow.state.has(State::TUNNELLED) {
             return false;
         }
-        if A::addresses().holds(backend) {
+        if is_for_node {
             (self.backend_netns, self.onward.source) = (OWN_NETNS, *backend);
             return false;
         }

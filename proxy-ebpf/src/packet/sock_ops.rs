@@ -100,11 +100,16 @@ impl SocketEvent {
         address!(self, remote_ip4, remote_ip6)
     }
 
+    #[inline(always)]
+    pub fn local_address<A: Address>(self) -> A {
+        address!(self, local_ip4, local_ip6)
+    }
+
     /// Fills in that of the packets which the socket sends.
     #[inline(always)]
     pub fn read_tuple<A: Address>(self, tuple: &mut Tuple<A>) {
         *tuple = Tuple::towards(self.remote_address(), self.remote_port(), Protocol::Tcp);
-        tuple.source = address!(self, local_ip4, local_ip6);
+        tuple.source = self.local_address();
         tuple.source_port = field!(self.0, local_port) as u16;
     }
 

@@ -3,6 +3,7 @@
 mod frontend;
 mod latency;
 mod pick;
+pub mod session;
 
 pub use frontend::{
     find_frontend, frontend_at, is_frontend_port, is_in_source_ranges, listed_or_range,

@@ -77,67 +77,6 @@ impl<A: Maps> Pick<A> {
         true
     }
 
-    #[inline(never)]
-    pub fn remember(&self) {
-        let Slot { address, port, .. } = self.backend;
-        let affinity = Affinity {
-            address,
-            port,
-            _pad: [0; 2],
-            last_used: kernel::now(),
-        };
-        // If it fails, the client is only picked for again.
-        maps::put(
-            A::affinity(),
-            &AffinityKey {
-                service: self.session_id(),
-                client: self.client,
-            },
-            &affinity,
-        );
-    }
-
-    /// The backend that this client had, if that is recent and the client may still use it.
-    #[inline(never)]
-    fn recall(&mut self, may_overflow: bool) -> bool {
-        let Some(affinity) = A::affinity().find(&AffinityKey {
-            service: self.session_id(),
-            client: self.client,
-        }) else {
-            return false;
-        };
-        let now = kernel::now();
-        if now.saturating_sub(affinity.last_used) > seconds_to_ticks(self.service.affinity_seconds)
-        {
-            return false;
-        }
-        // The record may be from another port of the Service.
-        let port = match self.service.session_group {
-            0 => affinity.port,
-            _ => self.slot(0).map_or(0, |slot| slot.port),
-        };
-        let Some(member) = A::members().find(&BackendKey::new(self.id, affinity.address, port))
-        else {
-            return false;
-        };
-        if may_overflow && member.in_overflow && self.service.local_max_connections != 0 {
-            self.set = SetKind::Overflow;
-        } else if !member.is_in(self.set) {
-            return false;
-        }
-        affinity.last_used = now;
-        (self.backend.address, self.backend.port) = (affinity.address, port);
-        true
-    }
-
-    #[inline(always)]
-    fn session_id(&self) -> ServiceId {
-        match self.service.session_group {
-            0 => self.id,
-            group => group,
-        }
-    }
-
     /// Where a connection goes on this backend.
     #[inline(always)]
     pub fn port_of(&self, slot: &Slot<A>) -> u16 {

@@ -20,7 +20,7 @@ use crate::global::global_fn;
 use crate::maps::{self, Lookup, SETTINGS, SOCKET_SCRATCH, SOCKETS, stored_with};
 use crate::packet::{Ip, SocketEvent};
 use crate::report::{self, Decision};
-use crate::service::{frontend_at, may_be_frontend};
+use crate::service::{frontend_at, may_be_frontend, session};
 use crate::{kernel, spill};
 
 /// A value of `socket_scratch`.
@@ -125,7 +125,8 @@ impl<A: Ip> Scratch<A> {
         socket.has_session = pick.service.affinity_seconds != 0;
         (socket.opened, socket.clock) = (kernel::now(), kernel::microseconds() as u32);
         (socket.has_timed_out, socket.has_left, socket.has_asked) = (false, false, false);
-        (socket.is_watched, socket.is_timed, socket.is_counted) = (false, false, false);
+        (socket.is_watched, socket.is_timed) = (false, false);
+        (socket.is_counted, socket.is_counted_later) = (false, false);
         event.subscribe(BPF_SOCK_OPS_STATE_CB_FLAG | BPF_SOCK_OPS_RTO_CB_FLAG);
         let mut open = 0;
         if has_room && pick.service.counts_connections() {
@@ -187,7 +188,13 @@ pub fn change_state<A: Ip>(event: SocketEvent, socket: &mut PickedSocket) {
         if event.priority() & tag::KIND == tag::PICKED {
             event.set_priority(socket.priority);
         }
+        if next == BPF_TCP_ESTABLISHED || socket.has_left {
+            keep_session::<A>(event, socket);
+        }
         if next == BPF_TCP_ESTABLISHED {
+            if core::mem::take(&mut socket.is_counted_later) {
+                socket.is_counted = count::<A>(socket, 1) != 0;
+            }
             note_success::<A>(event, socket);
             if socket.is_timed {
                 timing::start(event, socket);
@@ -212,6 +219,7 @@ pub fn change_state<A: Ip>(event: SocketEvent, socket: &mut PickedSocket) {
     // It may connect again, to an address that is no Service's.
     if next == BPF_TCP_CLOSE {
         (socket.service, socket.is_watched, socket.is_timed) = (0, false, false);
+        socket.is_counted_later = false;
     }
 }
 
@@ -251,7 +259,24 @@ fn endpoint<A: Ip>(event: SocketEvent, socket: &PickedSocket) -> BackendKey<A> {
 #[inline(always)]
 pub fn time_out<A: Ip>(event: SocketEvent, socket: &mut PickedSocket) {
     if event.state() == BPF_TCP_SYN_SENT && !core::mem::replace(&mut socket.has_timed_out, true) {
+        if socket.has_left {
+            keep_session::<A>(event, socket);
+        } else if core::mem::take(&mut socket.is_counted) {
+            count::<A>(socket, -1);
+            socket.is_counted_later = true;
+        }
         fail::<A>(event, socket, Cause::Silence);
+    }
+}
+
+#[inline(always)]
+fn keep_session<A: Ip>(event: SocketEvent, socket: &PickedSocket) {
+    if socket.has_session {
+        session::confirm(
+            socket.service,
+            &event.local_address(),
+            &A::from_words(socket.address),
+        );
     }
 }
 

@@ -6,7 +6,7 @@ use proxy_common::tunnel::{Message, Peer, Vni};
 use proxy_common::{Counter, Family, Protocol, Side, State};
 
 use super::{become_too_big, fits, leave_for, rewrite, split};
-use crate::flow::legs;
+use crate::flow::{departure, legs};
 use crate::maps::Lookup;
 use crate::nat::rewrite::ports;
 use crate::nat::{DROP, NEXT};
@@ -42,6 +42,9 @@ fn admit<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> i32 {
     kernel::set_bits(&mut flow.state.bits, State::ADMITTED);
 
     packet.context.set_tc_index(tc_index::NONE);
+    if !departure::enter_tunnel(flow) {
+        return DROP;
+    }
     match A::nodes().find(&flow.peer) {
         Some(peer) if undo_dnat(packet, flow, true) => forward(packet, flow, peer),
         _ => DROP,

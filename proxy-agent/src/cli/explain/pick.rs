@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use proxy_common::{
     Affinity, AffinityKey, BackendKey, MAGLEV_CHUNK, MAGLEV_SIZE, MaglevChunk, Rule, Scheduler,
-    Service, ServiceId, SetKind, Slot, SlotKey, hash_address, seconds_to_ticks,
+    Service, ServiceId, SetKind, Slot, SlotKey, hash_address,
 };
 
 use super::explanation::{Candidate, Explanation};
@@ -193,14 +193,10 @@ impl<A: StoredAddress> Picker<A> {
         let seconds = self.service.affinity_seconds;
         let now = clock::now()?;
         let key = AffinityKey {
-            service: Some(self.service.session_group)
-                .filter(|&group| group != 0)
-                .unwrap_or(self.id),
+            service: self.service.session_id(self.id),
             client: self.client,
         };
-        let is_fresh = |entry: &Affinity<A>| {
-            seconds != 0 && now.saturating_sub(entry.last_used) <= seconds_to_ticks(seconds)
-        };
+        let is_fresh = |entry: &Affinity<A>| seconds != 0 && entry.holds(seconds, now);
         let entry = self.affinity.get(&key)?.filter(is_fresh);
         Ok(entry.map(|entry| SocketAddr::new(entry.address.to_ip(), entry.port)))
     }
