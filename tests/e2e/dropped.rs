@@ -22,19 +22,12 @@ fn dropped_requests_take_no_backends_connections(lab: &Lab) -> Result<()> {
         }",
     )?;
     for (forwarding, remote) in ["nat", "tunnel"].into_iter().zip(&lab.nodes[1].pods) {
-        still_has_room(lab, remote, forwarding, &[Transport::Tcp, Transport::Udp])
-            .context(forwarding)?;
+        still_has_room(lab, remote, forwarding).context(forwarding)?;
     }
-    // Nothing tells whether the node has taken a datagram.
-    still_has_room(lab, node, "nat", &[Transport::Tcp])
+    still_has_room(lab, node, "nat")
 }
 
-fn still_has_room(
-    lab: &Lab,
-    backend: &Host,
-    forwarding: &str,
-    transports: &[Transport],
-) -> Result<()> {
+fn still_has_room(lab: &Lab, backend: &Host, forwarding: &str) -> Result<()> {
     let (node, limited) = (
         &lab.nodes[0],
         Service::node_port().annotate("max-connections", "2"),
@@ -59,10 +52,7 @@ fn still_has_room(
                 )?;
             }
         }
-        for request in [tcp, udp]
-            .into_iter()
-            .filter(|it| transports.contains(&it.transport))
-        {
+        for request in [tcp, udp] {
             let _held = Held::open_all(&[(&node.pods[1], request), (&lab.outside, request)])?;
             lab.outside.fails(request, Failure::Refused)?;
         }

@@ -20,15 +20,7 @@ pub fn fit(options: &mut Options) -> Result<()> {
     if let Some(memory) = cgroup::memory() {
         let interfaces = Inventory::read(&mut Netlink::route()?)?.interfaces;
         let is_used = |family| interfaces.values().any(|it| it.source(family).is_some());
-        let families = [
-            (Family::V4, flow_bytes::<V4>()),
-            (Family::V6, flow_bytes::<V6>()),
-        ];
-        let bytes = families
-            .into_iter()
-            .filter(|it| is_used(it.0))
-            .map(|it| it.1);
-        let fitting = flows_in(memory.limit, bytes.sum());
+        let fitting = flows_in(memory.limit, bytes_in_each_family(is_used));
         if fitting < options.limits.flows {
             (options.limits.flows, options.memory_limit) = (fitting, Some(memory.limit));
         }
@@ -62,11 +54,21 @@ pub fn require_room<A: Address>(flows: u32) -> Result<()> {
 }
 
 /// The fast path's cache gets only memory that the flows can never need.
-pub fn has_room_for_cache<A: Address>(entries: u32, options: &Options) -> bool {
+pub fn has_room_for_cache<A: Address>(
+    entries: u32,
+    options: &Options,
+    is_used: impl Fn(Family) -> bool,
+) -> bool {
     cgroup::memory().is_none_or(|cgroup::Memory { limit, used }| {
-        let flows = u64::from(options.limits.flows) * (flow_bytes::<V4>() + flow_bytes::<V6>());
+        let flows = u64::from(options.limits.flows) * bytes_in_each_family(&is_used);
         used + flows + u64::from(entries) * size_of::<fast_path::Entry<A>>() as u64 <= limit
     })
+}
+
+/// For one flow in each of those that are used.
+fn bytes_in_each_family(is_used: impl Fn(Family) -> bool) -> u64 {
+    u64::from(is_used(Family::V4)) * flow_bytes::<V4>()
+        + u64::from(is_used(Family::V6)) * flow_bytes::<V6>()
 }
 
 /// What the kernel takes for a flow in a full table: two entries, their buckets, and a place in the index.

@@ -5,7 +5,7 @@ use proxy_common::{Address, Counter, Family, V4, V6};
 
 use super::budget;
 use super::growth::SharedDatapath;
-use crate::bpf::sizes::FAST_PATH;
+use crate::bpf::sizes::{FAST_PATH, FLOWS};
 use crate::bpf::state::read_counters;
 use crate::reconcile::{Cause, Outcome, Resource};
 
@@ -29,8 +29,9 @@ impl CacheSize {
     fn grow<A: Address>(&self) -> Result<()> {
         let mut datapath = self.datapath.lock();
         let grown = datapath.sizes.grown(FAST_PATH, Some(A::FAMILY));
+        let is_used = |family| !datapath.sizes.is_unused(FLOWS, Some(family));
         if grown.is_some_and(|it| {
-            budget::has_room_for_cache::<A>(it.cache(A::FAMILY), &datapath.options)
+            budget::has_room_for_cache::<A>(it.cache(A::FAMILY), &datapath.options, is_used)
         }) {
             datapath.grow(FAST_PATH, Some(A::FAMILY))?;
         }

@@ -1,9 +1,9 @@
 //! Our jump in iptables' `nat`, where kube-proxy has the one to `KUBE-SERVICES`.
 //!
 //! Netfilter's DNAT is done in nftables, ahead of that whole table. While a rule stands above the jump, it is done
-//! behind the table instead, and `--iptables-masquerade-bit` in the connection's mark says that the packet is on its way there. The chain
-//! here clears the bit, and takes the packet past the rules below. If the bit is still set afterwards, a rule above has
-//! ended the walk, and kube-proxy would not have translated the packet.
+//! behind the table instead, and `--iptables-masquerade-bit` in the connection's mark says that the packet is on its
+//! way there. The chain here clears the bit, and takes the packet past the rules below. If the bit is still set
+//! afterwards, a rule above has ended the walk, and kube-proxy would not have translated the packet.
 
 use std::io;
 

@@ -5,6 +5,7 @@ use proxy_common::{Path, Protocol, Rule, State};
 
 use super::draft::Draft;
 use crate::fib::FibLookup;
+use crate::flow::departure;
 use crate::kernel::OWN_NETNS;
 use crate::maps::{BRIDGED_PODS, DEVICES, Lookup};
 use crate::packet::{Fragment, Ip, Packet, Skb};
@@ -20,14 +21,16 @@ impl<A: Ip> Draft<A> {
         }
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);
 
-        let is_for_node = A::addresses().holds(backend);
-        // Conntrack reassembles fragments, the tunnel's requests have passed their entry node, and a datagram for the
-        // node may get no answer.
-        let is_unseen = packet.ip.fragment != Fragment::Whole
-            || flow.state.has(State::FROM_TUNNEL | State::ADMITTED)
-            || (is_for_node && packet.tuple.protocol == Protocol::Udp);
-        if !is_unseen {
+        // Conntrack reassembles fragments, and the tunnel's requests have passed their entry node.
+        if packet.ip.fragment == Fragment::Whole
+            && !flow.state.has(State::FROM_TUNNEL | State::ADMITTED)
+        {
             flow.departure = Departure::Awaited;
+        }
+        let is_for_node = A::addresses().holds(backend);
+        // No egress sees such a datagram, and no answer may come.
+        if is_for_node && packet.tuple.protocol == Protocol::Udp {
+            departure::keep_session(flow);
         }
         if flow.path == Path::Netfilter || flow.state.has(State::TUNNELLED) {
             return false;

@@ -88,22 +88,23 @@ pub fn measure(
                     .iter_mut()
                     .for_each(|frame| frame[UDP_CHECKSUM].fill(0));
             }
-            if station.contender.is_ours() && flows > 1 {
-                // The flow tables and the cache grow in several steps. A failure shows in the row.
-                let _ = station.awake(|process| {
+            entries.push(Entry::new(station.contender.label(), services, move || {
+                station.ensure_started()?;
+                if station.contender.is_ours() && flows > 1 {
+                    // The flow tables and the cache grow in several steps, and shrink during others' long turns.
                     let steps = if station.contender == Contender::Stack {
                         1
                     } else {
                         3
                     };
-                    (0..steps).try_for_each(|_| {
-                        let _ = wire.rate(&frames, turn, options.timeout());
-                        station.await_idle(process)
-                    })
-                });
-            }
-            entries.push(Entry::new(station.contender.label(), services, move || {
-                station.ensure_started()?;
+                    station.awake(|process| {
+                        (0..steps).try_for_each(|_| {
+                            // A failure shows in the turn itself.
+                            let _ = wire.rate(&frames, turn, options.timeout());
+                            station.await_idle(process)
+                        })
+                    })?;
+                }
                 let rate = wire.rate(&frames, turn, options.timeout());
                 if flows > 1 {
                     station.flush_conntrack()?;
