@@ -23,7 +23,7 @@ use super::pipeline::{Half, PIPELINE, ProgramArray, STAGES};
 use super::program::{Loaded, Program};
 use super::sizes::Sizes;
 use super::{migrate, state, sys};
-use crate::options::{Limits, Options, XdpMode};
+use crate::options::{Limits, Options, SocketLb, XdpMode};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("EBPF_OBJECT"));
 
@@ -120,19 +120,17 @@ impl Object {
             .debug_log
             .then(|| EbpfLogger::init(&mut ebpf))
             .transpose()?;
+        // What the verifier refuses must stop the start before anything that runs is touched.
+        let programs = Program::load_all(&needed(options, &constants), &mut ebpf)?;
         let mut object = Self {
             ebpf,
             pinned: Vec::new(),
-            programs: HashMap::new(),
+            programs,
             half,
             caches: Vec::new(),
             log,
         };
 
-        // What the verifier refuses must stop the start before anything that runs is touched.
-        for program in needed(options, &constants) {
-            object.program(program)?;
-        }
         let started = sys::run_program(object.program(Program::StartSweepers)?.fd, &[0; 16]);
         ensure!(
             matches!(started, Ok(1)),
@@ -251,7 +249,7 @@ impl Object {
 }
 
 /// What a start loads before it touches anything. The programs that it leaves for later are small.
-fn needed(options: &Options, constants: &Constants) -> impl Iterator<Item = Program> + use<> {
+fn needed(options: &Options, constants: &Constants) -> Vec<Program> {
     let has_tunnel = constants.tunnel_device != 0;
     let stages = Stage::ALL
         .into_iter()
@@ -260,6 +258,8 @@ fn needed(options: &Options, constants: &Constants) -> impl Iterator<Item = Prog
         .chain([Program::TcDispatch])
         .chain(PINNED_PROGRAMS)
         .chain((options.xdp != XdpMode::Off).then_some(Program::Xdp))
+        .chain((options.socket_lb != Some(SocketLb::Off)).then_some(Program::SocketEvents))
+        .collect()
 }
 
 /// Has the verifier judge the largest programs that an agent with these options may come to load: those with
@@ -272,7 +272,7 @@ pub fn try_verifier(options: &Options) -> Result<()> {
     };
     let mut ebpf =
         (loader(options, &constants).load(OBJECT)).context("cannot create the eBPF maps")?;
-    needed(options, &constants).try_for_each(|program| program.load(&mut ebpf).map(drop))
+    Program::load_all(&needed(options, &constants), &mut ebpf).map(drop)
 }
 
 /// aya's loader reads the kernel's BTF as it is made, if it can. We relocate nothing against that,

@@ -1,6 +1,9 @@
 //! The object's programs, and having the kernel verify one.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::panic::resume_unwind;
+use std::thread;
 
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
@@ -9,6 +12,7 @@ use proxy_common::{Family, Stage};
 use tracing::debug;
 
 use super::pins::{ADOPT_PROGRAM, END_PROGRAM, RESET_PROGRAM};
+use crate::host::cgroup;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Program {
@@ -73,7 +77,36 @@ impl Program {
         let name = self.name();
         let program =
             (ebpf.program_mut(name)).with_context(|| format!("the eBPF object has no {name}"))?;
-        verify(program).with_context(|| format!("the kernel refused the program {name}"))
+        self.verify(program)
+    }
+
+    /// The verifier takes most of a start, so the largest get a thread each. Under a tight memory limit they take turns.
+    pub(super) fn load_all(all: &[Self], ebpf: &mut Ebpf) -> Result<HashMap<Self, (OwnedFd, u32)>> {
+        const ROOM_FOR_ALL: u64 = 256 << 20;
+        let has_room = cgroup::memory().is_none_or(|it| it.used + ROOM_FOR_ALL <= it.limit);
+        let (large, small): (Vec<_>, Vec<_>) = (ebpf.programs_mut())
+            .filter_map(|(name, program)| {
+                Some((*all.iter().find(|it| it.name() == name)?, program))
+            })
+            .partition(|(it, _)| {
+                has_room && matches!(it, Self::Stage(Stage::Serve, _) | Self::SocketEvents)
+            });
+        let load = |(it, program): (Self, &mut programs::Program)| Ok((it, it.verify(program)?));
+        thread::scope(|scope| {
+            let threads = large
+                .into_iter()
+                .map(|it| thread::Builder::new().spawn_scoped(scope, move || load(it)));
+            let threads =
+                Result::<Vec<_>, _>::from_iter(threads).context("cannot start a thread")?;
+            let joined = threads
+                .into_iter()
+                .map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            small.into_iter().map(load).chain(joined).collect()
+        })
+    }
+
+    fn verify(self, program: &mut programs::Program) -> Result<(OwnedFd, u32)> {
+        verify(program).with_context(|| format!("the kernel refused the program {}", self.name()))
     }
 }
 
