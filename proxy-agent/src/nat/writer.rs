@@ -137,9 +137,11 @@ impl Resource for Writer {
         if !self.v4.is_dirty() && !self.v6.is_dirty() {
             udp::sweep(&mut self.v4, &mut self.v6).context("cannot delete stale UDP flows")?;
         }
-        let pin_path = &self.options.pin_path;
-        self.v4.set_ejected(ejections::read::<V4>(pin_path)?);
-        self.v6.set_ejected(ejections::read::<V6>(pin_path)?);
+        if cause == Cause::Period {
+            let pin_path = &self.options.pin_path;
+            self.v4.set_ejected(ejections::read::<V4>(pin_path)?);
+            self.v6.set_ejected(ejections::read::<V6>(pin_path)?);
+        }
         Ok(Outcome::InSync {
             desired: (),
             writes,
