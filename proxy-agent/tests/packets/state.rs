@@ -204,6 +204,11 @@ fn replies_on_another_cpu_do_not_spoil_a_flow_that_is_opening() {
         };
         let reply =
             |port| request(port).between(OTHER_POD.at(family, TARGET_PORT), POD.at(family, port));
+        // As on a busy node. Otherwise a reply that comes too early is noted as other UDP, whose tuple no flow takes.
+        let counts =
+            Table::<u32, u64>::open_family(&rig.network.pin_path, "entry_counts", family).unwrap();
+        (0..proxy_common::FILTER_BUCKETS / 2)
+            .for_each(|index| counts.put(&index, &(2 << 32 | 2)).unwrap());
         let (ports, opening) = (20_000..24_000, &AtomicU16::new(20_000));
         thread::scope(|scope| {
             scope.spawn(|| {
