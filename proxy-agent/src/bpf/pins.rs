@@ -18,6 +18,8 @@ const FORMAT_LINK: &str = "format";
 pub const ADOPT_PROGRAM: &str = "adopt_flow";
 pub const END_PROGRAM: &str = "end_flow";
 pub const RESET_PROGRAM: &str = "reset_flow";
+/// Symbolic links, for each family in which an agent has started before iptables-legacy had a `nat` table.
+pub const WITHOUT_LEGACY: [&str; 2] = ["without_legacy_nat_v4", "without_legacy_nat_v6"];
 /// Another symbolic link, whose target is what the agent has last said of itself.
 const SUMMARY: &str = "summary";
 const NEXT_SUMMARY: &str = "next_summary";
@@ -126,17 +128,16 @@ impl Pins {
             absent_is_fine(fs::remove_dir_all(&directory))
                 .with_context(|| format!("cannot remove {}", directory.display()))?;
         }
-        self.unpin(maps.iter().map(String::as_str).chain([
-            ADOPT_PROGRAM,
-            END_PROGRAM,
-            RESET_PROGRAM,
-            SUMMARY,
-            NEXT_SUMMARY,
-            API_SERVERS,
-            NEXT_API_SERVERS,
-            STAGED,
-            FORMAT_LINK,
-        ]))?;
+        let programs = [ADOPT_PROGRAM, END_PROGRAM, RESET_PROGRAM];
+        let notes = [SUMMARY, NEXT_SUMMARY, API_SERVERS, NEXT_API_SERVERS]
+            .into_iter()
+            .chain(WITHOUT_LEGACY);
+        let maps = maps.iter().map(String::as_str);
+        self.unpin(
+            maps.chain(programs)
+                .chain(notes)
+                .chain([STAGED, FORMAT_LINK]),
+        )?;
         // It stays if it is a mount point, or holds what is not ours.
         let _ = fs::remove_dir(&self.root);
         Ok(())

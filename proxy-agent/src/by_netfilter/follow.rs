@@ -160,7 +160,7 @@ impl Seen {
     fn read(options: &Options) -> io::Result<(Self, Digest)> {
         let (legacy_sizes, legacy_rules) = (legacy::hash_of_sizes()?, legacy::hash_of_rules()?);
         let local = LocalAddresses::new(lookup::local_ranges()?);
-        let firewall = reading::others_rules(options.replies_follow_routes)?;
+        let firewall = reading::others_rules(&options.pin_path, options.replies_follow_routes)?;
         let per_packet = firewall.per_packet_rules(options.tunnel_port);
         let rules_ahead = firewall.rules_ahead();
         let (digest, ipsets) = Digest::of(firewall, local.clone())?;

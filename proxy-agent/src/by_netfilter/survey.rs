@@ -23,7 +23,7 @@ const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 pub fn survey(options: &Options) -> Result<Vec<ByRule>> {
     let read = || {
         Digest::of(
-            reading::others_rules(options.replies_follow_routes)?,
+            reading::others_rules(&options.pin_path, options.replies_follow_routes)?,
             LocalAddresses::new(lookup::local_ranges()?),
         )
     };

@@ -28,7 +28,7 @@ fn script(tool: &str, rules: &str) -> String {
 /// The ports of the frontends that move, of Services with each protocol and kind of backend.
 fn moved(replies_follow_routes: bool, family: Family) -> Vec<(u16, String)> {
     let (mut digest, _) = Digest::of(
-        reading::others_rules(replies_follow_routes).unwrap(),
+        reading::others_rules("/nonexistent".as_ref(), replies_follow_routes).unwrap(),
         local_addresses(),
     )
     .unwrap();
@@ -57,7 +57,9 @@ fn moved(replies_follow_routes: bool, family: Family) -> Vec<(u16, String)> {
 /// The rules that keep answered connections on the stack, whatever their addresses and ports.
 fn off_fast_path(family: Family) -> Vec<String> {
     let answered = Traffic::Tcp.bit(family) | Traffic::Udp.bit(family);
-    let rules = reading::others_rules(false).unwrap().per_packet_rules(4790);
+    let rules = reading::others_rules("/nonexistent".as_ref(), false)
+        .unwrap()
+        .per_packet_rules(4790);
     let is_broad =
         |it: &Exclusion| it.traffic & answered != 0 && *it == Exclusion::of_all(it.traffic);
     Vec::from_iter(
@@ -94,7 +96,9 @@ fn stock_rules_in_nat_leave_our_dnat_ahead_of_it() {
             node_with(&script(tool, &format!("{rules}{ours}")), family);
             assert_eq!(moved(false, family), [], "{name} in {tool}");
             assert_eq!(
-                reading::others_rules(false).unwrap().rules_ahead(),
+                reading::others_rules("/nonexistent".as_ref(), false)
+                    .unwrap()
+                    .rules_ahead(),
                 [],
                 "{name} in {tool}"
             );

@@ -127,7 +127,12 @@ mod tests {
     /// Whether TCP and UDP to the backend's port 8080 stay on the stack, and then the same for a stranger's port 53.
     fn kept(script: &str, family: Family) -> [bool; 4] {
         node_with(script, family);
-        let all = gather(&others_rules(false).unwrap().per_packet_rules(4790), false);
+        let all = gather(
+            &others_rules("/nonexistent".as_ref(), false)
+                .unwrap()
+                .per_packet_rules(4790),
+            false,
+        );
         let is_kept = |protocol, backend, port| {
             let ends = [("NODE_IP", 40000), ("CLUSTER_IP", 80), (backend, port)];
             let ends = ends.map(|(word, port)| at(word, port, family));

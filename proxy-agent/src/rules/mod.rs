@@ -50,6 +50,8 @@ struct Rules {
 pub fn prepare(options: &Options) -> Result<()> {
     own_chains(options.masquerade_mark)
         .context("NAT needs nf_tables, with its NAT and masquerade modules")?;
+    services::note_start_without_legacy(&options.pin_path)
+        .context("cannot note which tables iptables-legacy has")?;
     let _ = Surroundings::read()
         .and_then(|found| accepts::ensure(options, &found, None, &mut Inserted::default()));
     Ok(())

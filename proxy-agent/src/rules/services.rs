@@ -6,10 +6,14 @@
 //! afterwards, a rule above has ended the walk, and kube-proxy would not have translated the packet.
 
 use std::io;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use netlink_packet_netfilter::nftables::InetHookNumber::{LocalOut, PreRouting};
 use proxy_common::Family;
 
+use crate::bpf::pins::WITHOUT_LEGACY;
+use crate::host::kernel::families;
 use crate::netfilter::iptables::{Backend, Chain};
 use crate::netfilter::legacy;
 use crate::netfilter::xt::{Extension, Rule, Target};
@@ -34,6 +38,28 @@ pub fn backend(family: Family) -> io::Result<Backend> {
         }
     };
     Ok(Backend { family, is_legacy })
+}
+
+/// Nothing else tells later whether the `nat` table of iptables-legacy is younger than our rules.
+pub(super) fn note_start_without_legacy(pin_path: &Path) -> io::Result<()> {
+    for family in families() {
+        let has_nat = legacy::existing_tables(family)?
+            .iter()
+            .any(|table| table == "nat");
+        if !has_nat && !has_started_without_legacy(pin_path, family) {
+            symlink(
+                "nat",
+                pin_path.join(WITHOUT_LEGACY[family.index() as usize]),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+pub fn has_started_without_legacy(pin_path: &Path, family: Family) -> bool {
+    pin_path
+        .join(WITHOUT_LEGACY[family.index() as usize])
+        .is_symlink()
 }
 
 pub(super) fn rules(bit: u32) -> Vec<Rule> {

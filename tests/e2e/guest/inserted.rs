@@ -10,6 +10,8 @@ matrix!(once:
     one_that_is_inserted_wins_over_a_refusal,
     in_iptables_legacy_too(lab().proxies(0)),
     others_connection_marks_stay,
+    another_table_wins_if_it_is_younger_than_the_proxy(lab().proxies(0)),
+    so_does_the_other_back_ends(lab().proxies(0)),
     one_above_kube_proxys_jump_stays_above_ours(cluster().proxies(0)),
 );
 
@@ -124,6 +126,53 @@ fn one_that_is_older_than_the_proxy_loses(lab: &Lab) -> Result<()> {
     change(lab, "nft", "-I", &service, to(&node.pods[1]))?;
     start(lab, &[])?;
     all_reach(&paths(lab, &lab.create(service)?), &[&there.pods[0]])
+}
+
+/// The kernel runs the youngest chain of a priority first.
+fn another_table_wins_if_it_is_younger_than_the_proxy(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    let service = Service::node_port().backends(&[&there.pods[0]]);
+    let divert = || {
+        let rules = String::from_iter(lab.families().map(|family| {
+            format!(
+                "{0} daddr {{ {1}, {2} }} meta l4proto {{ tcp, udp }} th dport {{ {SERVICE_PORT}, {3} }} dnat {0} to {4}; ",
+                family.pick("ip", "ip6"),
+                service.on_cluster_ip(family.tcp()).to.ip(),
+                node.ip[family],
+                service.node_port,
+                node.pods[1].direct(family.tcp()).to
+            )
+        }));
+        let chain =
+            |hook| format!("chain {hook} {{ type nat hook {hook} priority -100; {rules} }}; ");
+        node.nft(format!(
+            "table inet theirs {{ {} }}",
+            ["prerouting", "output"].map(chain).concat()
+        ))
+    };
+    divert()?;
+    start(lab, &[])?;
+    let paths = paths(lab, &lab.create(service.clone())?);
+    all_reach(&paths, &[&there.pods[0]])?;
+    node.sh("nft delete table inet theirs")?;
+    divert()?;
+    soon_reach(&paths, &node.pods[1])?;
+    restart(lab, Signal::TERM, &[])?;
+    soon_reach(&paths, &node.pods[1])?;
+    node.sh("nft delete table inet theirs")?;
+    soon_reach(&paths, &there.pods[0])
+}
+
+fn so_does_the_other_back_ends(lab: &Lab) -> Result<()> {
+    let [node, there, _] = &lab.nodes;
+    iptables(node, "nft", "$iptables -t mangle -N KUBE-IPTABLES-HINT")?;
+    start(lab, &[])?;
+    let service = lab.create(Service::node_port().backends(&[&there.pods[0]]))?;
+    let paths = paths(lab, &service);
+    change(lab, "legacy", "-A", &service, to(&node.pods[1]))?;
+    soon_reach(&paths, &node.pods[1])?;
+    restart(lab, Signal::TERM, &[])?;
+    soon_reach(&paths, &node.pods[1])
 }
 
 fn one_that_is_inserted_wins_over_a_refusal(lab: &Lab) -> Result<()> {

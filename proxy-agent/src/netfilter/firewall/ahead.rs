@@ -1,13 +1,14 @@
-//! The rules of iptables' `nat` that stand ahead of the jump to the Services.
+//! The `nat` rules that have the priority of kube-proxy's DNAT, and come ahead of it: those above its jump in iptables,
+//! and those of younger tables, since the kernel runs the youngest chain of a priority first.
 
 use libc::NF_IP_PRI_NAT_DST;
 use netlink_packet_netfilter::nftables::InetHookNumber::{self, LocalOut, PreRouting};
 use proxy_common::Family;
 
 use super::rule::{Rule, Step, Verdict};
-use super::table::{Firewall, Hook};
+use super::table::{Base, Firewall, Hook, Table};
 
-/// A built-in chain in which one of those does something.
+/// A hook at which one of those does something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RulesAhead {
     pub family: Family,
@@ -16,50 +17,68 @@ pub struct RulesAhead {
 
 impl Firewall {
     /// Takes a base chain's jump to `services` for the DNAT, so that what is left of the chain comes ahead of that.
-    pub fn with_dnat_at(mut self, services: &str) -> Self {
+    /// So do the tables that were made after that chain's and after the first start, which `is_new` tells.
+    pub fn with_dnat_at(mut self, services: &str, is_new: impl Fn(&Table) -> bool) -> Self {
         let leads_there =
             |step: &Step| matches!(step, Step::Verdict(to) if to.chain() == Some(services));
-        for chain in self.tables.iter_mut().flat_map(|it| it.chains.values_mut()) {
-            if let Some(base) = chain.base.as_mut().filter(|base| base.is_for_dnat())
-                && let Some(place) =
-                    (chain.rules.iter()).position(|rule| rule.steps.iter().any(leads_there))
-            {
-                base.priority = NF_IP_PRI_NAT_DST - 1;
-                chain.rules.truncate(place + 1);
-                chain.rules[place].steps = vec![Step::Verdict(Verdict::Divert)];
+        let mut latest_with_jump = None;
+        for table in &mut self.tables {
+            for chain in table.chains.values_mut() {
+                if let Some(base) = chain.base.as_mut().filter(|base| base.is_for_dnat())
+                    && let Some(place) =
+                        (chain.rules.iter()).position(|rule| rule.steps.iter().any(leads_there))
+                {
+                    base.move_ahead();
+                    chain.rules.truncate(place + 1);
+                    chain.rules[place].steps = vec![Step::Verdict(Verdict::Divert)];
+                    latest_with_jump = latest_with_jump.max(table.handle);
+                }
             }
         }
+        let is_younger = |table: &&mut Table| {
+            is_new(table) && (table.handle.is_none() || table.handle > latest_with_jump)
+        };
+        let chains = self
+            .tables
+            .iter_mut()
+            .filter(is_younger)
+            .flat_map(|it| it.chains.values_mut());
+        (chains.filter_map(|chain| chain.base.as_mut()))
+            .filter(|base| base.is_for_dnat() && base.priority == NF_IP_PRI_NAT_DST)
+            .for_each(Base::move_ahead);
         self
     }
 
-    /// After [`Self::with_dnat_at`].
+    /// After [`Self::with_dnat_at`]. Without the jump nothing could tell that a packet has got past them.
     pub fn rules_ahead(&self) -> Vec<RulesAhead> {
         let mut found = Vec::new();
-        for table in &self.tables {
-            for (name, base) in table.bases() {
-                if !table.rules(name).last().is_some_and(Rule::is_dnat) {
-                    continue;
-                }
-                let chains = table.reached_from(name).into_iter();
-                let mut rules = chains.flat_map(|chain| table.rules(chain));
-                if rules.any(|rule| !rule.is_dnat() && acts(rule)) {
-                    let family = if table.sees(Family::V4) {
-                        Family::V4
-                    } else {
-                        Family::V6
-                    };
+        for family in Family::ALL {
+            for (hook, number) in [(Hook::Prerouting, PreRouting), (Hook::Output, LocalOut)] {
+                let tables = self.tables.iter().filter(|table| table.sees(family));
+                let rules = Vec::from_iter(tables.flat_map(|table| {
+                    let bases = table
+                        .bases()
+                        .filter(|(_, base)| base.is_just_ahead && base.hook == hook);
+                    let chains = bases.flat_map(|(name, _)| table.reached_from(name));
+                    chains.flat_map(|chain| table.rules(chain))
+                }));
+                if rules.iter().any(|rule| rule.is_dnat())
+                    && rules.iter().any(|rule| !rule.is_dnat() && acts(rule))
+                {
                     found.push(RulesAhead {
                         family,
-                        hook: if base.hook == Hook::Output {
-                            LocalOut
-                        } else {
-                            PreRouting
-                        },
+                        hook: number,
                     });
                 }
             }
         }
         found
+    }
+}
+
+impl Base {
+    fn move_ahead(&mut self) {
+        (self.priority, self.is_just_ahead) = (NF_IP_PRI_NAT_DST - 1, true);
     }
 }
 

@@ -30,5 +30,5 @@ pub use self::bridged::Bridged;
 pub use self::digest::{Digest, LocalAddresses};
 pub use self::packet::{Device, Dnat, Packet};
 pub use self::read::{Ipsets, Part};
-pub use self::table::Firewall;
+pub use self::table::{Firewall, Table};
 pub use self::walk::Fate;

@@ -22,6 +22,8 @@ pub struct Table {
     /// Its tool, family and name.
     pub place: String,
     pub name: String,
+    /// In nftables, where a younger table has a higher one.
+    pub handle: Option<u64>,
     /// One of `NFPROTO_*`.
     pub family: i32,
     pub chains: BTreeMap<String, Chain>,
@@ -42,6 +44,8 @@ pub struct Base {
     /// It sees only a connection's first packet.
     pub is_nat: bool,
     pub drops: bool,
+    /// It has the priority of kube-proxy's DNAT, and still comes ahead of that.
+    pub is_just_ahead: bool,
     pub is_bridge: bool,
 }
 

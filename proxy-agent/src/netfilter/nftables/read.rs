@@ -1,6 +1,6 @@
 //! Reading nf_tables. Attributes are taken by number, since other people's rules may hold anything.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 
 use netlink_packet_netfilter::NetfilterProtoFamily;
@@ -169,14 +169,15 @@ pub struct StoredChain {
     pub devices: Vec<String>,
 }
 
-/// The family and the name of each table whose chains are off their hooks.
-pub fn dormant_tables() -> io::Result<Vec<(u8, String)>> {
+/// The handle of each that is not dormant, by its family and name.
+pub fn awake_tables() -> io::Result<BTreeMap<(u8, String), u64>> {
     let request = NfTablesMessage::GetTable(TableMessage { attributes: vec![] });
     let tables = list(NetfilterProtoFamily::Unspec, request)?;
     let read = |table: &Raw| {
         let attributes = table.attributes(NETFILTER_HEADER_LEN);
         let is_dormant = u32::from_be_bytes(attributes.array(2)?) & 1 != 0;
-        is_dormant.then_some((*table.payload.first()?, attributes.text(1)))
+        let handle = u64::from_be_bytes(attributes.array(4)?);
+        (!is_dormant).then_some(((*table.payload.first()?, attributes.text(1)), handle))
     };
     Ok(tables.iter().filter_map(read).collect())
 }

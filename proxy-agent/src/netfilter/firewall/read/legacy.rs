@@ -29,6 +29,7 @@ pub fn tables(is_left_out: &impl Fn(Part) -> bool) -> io::Result<Vec<Table>> {
                         devices: Vec::new(),
                         is_nat: name == "nat",
                         drops: chain.drops(),
+                        is_just_ahead: false,
                         is_bridge: false,
                     });
                 let rules = chain.rules.iter().map(rule).collect();
@@ -40,6 +41,7 @@ pub fn tables(is_left_out: &impl Fn(Part) -> bool) -> io::Result<Vec<Table>> {
                 .filter(|it| !is_left_out(Part::Chain(&it.name)));
             tables.push(Table {
                 place: format!("{}tables-legacy table {name}", legacy::prefix(family)),
+                handle: None,
                 family: number,
                 chains: chains.map(chain).collect(),
                 sets: BTreeMap::new(),

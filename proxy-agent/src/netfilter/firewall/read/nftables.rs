@@ -13,17 +13,18 @@ use crate::netfilter::firewall::table::{Base, Chain, Hook, Table};
 use crate::netfilter::nftables::{self, StoredChain};
 
 pub fn tables(is_left_out: &impl Fn(Part) -> bool) -> io::Result<Vec<Table>> {
-    let dormant = nftables::dormant_tables()?;
+    let handles = nftables::awake_tables()?;
     let mut bases = BTreeMap::<_, Vec<_>>::new();
     for chain in nftables::chains(Unspec)? {
         let key = (u8::from(chain.family), chain.table.clone());
-        if chain.hook.is_some() && !dormant.contains(&key) && !is_left_out(Part::Table(&key.1)) {
+        if chain.hook.is_some() && handles.contains_key(&key) && !is_left_out(Part::Table(&key.1)) {
             bases.entry(key).or_default().push(chain);
         }
     }
     let mut tables = Vec::new();
-    for ((family, name), bases) in bases {
-        if let Some(mut table) = empty_table(family.into(), name) {
+    for (key, bases) in bases {
+        let handle = handles.get(&key).copied();
+        if let Some(mut table) = empty_table(key.0.into(), key.1, handle) {
             read_chains(&mut table, bases, is_left_out)?;
             tables.push(table);
         }
@@ -32,7 +33,7 @@ pub fn tables(is_left_out: &impl Fn(Part) -> bool) -> io::Result<Vec<Table>> {
 }
 
 /// `None` for a family that sees no IP.
-fn empty_table(family: i32, name: String) -> Option<Table> {
+fn empty_table(family: i32, name: String, handle: Option<u64>) -> Option<Table> {
     let word = match family {
         libc::NFPROTO_IPV4 => "ip",
         libc::NFPROTO_IPV6 => "ip6",
@@ -44,6 +45,7 @@ fn empty_table(family: i32, name: String) -> Option<Table> {
     Some(Table {
         place: format!("nftables table {word} {}", name.escape_debug()),
         name,
+        handle,
         family,
         chains: BTreeMap::new(),
         sets: BTreeMap::new(),
@@ -69,6 +71,7 @@ fn read_chains(
             devices: stored.devices,
             is_nat: stored.is_nat,
             drops: stored.drops,
+            is_just_ahead: false,
             is_bridge: table.family == libc::NFPROTO_BRIDGE,
         };
         Some((stored.name, Some(base)))

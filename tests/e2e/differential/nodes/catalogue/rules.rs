@@ -73,6 +73,8 @@ const ON_FIRST_PACKETS: &[Rules] = &[
         "-i eth0 -p $l4 --dport $port -j REDIRECT --to-ports $other_port"),
     rules("redirects-node-ports-first", "early-nat prerouting",
         "iifname eth0 meta l4proto { tcp, udp } th dport 30000-32767 ct state new redirect to :$other_port", ""),
+    rules("redirects-in-a-young-table", "young-nat prerouting",
+        "iifname eth0 meta l4proto { tcp, udp } th dport 30000-32767 redirect to :$other_port", ""),
     rules("inserts-redirect", "first-nat prerouting", "", "-i eth0 -p $l4 --dport 30000:32767 -j REDIRECT --to-ports $other_port"),
     rules("inserts-return", "first-nat prerouting", "", "-s $pod -d $balancer_ips -j RETURN"),
     rules("inserts-masquerade", "first-nat prerouting", "", "-s $pod -j KUBE-MARK-MASQ"),
@@ -167,13 +169,14 @@ impl Rules {
             })
     }
 
-    /// Each priority is a little off iptables', since the order of equal ones depends on which came first.
+    /// But for `young-nat`, each priority is a little off iptables', since the order of equal ones depends on which came first.
     fn for_nft(&self, table: &str, hook: &str) -> Change {
         let (kind, priority) = match (table, hook) {
             ("netdev", _) => ("filter", "device eth0 priority 0"),
             ("raw", _) => ("filter", "priority -295"),
             ("mangle", "output") => ("route", "priority -145"),
             ("mangle", _) => ("filter", "priority -145"),
+            ("young-nat", _) => ("nat", "priority -100"),
             ("early-nat", _) => ("nat", "priority -105"),
             ("nat", "prerouting" | "output") => ("nat", "priority -95"),
             ("nat", _) => ("nat", "priority 105"),
