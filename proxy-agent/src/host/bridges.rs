@@ -64,7 +64,7 @@ impl Bridge {
         Ok(found)
     }
 
-    /// Whether netfilter sees the bridged packets for a range that lies right behind a device.
+    /// Whether netfilter sees the bridged packets for a range that is routed through a device.
     pub fn has(&self, range: IpNet, device: u32) -> bool {
         device == self.device && self.families.contains(&Family::of(range.addr()))
     }

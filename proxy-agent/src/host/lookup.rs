@@ -121,9 +121,18 @@ fn gateway(route: &RouteMessage) -> Option<IpAddr> {
 
 /// The ranges that lie right behind a device, by the routes of every table.
 pub fn on_link_ranges() -> io::Result<Vec<(IpNet, u32)>> {
+    ranges_of(is_on_link)
+}
+
+/// Those, and the ones behind a gateway.
+pub fn routed_ranges() -> io::Result<Vec<(IpNet, u32)>> {
+    ranges_of(|route| route.header.kind == RouteType::Unicast)
+}
+
+fn ranges_of(is_wanted: fn(&RouteMessage) -> bool) -> io::Result<Vec<(IpNet, u32)>> {
     let routes = Netlink::route()?.list_decodable(Message::GetRoute(RouteMessage::default()))?;
     let read = |answer| match answer {
-        Message::NewRoute(route) if is_on_link(&route) => {
+        Message::NewRoute(route) if is_wanted(&route) => {
             let range = IpNet::new(destination(&route)?, route.header.destination_prefix_length);
             Some((range.ok()?, exit(&route)?.device))
         }

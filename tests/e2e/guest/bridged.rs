@@ -67,8 +67,9 @@ fn kube_routers_rules_move_nothing() -> Result<()> {
         lab.create(Service::cluster_ip().backends(&[backend]))?;
         let ip = backend.ip[Family::V4];
         node.sh(format!(
-            "iptables-nft -N POD; iptables-nft -A POD -p tcp --dport 22 -j REJECT
-            iptables-nft -A FORWARD -m physdev --physdev-is-bridged -d {ip} -m comment --comment bridged -j POD"
+            "iptables-nft -N PODS; iptables-nft -A FORWARD -j PODS
+            iptables-nft -N POD; iptables-nft -A POD -p tcp --dport 22 -j REJECT
+            iptables-nft -A PODS -m physdev --physdev-is-bridged -d {ip} -m comment --comment bridged -j POD"
         ))?;
         let has_moved = |expected| {
             soon(|| {
@@ -77,7 +78,10 @@ fn kube_routers_rules_move_nothing() -> Result<()> {
             })
         };
         has_moved(true)?;
-        node.sh(format!("iptables-nft -I FORWARD -d {ip} -m comment --comment routed -j POD"))?;
-        has_moved(false)
+        node.sh(format!("iptables-nft -I PODS -d {ip} -m comment --comment routed -j POD"))?;
+        has_moved(false)?;
+        // A rule in between could treat the two kinds apart.
+        node.sh("iptables-nft -I PODS 2 -p tcp --dport 23 -j DROP")?;
+        has_moved(true)
     })
 }

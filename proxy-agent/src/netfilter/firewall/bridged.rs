@@ -3,7 +3,6 @@
 //! `br_netfilter` bridges a request that it has translated to a backend on the client's own bridge. After DNAT in TC,
 //! the node routes that request, and its replies.
 
-use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,7 +12,7 @@ use proxy_common::{Family, Protocol};
 
 use super::bits::{Match, hash};
 use super::evaluate::Evaluator;
-use super::rule::{Condition, Opaque, Rule, Step, Test, Verdict};
+use super::rule::{Condition, Field, Opaque, Rule, Step, Test, Verdict};
 use super::table::{Firewall, Hook, Table};
 use super::view::{Peer, Stage, View};
 use crate::host::bridges::Bridge;
@@ -58,7 +57,7 @@ impl Bridged {
             let bridge = bridges.iter().find(|bridge| bridge.has(range, device))?;
             Some((range, bridge.separation.as_deref().map(Arc::from)))
         };
-        Ok(lookup::on_link_ranges()?
+        Ok(lookup::routed_ranges()?
             .into_iter()
             .filter_map(behind_a_bridge)
             .collect())
@@ -70,10 +69,8 @@ impl Bridged {
 
     /// What could treat this backend's neighbours on its bridge otherwise after DNAT in TC.
     pub fn judge(&self, protocol: Protocol, backend: SocketAddr) -> Option<Arc<str>> {
-        let (_, separation) = self
-            .ranges
-            .iter()
-            .find(|(range, _)| range.contains(&backend.ip()))?;
+        let ranges = (self.ranges.iter()).filter(|(range, _)| range.contains(&backend.ip()));
+        let separation = ranges.map(|(_, separation)| separation).max()?;
         let (family, server) = (Family::of(backend.ip()), Peer::at(backend, false));
         let may_match = |rule: &&Telling| {
             rule.families.contains(&family)
@@ -118,48 +115,59 @@ fn telling_rules(table: &Table) -> Vec<Telling> {
             tests: tests.collect(),
         });
     };
-    for (name, base) in table
-        .bases()
-        .filter(|(_, base)| base.is_bridge && base.hook != Hook::Prerouting)
-    {
+    for (name, base) in table.bases().filter(|(_, base)| base.is_bridge) {
+        // There only a reply differs, which we have turned towards the gateway.
+        let is_first = base.hook == Hook::Prerouting;
+        let tells = if is_first {
+            reads_destination_mac
+        } else {
+            interferes
+        };
         for chain in table.reached_from(name) {
             for (index, rule) in table
                 .rules(chain)
                 .iter()
                 .enumerate()
-                .filter(|(_, rule)| interferes(rule))
+                .filter(|(_, rule)| tells(rule))
             {
                 add(table.place_of_rule(chain, index), &rule.steps);
             }
         }
-        if base.drops {
+        if base.drops && !is_first {
             add(table.place_of(name).into(), &[]);
         }
     }
     for (name, chain) in &table.chains {
-        let mut asking = (chain.rules.iter().enumerate())
-            .filter(|(_, rule)| {
-                rule.steps.iter().any(asks_if_bridged) && rule.steps.iter().any(Step::has_effect)
-            })
-            .peekable();
-        if asking.peek().is_none() {
-            continue;
-        }
-        // kube-router has each such rule a second time, for packets of any kind.
-        let all = HashSet::<u64>::from_iter(
-            chain
-                .rules
-                .iter()
-                .map(|rule| hash(Vec::from_iter(&rule.steps))),
-        );
-        for (index, rule) in asking {
-            let rest = Vec::from_iter(rule.steps.iter().filter(|step| !asks_if_bridged(step)));
-            if !all.contains(&hash(rest)) {
-                add(table.place_of_rule(name, index), &rule.steps);
+        for (index, rule) in chain.rules.iter().enumerate() {
+            if rule.steps.iter().any(asks_if_bridged) && rule.steps.iter().any(Step::has_effect) {
+                // kube-router has the same rule next to it, for packets of any kind.
+                let rest = hash(Vec::from_iter(
+                    rule.steps.iter().filter(|step| !asks_if_bridged(step)),
+                ));
+                let mut beside = [index.wrapping_sub(1), index + 1]
+                    .into_iter()
+                    .filter_map(|it| chain.rules.get(it));
+                if !beside.any(|other| hash(Vec::from_iter(&other.steps)) == rest) {
+                    add(table.place_of_rule(name, index), &rule.steps);
+                }
             }
         }
     }
     found
+}
+
+fn reads_destination_mac(rule: &Rule) -> bool {
+    let is_it = |field, _| {
+        matches!(
+            field,
+            Field::Payload {
+                base: libc::NFT_PAYLOAD_LL_HEADER,
+                offset: ..6,
+                ..
+            }
+        )
+    };
+    rule.steps.iter().any(|step| step.reads(is_it)) && rule.steps.iter().any(Step::has_effect)
 }
 
 /// Whether it does more than let a packet pass.
