@@ -30,7 +30,9 @@ stored! {
         pub destination_port: u16,
         /// Zero until the first fragment has brought it, and the ports.
         pub protocol: u8,
-        pub _pad: [u8; 3],
+ pub _pad: u8,
+ /// The lowest offset of those that wait.
+ pub lowest: u16,
     }
 
     /// A copy of a fragment that came before the first, or its header and a piece of its payload. Its bytes fill the blocks after this one.
@@ -40,10 +42,10 @@ stored! {
         pub previous: u32,
         pub len: u16,
         pub header_len: u16,
-        /// How much of the fragment's payload comes before this piece.
-        pub skipped: u16,
-        pub is_last_piece: bool,
-        pub _pad: u8,
+        /// In bytes, with the lowest bit set if more follow.
+ pub offset: u16,
+ /// [`Datagram::lowest`], once this one was held.
+ pub lowest: u16,
     }
 
     /// The only value of `early_fragments`.

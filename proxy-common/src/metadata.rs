@@ -85,6 +85,8 @@ pub mod tc_index {
     pub const DEPARTURE: u32 = 0x1fff;
     /// A clone that is to become the held fragment whose position is in `cb[0]`.
     pub const REPLAY: u32 = 0xeb00;
+    /// One that is to overlap the originals of that fragment and of those held before it.
+    pub const OVERLAP: u32 = 0xeb01;
 }
 
 /// Values of `skb->mark` between a redirect to an ingress and our program there, which puts the packet's own

@@ -13,6 +13,7 @@ use crate::failover::retry;
 use crate::flow::legs;
 use crate::nat::redirect::inject;
 use crate::nat::{DROP, NEXT, fragment, reject, translate};
+
 use crate::packet::{Attachment, Headers, InPlace, Ip, Kind, Packet, Signal, Skb};
 use crate::{constants, flow, tunnel};
 
@@ -43,11 +44,13 @@ fn serve_and_finish<A: Ip>(skb: Skb) -> i32 {
 #[inline(always)]
 fn serve<A: Ip>(skb: Skb) -> i32 {
     let (Attachment { side, link_len, .. }, index) = (skb.attachment(), skb.tc_index());
-    if index == tc_index::REPLAY && !fragment::become_held::<A>(skb, link_len) {
+    if matches!(index, tc_index::REPLAY | tc_index::OVERLAP)
+        && !fragment::become_held::<A>(skb, link_len)
+    {
         return DROP;
     }
     // A tagged packet is served on its VLAN's own device.
-    if skb.is_in_vlan() {
+    if skb.is_in_vlan() || index == tc_index::OVERLAP {
         return NEXT;
     }
 
@@ -77,6 +80,7 @@ fn serve<A: Ip>(skb: Skb) -> i32 {
     if found.is_none() && legs::is_bridged_reply(&packet.tuple) {
         return translate::turn_to_gateway(&packet);
     }
+
     let flow = match track_or_open(&packet, found) {
         Ok(flow) => flow,
         Err(verdict) => return verdict,

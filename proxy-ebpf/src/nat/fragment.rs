@@ -1,7 +1,8 @@
 //! Fragments after the first carry no ports, so they take the first one's.
 //!
 //! One that comes before the first cannot be told from other traffic yet. It goes on untouched, but
-//! a copy is held; if the first then turns out to be ours, the copy is sent after it.
+//! a copy is held; if the first then turns out to be ours, the copy is sent after it. The originals would
+//! then fill the kernel's memory for reassembly until they time out, so a fragment that overlaps them has it drop them.
 
 use core::ops::ControlFlow::{Break, Continue};
 
@@ -18,6 +19,8 @@ use crate::packet::{Bytes, Context, Fragment, Headers, Ip, IpHeader, Packet, Skb
 
 /// As many as there are offsets.
 const MOST_PER_DATAGRAM: u32 = 1 << 13;
+/// In [`HeldFragment::offset`].
+const MORE: u16 = 1;
 
 /// Ports are soon forgotten, since a busy sender uses an id again. Held fragments wait as long as the kernel's do.
 #[inline(always)]
@@ -57,31 +60,40 @@ fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
         (tuple.source_port, tuple.destination_port, tuple.protocol) =
             (datagram.source_port, datagram.destination_port, protocol);
         return true;
-    } else if packet.ip.fragment_protocol == A::ICMP || !hold(skb, &packet.ip, &mut datagram) {
+    } else if packet.ip.fragment_protocol == A::ICMP || !hold::<A>(skb, &packet.ip, &mut datagram) {
         return false;
     }
     maps::put(A::datagrams(), &key, &datagram) && first
 }
 
 #[inline(always)]
-fn hold(skb: Skb, ip: &IpHeader, datagram: &mut Datagram) -> bool {
+fn hold<A: Ip>(skb: Skb, ip: &IpHeader, datagram: &mut Datagram) -> bool {
     let payload_len = ip.end.wrapping_sub(ip.transport);
     (0..=u32::from(u16::MAX) / PIECE_BYTES)
         .map(|piece| piece * PIECE_BYTES)
-        .all(|skipped| skipped >= payload_len || hold_piece(skb, ip, datagram, skipped))
+        .all(|skipped| skipped >= payload_len || hold_piece::<A>(skb, ip, datagram, skipped))
 }
 
 #[inline(never)]
-fn hold_piece(skb: Skb, ip: &IpHeader, datagram: &mut Datagram, skipped: u32) -> bool {
+fn hold_piece<A: Ip>(skb: Skb, ip: &IpHeader, datagram: &mut Datagram, skipped: u32) -> bool {
     let mut hold = || {
         let (ring, left) = (EARLY_FRAGMENTS.find(&0)?, ip.end - ip.transport - skipped);
         let header_len = checked_len(ip.transport - ip.start)? as u32;
         let len = checked_len(header_len + left.min(PIECE_BYTES))? as u32;
+        let field = u16::from_be(skb.read(ip.start + offset_field::<A>(header_len))?);
+        let offset = match A::FAMILY {
+            Family::V4 => field << 3 | field >> 13 & MORE,
+            Family::V6 => field & !6,
+        };
+        if datagram.held == 0 || offset < datagram.lowest {
+            datagram.lowest = offset & !MORE;
+        }
         let position = kernel::add(&mut ring.taken, (1 + len.div_ceil(BLOCK_BYTES)).into()) as u32;
         let held = &mut ring.blocks[(position % RING_BLOCKS) as usize];
         (held.id, held.previous) = (ip.fragment_id, datagram.held);
         (held.len, held.header_len) = (len as u16, header_len as u16);
-        (held.skipped, held.is_last_piece) = (skipped as u16, left <= PIECE_BYTES);
+        held.offset = offset.wrapping_add(skipped as u16) | u16::from(left > PIECE_BYTES);
+        held.lowest = datagram.lowest;
         datagram.held = position.wrapping_add(1);
         // SAFETY: `checked_len` keeps both within the ring.
         unsafe {
@@ -113,7 +125,7 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
     }
     let skb = packet.context;
 
-    kernel::repeat(MOST_PER_DATAGRAM, |_| {
+    kernel::repeat(MOST_PER_DATAGRAM + 1, |round| {
         let Some(ring) = EARLY_FRAGMENTS.find(&0) else {
             return Break(());
         };
@@ -123,11 +135,18 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
         if datagram.held == 0 || is_overwritten || held.id != packet.ip.fragment_id {
             return Break(());
         }
-        datagram.held = held.previous;
+        let index = if round == 0 {
+            tc_index::OVERLAP
+        } else {
+            datagram.held = held.previous;
+            tc_index::REPLAY
+        };
         skb.set_held_position(position);
         let sent = match packet.tuple.side {
-            Side::Ingress => skb.inject_clone(skb.device(), tc_index::REPLAY),
-            Side::Egress => skb.send_clone(skb.device(), tc_index::REPLAY),
+            // Others' programs have seen the originals, and may clear `tc_index`.
+            Side::Ingress if skb.attachment().is_bounced => skb.bounce_clone(index),
+            Side::Ingress => skb.inject_clone(skb.device(), index),
+            Side::Egress => skb.send_clone(skb.device(), index),
         };
         if sent.is_some() {
             Continue(())
@@ -140,12 +159,20 @@ pub fn release_held<A: Ip>(packet: &Packet<Skb, A>, to: &Tuple<A>) -> bool {
 
 #[inline(never)]
 pub fn become_held<A: Ip>(skb: Skb, link_len: u32) -> bool {
-    skb.set_tc_index(tc_index::NONE);
+    let overlaps = skb.tc_index() == tc_index::OVERLAP;
+    skb.set_tc_index(if overlaps {
+        tc_index::SENT
+    } else {
+        tc_index::NONE
+    });
     let replace = || {
         let (ring, position) = (EARLY_FRAGMENTS.find(&0)?, skb.held_position());
-        let held = ring.blocks[(position % RING_BLOCKS) as usize];
-        let len = checked_len(held.len.into())?;
-        skb.resize(link_len + len as u32)?;
+        let mut held = ring.blocks[(position % RING_BLOCKS) as usize];
+        let len = checked_len(if overlaps { held.header_len } else { held.len }.into())?;
+        if overlaps {
+            (held.len, held.offset) = (held.header_len + 16, held.lowest.wrapping_sub(8) | MORE);
+        }
+        skb.resize(link_len + u32::from(held.len))?;
         // SAFETY: `checked_len` keeps `len` within the ring.
         skb.write_bytes(link_len, unsafe {
             core::slice::from_raw_parts(bytes_at(ring, position), len)
@@ -159,20 +186,22 @@ pub fn become_held<A: Ip>(skb: Skb, link_len: u32) -> bool {
 #[inline(always)]
 fn fit_header<A: Ip>(skb: Skb, start: u32, piece: &HeldFragment) -> Option<()> {
     const CHECKSUM: u32 = 10;
-    let (len_at, len, offset_at, skipped, more) = match A::FAMILY {
-        Family::V4 => (2, piece.len, 6, piece.skipped / 8, 0x2000),
-        Family::V6 => (
-            4,
-            piece.len - A::HEADER_LEN as u16,
-            u32::from(piece.header_len) - 6,
-            piece.skipped,
-            1,
-        ),
+    const DONT_FRAGMENT: u16 = 0x4000;
+    let (len_at, len) = match A::FAMILY {
+        Family::V4 => (2, piece.len),
+        Family::V6 => (4, piece.len - A::HEADER_LEN as u16),
     };
+    let offset_at = offset_field::<A>(piece.header_len.into());
     let (old_len, old_offset): (u16, u16) =
         (skb.read(start + len_at)?, skb.read(start + offset_at)?);
-    let offset =
-        u16::from_be(old_offset).wrapping_add(skipped) | (more * u16::from(!piece.is_last_piece));
+    let offset = match A::FAMILY {
+        Family::V4 => {
+            u16::from_be(old_offset) & DONT_FRAGMENT
+                | (piece.offset & MORE) << 13
+                | piece.offset >> 3
+        }
+        Family::V6 => piece.offset,
+    };
     skb.write_bytes(start + len_at, &len.to_be_bytes())?;
     skb.write_bytes(start + offset_at, &offset.to_be_bytes())?;
     if A::FAMILY == Family::V6 {
@@ -182,6 +211,16 @@ fn fit_header<A: Ip>(skb: Skb, start: u32, piece: &HeldFragment) -> Option<()> {
         .replacing(old_offset.into(), offset.to_be().into());
     let checksum = change.applied_to(skb.read(start + CHECKSUM)?);
     skb.write_bytes(start + CHECKSUM, &checksum.to_ne_bytes())
+}
+
+/// Where it is among a later fragment's headers.
+#[inline(always)]
+fn offset_field<A: Ip>(header_len: u32) -> u32 {
+    if A::FAMILY == Family::V4 {
+        6
+    } else {
+        header_len - 6
+    }
 }
 
 #[inline(always)]

@@ -207,6 +207,13 @@ impl Skb {
         }
     }
 
+    /// For a verdict that ends the chain, after which the kernel takes `tc_index` from the class.
+    #[inline(always)]
+    pub fn keep_tc_index(self) {
+        // SAFETY: the context is valid while the program runs, and TC may write this field.
+        unsafe { (&raw mut (*self.0).tc_classid).write_volatile(self.tc_index()) }
+    }
+
     /// For a clone with [`tc_index::REPLAY`].
     #[inline(always)]
     pub fn held_position(self) -> u32 {
@@ -232,6 +239,16 @@ impl Skb {
         self.seal(mark::INJECTED);
         let sent = self.clone_to(device, index, BPF_F_INGRESS);
         self.unseal();
+        sent
+    }
+
+    /// For a packet that our `netdev` chain has brought to its device's egress: sends a copy the same way.
+    #[inline(always)]
+    pub fn bounce_clone(self, index: u32) -> Option<()> {
+        let priority = self.priority();
+        self.set_tag(tag::BOUNCE);
+        let sent = self.send_clone(self.device(), index);
+        self.set_priority(priority);
         sent
     }
 

@@ -7,7 +7,7 @@ use crate::support::*;
 
 matrix!(everywhere: large_datagrams_get_through, fragments_may_come_in_any_order);
 
-matrix!(once: many_small_fragments_and_large_ones_wait_for_their_first);
+matrix!(once: many_small_fragments_and_large_ones_wait_for_their_first, behind_a_policy_engine_too);
 
 fn large_datagrams_get_through(lab: &Lab) -> Result<()> {
     for backend in every_kind_of_backend(lab) {
@@ -80,6 +80,11 @@ fn fragments_may_come_in_any_order(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+fn behind_a_policy_engine_too(lab: &Lab) -> Result<()> {
+    crate::guest::policy_engines::add_engine(lab)?;
+    fragments_may_come_in_any_order(lab)
+}
+
 fn many_small_fragments_and_large_ones_wait_for_their_first(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     let (client, backend) = (&node.pods[0], &node.pods[1]);
@@ -122,5 +127,9 @@ fn many_small_fragments_and_large_ones_wait_for_their_first(lab: &Lab) -> Result
             }
         }
     }
-    Ok(())
+    // The originals, which had the Service's address, wait for nothing.
+    ensure_mentions(
+        &node.sh("cat /proc/net/sockstat /proc/net/sockstat6")?,
+        &["FRAG: inuse 0 ", "FRAG6: inuse 0 "],
+    )
 }
