@@ -19,7 +19,7 @@ stored_enum! {
 
     /// Whether a flow's requests get past the node's routes and firewall, which come after our ingress.
     pub enum Departure {
-        /// No egress can tell: they are in fragments or in the tunnel, or the flow is from an earlier release.
+        /// No egress can tell: they are in the tunnel, or the flow is from an earlier release.
         Unknown,
         /// None has left yet. For a backend on the node none ever does, and its answer tells.
         Awaited,

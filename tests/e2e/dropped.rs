@@ -17,8 +17,8 @@ fn dropped_requests_take_no_backends_connections(lab: &Lab) -> Result<()> {
     let node = &lab.nodes[0];
     node.nft(
         "table inet guard {
-            chain forward { type filter hook forward priority 0; th sport 3000-3009 drop; }
-            chain input { type filter hook input priority 0; th sport 3000-3009 drop; }
+            chain forward { type filter hook forward priority 0; th sport 3000-3019 drop; }
+            chain input { type filter hook input priority 0; th sport 3000-3019 drop; }
         }",
     )?;
     for (forwarding, remote) in ["nat", "tunnel"].into_iter().zip(&lab.nodes[1].pods) {
@@ -49,6 +49,12 @@ fn still_has_room(lab: &Lab, backend: &Host, forwarding: &str) -> Result<()> {
                     client,
                     tcp.to.ip(),
                     [raw::syn(from, tcp.to)?, raw::udp(from, udp.to, b"?")?],
+                )?;
+                let from = SocketAddr::new(from.ip(), port + 10);
+                raw::send(
+                    client,
+                    udp.to.ip(),
+                    raw::fragments(from, udp.to, port.into(), 800, &[0; 1000])?,
                 )?;
             }
         }

@@ -16,6 +16,6 @@ pub mod device {
     pub const PEER: u8 = 1 << 2;
     /// Conntrack puts up with the segments that it misses.
     pub const TCP: u8 = 1 << 3;
-    /// Only for the tools: somebody else has a TC program or filter here.
+    /// Somebody else has a TC program or filter here.
     pub const IS_SHARED: u8 = 1 << 4;
 }

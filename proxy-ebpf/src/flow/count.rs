@@ -12,7 +12,9 @@ pub fn add<A: Maps>(flow: &mut Flow<A>) -> bool {
     let Some(service) = SERVICES.find(&{ flow.service }) else {
         return true;
     };
-    if !service.counts_connections() || flow.has_never_left() {
+    // The limit is for each entry node.
+    let is_anothers = flow.state.has(State::FROM_TUNNEL) && service.limits.max_connections != 0;
+    if !service.counts_connections() || flow.has_never_left() || is_anothers {
         return true;
     }
     let Some(count) = maps::counter(A::connections(), &flow.backend()) else {
@@ -30,7 +32,7 @@ pub fn add<A: Maps>(flow: &mut Flow<A>) -> bool {
         kernel::add(count, -1);
     }
     let most = service.limits.max_connections;
-    most == 0 || others < most.into() || before.has(State::FROM_TUNNEL)
+    most == 0 || others < most.into()
 }
 
 #[inline(never)]

@@ -15,7 +15,12 @@ use crate::{flow, nat, open, tunnel};
 #[inline(always)]
 pub fn read<A: Ip>(context: Skb, headers: &mut Headers<A>) -> bool {
     global_fn!(read, A, fn(context: Skb, headers: &mut Headers<A>) -> bool {
-        fragment::read_headers(context, headers)
+        let is_read = fragment::read_headers(context, headers);
+        // The attached programs could not.
+        if is_read && !flow::may_have_entry(&headers.tuple) {
+            open::clash::note_datagram(headers);
+        }
+        is_read
     })
 }
 

@@ -60,6 +60,7 @@ fn ingress<const FAST: bool>(
     let is_injected = match skb.mark() {
         mark::BOUNCED => {
             skb.unseal();
+            skb.keep_tc_index();
             return TC_ACT_OK;
         }
         mark::INJECTED => {

@@ -61,12 +61,9 @@ pub fn track<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> Tracking {
     if !update(packet, flow) {
         return Tracking::Followed;
     }
-    // A backend on the node has answered.
-    if had_never_left
-        && !is_request
-        && !departure::take_effect(flow, true)
-        && packet.signal == Signal::Accept
-    {
+    // A backend on the node has answered. A reset may be the firewall's.
+    let is_first_answer = had_never_left && !is_request && packet.signal != Signal::Reset;
+    if is_first_answer && !departure::take_effect(flow, true) && packet.signal == Signal::Accept {
         departure::turn_away(flow);
         return Tracking::Refused;
     }

@@ -1,5 +1,6 @@
 //! A new flow's way through the node, and whether netfilter is to masquerade it.
 
+use proxy_common::fast_path::device::IS_SHARED;
 use proxy_common::flow_table::Departure;
 use proxy_common::{Path, Protocol, Rule, State};
 
@@ -8,7 +9,7 @@ use crate::fib::FibLookup;
 use crate::flow::departure;
 use crate::kernel::OWN_NETNS;
 use crate::maps::{BRIDGED_PODS, DEVICES, Lookup};
-use crate::packet::{Fragment, Ip, Packet, Skb};
+use crate::packet::{Ip, Packet, Skb};
 
 impl<A: Ip> Draft<A> {
     /// Returns whether the flow is masqueraded.
@@ -21,15 +22,15 @@ impl<A: Ip> Draft<A> {
         }
         let (client, backend) = (&flow.inside.source, &flow.inside.destination);
 
-        // Conntrack reassembles fragments, and the tunnel's requests have passed their entry node.
-        if packet.ip.fragment == Fragment::Whole
-            && !flow.state.has(State::FROM_TUNNEL | State::ADMITTED)
-        {
+        // The tunnel's requests have passed their entry node.
+        if !flow.state.has(State::FROM_TUNNEL | State::ADMITTED) {
             flow.departure = Departure::Awaited;
         }
         let is_for_node = A::addresses().holds(backend);
-        // No egress sees such a datagram, and no answer may come.
-        if is_for_node && packet.tuple.protocol == Protocol::Udp {
+        // No egress sees a datagram for the node, others' programs may clear `tc_index`, and no answer may come.
+        if (is_for_node || self.device.fast_path & IS_SHARED != 0)
+            && packet.tuple.protocol == Protocol::Udp
+        {
             departure::keep_session(flow);
         }
         if flow.path == Path::Netfilter || flow.state.has(State::TUNNELLED) {

@@ -19,6 +19,7 @@ matrix!(once:
     the_pod_keeps_schedulers_retry_and_drain,
     a_small_device_elsewhere_shrinks_no_reply,
     a_pod_cannot_forge_its_way_past_it,
+    datagrams_that_get_no_answer_count,
 );
 
 const FORBIDDEN_PORT: u16 = 81;
@@ -53,6 +54,26 @@ pub fn add_engine(lab: &Lab) -> Result<()> {
             pod.fails(closed.on_cluster_ip(channel), Failure::TimedOut)
         })
     })
+}
+
+fn datagrams_that_get_no_answer_count(lab: &Lab) -> Result<()> {
+    let (node, backend) = (&lab.nodes[0], &lab.nodes[1].pods[1]);
+    add_engine(lab)?;
+    backend.nft("table inet deaf { chain input { type filter hook input priority 0; meta l4proto udp drop; }; }")?;
+    let service = lab.create(
+        Service::cluster_ip()
+            .annotate("max-connections", "1")
+            .backends(&[backend]),
+    )?;
+    for request in lab
+        .families()
+        .map(|family| service.on_cluster_ip(family.udp()))
+    {
+        node.pods[0].fails(request, Failure::TimedOut)?;
+        node.pods[1].fails(request, Failure::Refused)?;
+    }
+
+    Ok(())
 }
 
 fn connections_outlast_its_coming_and_a_restart(lab: &Lab) -> Result<()> {

@@ -86,6 +86,16 @@ fn from_outside(lab: &Lab) -> Result<()> {
     let remote = &lab.nodes[1].pods[0];
     node.nft(r#"table inet gateway { chain out { type nat hook postrouting priority srcnat; iifname eth0 oifname != "pod*" masquerade; }; }"#)?;
     let service = lab.create(Service::node_port().backends(&[remote]))?;
+    for request in lab.families().map(|family| remote.direct(family.udp())) {
+        // Once it knows the path's MTU, a flow that only ever has fragments.
+        eventually(|| lab.outside.answer(request.size(3000).impatient()))?;
+        let channel = Family::of(request.to.ip()).udp();
+        ensure_apart(
+            &lab.outside,
+            [service.on_node(node, channel), request.size(3000)],
+            &mut ports,
+        )?;
+    }
     lab.channels().try_for_each(|channel| {
         ensure_apart(
             &lab.outside,
