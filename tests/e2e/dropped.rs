@@ -54,7 +54,7 @@ fn still_has_room(lab: &Lab, backend: &Host, forwarding: &str) -> Result<()> {
                 raw::send(
                     client,
                     udp.to.ip(),
-                    raw::fragments(from, udp.to, port.into(), 800, &[0; 1000])?,
+                    raw::fragments(from, udp.to, port, 800, &[0; 1000])?,
                 )?;
             }
         }
