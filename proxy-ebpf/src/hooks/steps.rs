@@ -9,19 +9,19 @@ use crate::failover::retry;
 use crate::global::global_fn;
 use crate::nat::fragment;
 use crate::packet::{Headers, Ip, Packet, Skb};
-use crate::{flow, nat, open, tunnel};
+use crate::{constants, flow, nat, open, tunnel};
 
 /// For a packet that cannot be read in place. Fails for one that is none of our business.
 #[inline(always)]
 pub fn read<A: Ip>(context: Skb, headers: &mut Headers<A>) -> bool {
     global_fn!(read, A, fn(context: Skb, headers: &mut Headers<A>) -> bool {
-        let is_read = fragment::read_headers(context, headers);
-        // The attached programs could not.
-        if is_read && !flow::may_have_entry(&headers.tuple) {
-            open::clash::note_datagram(headers);
-        }
-        is_read
-    })
+           let is_read = fragment::read_headers(context, headers);
+           // The attached programs could not. What the tunnel refuses must leave no trace.
+    if is_read && context.attachment().device != constants::tunnel_device() && !flow::may_have_entry(&headers.tuple) {
+               open::clash::note_datagram(headers);
+           }
+           is_read
+       })
 }
 
 #[inline(always)]
