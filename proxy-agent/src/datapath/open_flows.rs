@@ -97,10 +97,12 @@ impl NetfilterFrontends {
             object.program(Program::HandOverFlow)?;
             let guard = Guard::raise()?;
             // No guard holds a datagram back, and one that TC still translated would be masqueraded to another port.
-            flows.give_to_conntrack(&guard, |found| match found.key.protocol {
-                Protocol::Udp => found.stop_translating(object),
-                _ => Ok(()),
-            })?;
+            flows
+                .give_to_conntrack(&guard, |found| match found.key.protocol {
+                    Protocol::Udp => found.stop_translating(object),
+                    _ => Ok(()),
+                })?
+                .give_up();
             flows.stop_translating(object)?;
         }
         Ok(())

@@ -30,6 +30,7 @@ const ROUNDS: usize = 5;
 /// Flows of one family.
 pub struct Flows<A>(Vec<Found<A>>);
 
+#[derive(Clone)]
 pub struct Found<A> {
     pub key: Tuple<A>,
     pub flow: Flow<A>,
@@ -64,12 +65,10 @@ impl<A: StoredAddress> Flows<A> {
 
     /// Takes out those that the CNI has masqueraded before format 1 could. Conntrack has their SNAT already.
     fn take_masqueraded(&mut self) -> Result<Vec<Found<A>>> {
-        let known = entries(self.0.iter().map(|it| direction(&it.flow.inside)).collect())?;
+        let known = Known::read(self.0.iter())?;
         let is_masqueraded = |Found { flow, .. }: &mut Found<A>| {
             let inside = direction(&flow.inside);
-            let entry = known
-                .get(&inside)
-                .filter(|entry| entry.request() == Some(inside));
+            let entry = known.by_request.get(&inside);
             flow.path == Path::Stack
                 && flow.client.has_macs()
                 && entry
@@ -80,11 +79,12 @@ impl<A: StoredAddress> Flows<A> {
     }
 
     /// Gives each flow its entry, and calls `then` with it. To be followed by [`Self::stop_translating`], before the guard goes.
+    /// Returns those whose addresses other connections have.
     pub fn give_to_conntrack(
         &self,
         _: &Guard,
         mut then: impl FnMut(&Found<A>) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Self> {
         let is_open =
             |flow: &Flow<A>| flow.inside.protocol == Protocol::Udp || !flow.state.phase().is_over();
         let mut left: Vec<_> = self.0.iter().filter(|it| is_open(&it.flow)).collect();
@@ -93,13 +93,9 @@ impl<A: StoredAddress> Flows<A> {
         let netlink = &mut Netlink::netfilter()?;
         for _ in 0..ROUNDS {
             if left.is_empty() {
-                return Ok(());
+                break;
             }
-            let known = entries(
-                left.iter()
-                    .flat_map(|it| [direction(&it.key), direction(&it.flow.inside)])
-                    .collect(),
-            )?;
+            let known = Known::read(left.iter().copied())?;
             let mut again = Vec::new();
             for found in left {
                 match give(netlink, found, &known) {
@@ -111,13 +107,17 @@ impl<A: StoredAddress> Flows<A> {
             }
             left = again;
         }
-        if !left.is_empty() {
+        Ok(Self(left.into_iter().cloned().collect()))
+    }
+
+    /// For those that conntrack has not taken.
+    pub fn give_up(self) {
+        if !self.is_empty() {
             tracing::warn!(
-                flows = left.len(),
+                flows = self.0.len(),
                 "conntrack has other connections with the addresses of these flows"
             );
         }
-        Ok(())
     }
 
     pub fn stop_translating(&self, object: &mut Object) -> Result<()> {
@@ -128,6 +128,11 @@ impl<A: StoredAddress> Flows<A> {
 }
 
 impl<A: StoredAddress> Found<A> {
+    /// A request as it arrives, as the stack sees it, and as it leaves.
+    fn directions(&self) -> [Direction; 3] {
+        [&self.key, &self.flow.inside, &self.outside].map(direction)
+    }
+
     /// TC goes on following it, unless it is the node's own.
     pub fn stop_translating(&self, object: &mut Object) -> Result<()> {
         const LOOPBACK: u32 = 1;
@@ -145,21 +150,32 @@ impl<A: StoredAddress> Found<A> {
 fn give<A: StoredAddress>(
     netlink: &mut Netlink,
     found: &Found<A>,
-    known: &HashMap<Direction, Entry>,
+    known: &Known,
 ) -> std::io::Result<()> {
-    let (request, inside) = (direction(&found.key), direction(&found.flow.inside));
-    let as_sent = known.get(&request);
-    if as_sent.is_some_and(Entry::has_dnat) {
+    let [request, inside, outside] = found.directions();
+    // Format 1 met the node's requests, and those of a pod with no programs, only as they left netfilter. It also gave
+    // another port to any whose own it was using, as to one that our chains have just masqueraded.
+    let has_moved_aside = found.flow.service == 0
+        && found.key.side == Side::Egress
+        && !known.by_exit.contains_key(&outside);
+    let on_exit =
+        (known.by_exit.get(&request)).filter(|entry| !entry.has_dnat() || has_moved_aside);
+    let as_sent = on_exit.or(known.by_request.get(&request));
+    if on_exit.is_none() && as_sent.is_some_and(Entry::has_dnat) {
         return Ok(());
     }
-    let as_translated =
-        (known.get(&inside)).filter(|entry| inside != request && entry.request() == Some(inside));
+    let has_both_in_tc = found.flow.path == Path::Rerouted && has_snat_in_tc(found);
+    let translated = if has_both_in_tc { outside } else { inside };
+    let as_translated = known
+        .by_request
+        .get(&translated)
+        .filter(|_| inside != request);
     let request = as_sent.and_then(Entry::request).unwrap_or(request);
     // TC has not known a packet again that netfilter had masqueraded first.
-    let by_conntrack = as_translated
-        .and_then(Entry::reply)
-        .filter(|reply| !has_snat_in_tc(found) || reply.destination != inside.source);
-    let reply = by_conntrack.unwrap_or(direction(&found.outside).reversed());
+    let by_conntrack = as_translated.and_then(Entry::reply).filter(|reply| {
+        !has_both_in_tc && (!has_snat_in_tc(found) || reply.destination != inside.source)
+    });
+    let reply = by_conntrack.unwrap_or(outside.reversed());
     let old = Vec::from_iter(as_translated.into_iter().chain(as_sent));
     conntrack::take_over(netlink, request, reply, &old)
 }
@@ -169,22 +185,34 @@ fn has_snat_in_tc<A: StoredAddress>(Found { flow, outside, .. }: &Found<A>) -> b
     !flow.state.has(State::LEARNT) && !outside.is(&flow.inside)
 }
 
-/// Conntrack's entries for these requests. Format 1 met that of a pod with no programs only as it left the
-/// node, after the CNI's masquerade.
-fn entries(wanted: HashSet<Direction>) -> Result<HashMap<Direction, Entry>> {
-    let mut found = HashMap::new();
-    conntrack::each_with(Status::Confirmed, |entry| {
-        if let Some(request) = entry.request().filter(|request| wanted.contains(request)) {
-            found.insert(request, entry);
-        } else if let Some(sent) = entry.reply().map(Direction::reversed)
-            && wanted.contains(&sent)
-            && !entry.has_dnat()
-        {
-            found.entry(sent).or_insert(entry);
-        }
-    })
-    .context("cannot read conntrack's table")?;
-    Ok(found)
+/// Conntrack's entries, by their request as it enters netfilter and as it leaves.
+#[derive(Default)]
+struct Known {
+    by_request: HashMap<Direction, Entry>,
+    by_exit: HashMap<Direction, Entry>,
+}
+
+impl Known {
+    /// Those that may be about these flows.
+    fn read<'a, A: StoredAddress + 'a>(flows: impl Iterator<Item = &'a Found<A>>) -> Result<Self> {
+        let wanted = HashSet::<_>::from_iter(flows.flat_map(Found::directions));
+        let mut known = Self::default();
+        conntrack::each_with(Status::Confirmed, |entry| {
+            let exit = entry.reply().map(Direction::reversed);
+            for (entries, request) in [
+                (&mut known.by_request, entry.request()),
+                (&mut known.by_exit, exit),
+            ] {
+                entries.extend(
+                    request
+                        .filter(|it| wanted.contains(it))
+                        .map(|it| (it, entry.clone())),
+                );
+            }
+        })
+        .context("cannot read conntrack's table")?;
+        Ok(known)
+    }
 }
 
 fn direction<A: StoredAddress>(tuple: &Tuple<A>) -> Direction {

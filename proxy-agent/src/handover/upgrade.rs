@@ -7,7 +7,7 @@ use proxy_common::{Path, Side, Stored, V4, V6};
 use tracing::info;
 
 use super::guard::{self, Guard};
-use super::{Flows, has_snat_in_tc};
+use super::{Flows, Found, has_snat_in_tc};
 use crate::bpf::object::Object;
 use crate::bpf::pins::{Pins, is_format_1};
 use crate::bpf::state::set_draining;
@@ -59,9 +59,8 @@ impl Upgrade {
             );
         }
         if flows.is_empty() || !is_format_1(pins.root()) {
-            return flows
-                .give_to_conntrack(&self.guard, |_| Ok(()))
-                .map(|()| flows);
+            flows.give_to_conntrack(&self.guard, |_| Ok(()))?.give_up();
+            return Ok(flows);
         }
         let legs = MapData::from_pin(retired.join(format!("legs_v{}", A::FAMILY as u8)))?;
         let legs = RawMap::of(&legs)?;
@@ -71,12 +70,24 @@ impl Upgrade {
         }
         // Its programs run a moment longer. While they have the entry for a flow's replies, they take those from
         // conntrack, and give another port to the requests that it has translated.
-        flows.give_to_conntrack(&self.guard, |found| {
+        let forget_replies = |found: &Found<A>| {
             if found.flow.path == Path::Rerouted {
                 legs.delete(found.outside.reply(Side::Ingress).as_bytes())?;
             }
             Ok(())
-        })?;
+        };
+        let mut left = flows.give_to_conntrack(&self.guard, forget_replies)?;
+        if !left.is_empty() {
+            // Our chains have just masqueraded new connections to their ports, and format 1 has moved those aside.
+            let is_in_the_way = |it: &Found<A>| {
+                it.flow.service == 0 && left.0.iter().any(|old| old.outside.is(&it.key))
+            };
+            let newcomers = Flows::find(retired, is_in_the_way)?.0;
+            flows.0.extend(newcomers.clone());
+            left.0.extend(newcomers);
+            left.give_to_conntrack(&self.guard, forget_replies)?
+                .give_up();
+        }
         Ok(flows)
     }
 }

@@ -121,25 +121,27 @@ pub fn take_over(
         attributes.extend((from != to).then(|| nat_range(kind, to)));
     }
     let new = netfilter_message(request.family(), ConntrackMessage::New(attributes));
+    // While conntrack did not know of its SNAT, it may have given the port to another connection.
+    let other = get(reply)?.filter(|other| old.iter().all(|it| it.request() != other.request()));
+    if other
+        .as_ref()
+        .is_some_and(|it| it.is_answered() && !it.is_closed())
+    {
+        return Err(io::ErrorKind::AlreadyExists.into());
+    }
     // In one call, since a datagram that comes in between would start an entry of its own.
-    let deletions = old.iter().map(|&entry| (entry.clone().deletion(), 0));
+    let deletions = old
+        .iter()
+        .copied()
+        .chain(&other)
+        .map(|entry| (entry.clone().deletion(), 0));
     let addition = (new.clone(), NLM_F_CREATE | NLM_F_EXCL | NLM_F_ACK);
-    let added = match netlink.exchange(deletions.chain([addition]), drop) {
+    match netlink.exchange(deletions.chain([addition]), drop) {
         // An old entry had gone, and that error hides how the addition has fared.
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            netlink.change(new.clone(), NLM_F_CREATE | NLM_F_EXCL)
-        }
-        outcome => outcome.map(drop),
-    };
-    match added {
-        // While conntrack did not know of its SNAT, it may have given the port to another connection.
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            let is_over = |other: &Entry| other.is_closed() || !other.is_answered();
-            let other = get(reply)?.filter(is_over).ok_or(error)?;
-            unless_gone(netlink.change(other.deletion(), 0))?;
             netlink.change(new, NLM_F_CREATE | NLM_F_EXCL)
         }
-        outcome => outcome,
+        outcome => outcome.map(drop),
     }
 }
 

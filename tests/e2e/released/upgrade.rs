@@ -12,6 +12,7 @@ matrix!(once:
     from_format_2(on_release(2)),
     a_closed_connection_gives_its_port_back(on_release(1)),
     a_backends_reset_is_seen(on_release(1)),
+    a_pod_with_no_programs_shares_its_ports_with_the_node(on_release(1).flag("--socket-lb=off")),
     udp_keeps_the_port_that_the_cni_has_masqueraded_it_to(on_release(1)),
     pinned_weights_hold(cluster().proxy(released(2)).proxies(1)),
 );
@@ -152,6 +153,34 @@ fn a_backends_reset_is_seen(lab: &Lab) -> Result<()> {
         "ss --kill -t state established sport = {SERVER_PORT}"
     ))?;
     eventually(|| ensure_mentions(&flows()?, &["reset"]))
+}
+
+/// The CNI masquerades it to the node's address before format 1 sees it.
+fn a_pod_with_no_programs_shares_its_ports_with_the_node(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let services = [node, &lab.nodes[1].pods[0]]
+        .map(|backend| lab.create(Service::node_port().backends(&[backend])));
+    node.stop_proxy(Signal::TERM)?;
+    let (pod, mut held, mut ports) = (node.add_pod()?, Vec::new(), 40_000..);
+    for service in services {
+        let service = service?;
+        for channel in lab.channels() {
+            let by_pod = service.on_cluster_ip(channel);
+            eventually(|| pod.answer(by_pod.impatient()))?;
+            for by_node in [by_pod, service.on_node(node, channel)] {
+                let both = [(&pod, by_pod), (&node.host, by_node)];
+                for (order, port) in [both, [both[1], both[0]]].into_iter().zip(&mut ports) {
+                    let from = |client: &Host| (client.ip[channel.family], port);
+                    held.extend(Held::open_all(
+                        &order.map(|(client, it)| (client, it.source(from(client)))),
+                    )?);
+                }
+            }
+        }
+    }
+    node.start_as(&Proxy::agent(), &[])?;
+    node.await_proxy()?;
+    Held::check_all(&mut held)
 }
 
 /// Alone, since a TCP connection that waits for the switch would hold the datagrams up.
