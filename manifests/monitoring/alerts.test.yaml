@@ -106,6 +106,7 @@ tests:
       - {series: 'ebpf_proxy_drift_repairs_total{instance="f"}', values: 0+1x40}
       - {series: 'ebpf_proxy_problems{instance="g", reason="InvalidAnnotation"}', values: 1x40}
       - {series: 'ebpf_proxy_drops_total{instance="h", reason="no_endpoints"}', values: 0+1x40}
+      - {series: 'ebpf_proxy_flow_fallbacks_total{instance="i", reason="possible_clash"}', values: 0+1x40}
     promql_expr_test:
       - expr: *firing
         eval_time: 40m

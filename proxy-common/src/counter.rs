@@ -37,6 +37,7 @@ stored_enum! {
         FastPathFullV6,
         BackendsFull,
         Waiting,
+        LeftForClash,
     }
 }
 
@@ -104,9 +105,10 @@ impl Counter {
         (Self::Waiting, "waiting"),
     ];
 
-    /// Packets that netfilter has translated as they could get no flow, with the reason's label.
-    pub const FALLBACKS: [(Self, &str); 2] = [
+    /// Packets that netfilter has translated though no rule has moved their frontend, with the reason's label.
+    pub const FALLBACKS: [(Self, &str); 3] = [
         (Self::LeftForFullTable, "flow_table_full"),
         (Self::LeftForMemory, "out_of_memory"),
+        (Self::LeftForClash, "possible_clash"),
     ];
 }

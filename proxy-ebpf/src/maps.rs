@@ -245,7 +245,7 @@ pub static RANGE_ADDRESSES: Array<u8, { port_range::MARKS as usize }> = Array::n
 pub static SERVED: Array<u64, { 1 << SERVED_BITS }> = Array::new();
 pub const SERVED_BITS: u32 = 13;
 
-/// The tuples of other UDP: see [`crate::open::clash::note_datagram`].
+/// The tuples of other UDP: see [`crate::open::datagrams`].
 #[btf_map(name = "other_datagrams")]
 pub static OTHER_DATAGRAMS: Array<OtherDatagram, OTHER_DATAGRAMS_KEPT> = Array::new();
 pub const OTHER_DATAGRAMS_KEPT: usize = 1 << 14;
@@ -254,9 +254,16 @@ pub const OTHER_DATAGRAMS_KEPT: usize = 1 << 14;
 #[repr(C)]
 pub struct OtherDatagram {
     pub hash: u32,
+    /// The hash of its addresses alone.
+    pub hosts: u32,
     /// In jiffies.
     pub seen: u32,
 }
+
+/// What `other_datagrams` has had no room for, by the cache line.
+#[btf_map(name = "displaced_datagrams")]
+pub static DISPLACED_DATAGRAMS: Array<[u16; 32], DISPLACED_LINES> = Array::new();
+pub const DISPLACED_LINES: usize = 1 << 13;
 
 #[btf_map(name = "waiting")]
 pub static WAITING: LruHashMap<WaitingKey, u32, SIZED_BY_AGENT> = LruHashMap::new();

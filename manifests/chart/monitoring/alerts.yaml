@@ -126,7 +126,7 @@ groups:
         annotations:
           summary: New connections on {{ $labels.instance }} fail for want of room. Raise --max-flows or the memory limit.
       - alert: EbpfProxyFlowsLeftToNetfilter
-        expr: increase(ebpf_proxy_flow_fallbacks_total[10m]) > 0
+        expr: increase(ebpf_proxy_flow_fallbacks_total{reason!="possible_clash"}[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: Netfilter translates new connections on {{ $labels.instance }} for want of room. Raise --max-flows or the memory limit.

@@ -87,7 +87,7 @@ impl Collector for Datapath {
         labelled(
             encoder,
             "ebpf_proxy_flow_fallbacks",
-            "Packets that netfilter has translated, as they could get no flow",
+            "Packets that netfilter has translated, though no rule has moved their frontend",
             "reason",
             fallbacks,
         )?;

@@ -27,6 +27,23 @@ pub fn flow_of_translated<A: Maps>(request: &Tuple<A>) -> Option<&'static mut Fl
     rare_flow_of(&request.reply(Side::Egress))
 }
 
+/// Whether there is such a flow. Its own frame keeps a tuple off the deepest stack.
+#[inline(never)]
+pub fn has_translated<A: Maps>(request: &Tuple<A>) -> bool {
+    holds(&request.reply(Side::Egress))
+}
+
+/// Likewise for a reply, on whichever side it is.
+#[inline(never)]
+pub fn has_reply<A: Maps>(reply: &Tuple<A>) -> bool {
+    holds(&reply.on(Side::Egress))
+}
+
+#[inline(always)]
+fn holds<A: Maps>(key: &Tuple<A>) -> bool {
+    filter::may_have_entry(key) && A::legs().holds(key)
+}
+
 /// Whether it is a reply that has come in by a port of its client's own bridge.
 #[inline(always)]
 pub fn is_bridged_reply<A: Maps>(tuple: &Tuple<A>) -> bool {

@@ -9,19 +9,14 @@ use crate::failover::retry;
 use crate::global::global_fn;
 use crate::nat::fragment;
 use crate::packet::{Headers, Ip, Packet, Skb};
-use crate::{constants, flow, nat, open, tunnel};
+use crate::{flow, nat, open, tunnel};
 
 /// For a packet that cannot be read in place. Fails for one that is none of our business.
 #[inline(always)]
 pub fn read<A: Ip>(context: Skb, headers: &mut Headers<A>) -> bool {
     global_fn!(read, A, fn(context: Skb, headers: &mut Headers<A>) -> bool {
-           let is_read = fragment::read_headers(context, headers);
-           // The attached programs could not. What the tunnel refuses must leave no trace.
-    if is_read && context.attachment().device != constants::tunnel_device() && !flow::may_have_entry(&headers.tuple) {
-               open::clash::note_datagram(headers);
-           }
-           is_read
-       })
+        fragment::read_headers(context, headers)
+    })
 }
 
 #[inline(always)]
@@ -49,7 +44,11 @@ pub fn track<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>, flow: &mut Fl
 #[inline(always)]
 pub fn open<A: Ip>(&Packet { context, headers }: &Packet<Skb, A>) -> Verdict {
     global_fn!(open, A, fn(context: Skb, headers: &Headers<A>) -> Verdict {
-        open::open(&Packet { context, headers })
+        let verdict = open::open(&Packet { context, headers });
+        if verdict == Verdict::NotOurs && !context.attachment().is_from_tunnel {
+            open::datagrams::note(headers);
+        }
+        verdict
     })
 }
 

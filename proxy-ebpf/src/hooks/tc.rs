@@ -14,7 +14,7 @@ use crate::fast_path::sample;
 use crate::flow::departure;
 use crate::maps::{DEVICES, Lookup, SOCKETS, stored_with};
 use crate::nat::{DROP, NEXT};
-use crate::open::clash;
+use crate::open::datagrams;
 use crate::packet::{Attachment, Context, ETHERNET_LEN, Headers, InPlace, Ip, Packet, Skb};
 use crate::{fast_path, flow, open};
 
@@ -155,8 +155,8 @@ fn arriving<A: Ip>(skb: Skb, link_len: u32, may_skip_stack: bool) -> Option<i32>
     if may_skip_stack && let Some(verdict) = fast_path::in_tc(packet) {
         return Some(verdict);
     }
-    clash::note_datagram(packet);
-    (!flow::may_have_entry(&packet.tuple) && !may_matter(packet)).then_some(NEXT)
+    let may_have_entry = flow::may_have_entry(&packet.tuple);
+    (!may_be_ours(packet, may_have_entry)).then_some(NEXT)
 }
 
 /// Returns whether the packet may be ours.
@@ -177,13 +177,15 @@ fn leaving<A: Ip>(skb: Skb, link_len: u32) -> bool {
         fast_path::learn(packet);
     }
     sample::discard(skb);
-    if !may_have_entry {
-        clash::note_datagram(packet);
-    }
-    may_have_entry || may_matter(packet)
+    may_be_ours(packet, may_have_entry)
 }
 
+/// If not, this is the last that we see of the packet here.
 #[inline(always)]
-fn may_matter<A: Ip>(packet: &Packet<Skb, A>) -> bool {
-    open::may_matter(packet) || retry::may_be_failure(packet)
+fn may_be_ours<A: Ip>(packet: &Packet<Skb, A>, may_have_entry: bool) -> bool {
+    let may_be_ours = may_have_entry || open::may_matter(packet) || retry::may_be_failure(packet);
+    if !may_be_ours {
+        datagrams::note(packet);
+    }
+    may_be_ours
 }

@@ -36,7 +36,7 @@ pub fn read_headers<A: Ip>(skb: Skb, headers: &mut Headers<A>) -> bool {
 }
 
 /// Completes a later fragment's tuple, or remembers a first one's. Fails if there is none to go by.
-#[inline(never)]
+#[inline(always)]
 fn identify<A: Ip>(skb: Skb, packet: &mut Headers<A>) -> bool {
     let now = kernel::now();
     let key = key(packet);

@@ -1,12 +1,13 @@
 //! Traffic that is for no Service, but whose tuple clashes with a flow's.
 
 use proxy_common::flow_table::Flow;
-use proxy_common::{Path, Protocol, Side, State, Tuple, hash_of, seconds_to_ticks};
+use proxy_common::{Path, Protocol, Side, State, Tuple, seconds_to_ticks};
 
+use super::datagrams;
 use crate::flow::{filter, legs, table};
-use crate::maps::{self, Lookup, OTHER_DATAGRAMS, OTHER_DATAGRAMS_KEPT, OtherDatagram, SETTINGS};
+use crate::maps::{self, Lookup, SETTINGS};
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
-use crate::{constants, kernel, service};
+use crate::{kernel, service};
 
 /// Whether a new connection uses the very tuple that one of our flows was translated to. Its replies would
 /// then be translated too, so it gets a flow of its own, with another port. A flow that is over is ended instead.
@@ -46,52 +47,13 @@ fn note_connection<A: Ip>(reply: &Tuple<A>) -> bool {
     maps::put(A::expected(), &{ *reply }, &kernel::now())
 }
 
-/// Remembers the tuple with which a datagram's sender or its receiver gets others, so that no flow is translated to that.
-/// Only a connected socket on this node would tell of it otherwise. It makes no call.
-#[inline(always)]
-pub fn note_datagram<A: Ip>(packet: &Headers<A>) {
-    let tuple = &packet.tuple;
-    if tuple.protocol != Protocol::Udp || packet.kind != Kind::Transport {
-        return;
-    }
-    let hash = match tuple.side {
-        Side::Ingress => hash_of(&tuple.reply(Side::Egress)),
-        Side::Egress => hash_of(tuple),
-    };
-    let now = kernel::jiffies();
-    if let Some(noted) = place_of(hash)
-        && (noted.hash != hash || now.wrapping_sub(noted.seen) > constants::pace().report)
-    {
-        (noted.hash, noted.seen) = (hash, now);
-    }
-}
-
-#[inline(always)]
-fn place_of(hash: u32) -> Option<&'static mut OtherDatagram> {
-    OTHER_DATAGRAMS.find(&(hash % OTHER_DATAGRAMS_KEPT as u32))
-}
-
-/// Whether [`has_met_a_connection`] or [`note_datagram`] has found replies with this tuple to be another connection's.
+/// Whether [`has_met_a_connection`] or [`datagrams::note`] has found replies with this tuple to be another connection's.
 #[inline(always)]
 pub fn is_a_connections<A: Ip>(reply: &Tuple<A>) -> bool {
     match reply.protocol {
-        Protocol::Udp => is_recent(hash_of(reply)),
+        Protocol::Udp => datagrams::has(reply),
         _ => A::expected().holds(reply),
     }
-}
-
-/// Whether conntrack may still have it.
-#[inline(never)]
-fn is_recent(hash: u32) -> bool {
-    let (Some(noted), Some(settings)) = (
-        place_of(hash).filter(|it| it.hash == hash),
-        SETTINGS.find(&0),
-    ) else {
-        return false;
-    };
-    let seconds =
-        kernel::jiffies().wrapping_sub(noted.seen) / (8 * constants::pace().moment).max(1);
-    seconds <= settings.timeouts.udp_stream + settings.timeouts.report_interval()
 }
 
 /// False if [`expect_reply`] would certainly do nothing. It makes no call.

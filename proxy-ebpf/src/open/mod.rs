@@ -3,6 +3,7 @@
 mod backend;
 pub mod clash;
 mod commit;
+pub mod datagrams;
 mod draft;
 mod forwarding;
 mod path;
@@ -108,6 +109,9 @@ pub fn open<A: Ip>(packet: &Packet<Skb, A>) -> Verdict {
         return Verdict::NotOurs;
     }
     if verdict == Verdict::Serve {
+        if frontend.is_some() {
+            draft.defer_to_conntrack();
+        }
         draft.choose_path(packet);
         if !(draft.make_room(&packet.tuple) && commit::commit::<A>(packet.context)) {
             verdict = draft.leave_to_netfilter(packet.context);

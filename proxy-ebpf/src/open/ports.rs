@@ -3,12 +3,13 @@
 use core::ffi::c_void;
 use core::ops::ControlFlow::{self, Break, Continue};
 
-use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Side, Tuple, seconds_to_ticks};
+use proxy_common::tunnel::Forwarding;
+use proxy_common::{Counter, NO_NAMESPACE, Path, Protocol, Side, State, Tuple, seconds_to_ticks};
 
-use super::clash;
 use super::draft::Draft;
+use super::{clash, datagrams};
 use crate::flow::table::Admission;
-use crate::flow::{filter, inherit, legs, table};
+use crate::flow::{inherit, legs, table};
 use crate::kernel::Socket;
 use crate::maps::Lookup;
 use crate::packet::{Context, Ip, Packet, Skb};
@@ -22,6 +23,34 @@ const POLITE_TRIES: u32 = 32;
 const DESPERATE_TRIES: u32 = 128;
 
 impl<A: Ip> Draft<A> {
+    /// Leaves the flow to netfilter if only conntrack can tell whether its client's port is free. Where netfilter could
+    /// not serve it as well, [`Self::claim_port`] takes another port.
+    #[inline(never)]
+    pub fn defer_to_conntrack(&mut self) {
+        let flow = &self.flow;
+        // With `br_netfilter` off, a reply from the same bridge skips conntrack.
+        let may_defer = flow.inside.protocol == Protocol::Udp
+            && flow.path == Path::Stack
+            && self.forwarding == Forwarding::Nat
+            && !flow.state.has(State::FROM_TUNNEL)
+            && self.device.bridge == 0
+            && self.tried.count == 0;
+        if !may_defer {
+            return;
+        }
+        self.set_port(flow.inside.source_port);
+        if self.may_be_in_conntrack() {
+            self.flow.path = Path::Netfilter;
+            report::count(Counter::LeftForClash);
+        }
+    }
+
+    #[inline(always)]
+    fn may_be_in_conntrack(&self) -> bool {
+        let reply = &self.search.reply;
+        reply.protocol == Protocol::Udp && datagrams::may_have_displaced(reply)
+    }
+
     /// Adds the flow's leg.
     #[inline(always)]
     pub fn claim_port(&mut self, packet: &Packet<Skb, A>) -> bool {
@@ -48,7 +77,8 @@ impl<A: Ip> Draft<A> {
             random_port(packet.tuple.source_port, attempt)
         };
         self.set_port(port);
-        if self.is_used_by_others(packet) {
+        if self.is_used_by_others(packet) || (attempt < POLITE_TRIES && self.may_be_in_conntrack())
+        {
             return Continue(());
         }
         if attempt >= POLITE_TRIES {
@@ -81,7 +111,7 @@ impl<A: Ip> Draft<A> {
 
         // The pod may have a connection of its own to the backend, or be a flow's backend itself.
         let netns = self.device.peer_namespace;
-        is_a_backends_reply(reply)
+        legs::has_translated(reply)
             || clash::is_a_connections(reply)
             || (netns != NO_NAMESPACE
                 && matches!(
@@ -100,13 +130,6 @@ impl<A: Ip> Draft<A> {
             && netns != NO_NAMESPACE.into()
             && kernel::find_socket(context, request, netns) == Socket::Connected
     }
-}
-
-/// Its own frame keeps a tuple off the deepest stack.
-#[inline(never)]
-fn is_a_backends_reply<A: Ip>(reply: &Tuple<A>) -> bool {
-    let key = &reply.reply(Side::Egress);
-    filter::may_have_entry(key) && A::legs().holds(key)
 }
 
 #[inline(always)]

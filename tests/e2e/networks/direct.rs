@@ -1,5 +1,6 @@
 //! A client that asks a Service, and also its backend directly, from one port.
 
+use std::net::UdpSocket;
 use std::ops::RangeFrom;
 
 use proxy_lab::address::PODS;
@@ -8,6 +9,7 @@ use super::ports::from_port;
 use crate::support::*;
 
 matrix!(everywhere: from_a_pod_and_from_the_node, from_outside);
+matrix!(everywhere: after_a_flood_of_other_udp);
 
 #[test]
 fn on_a_bridge_without_br_netfilter() -> Result<()> {
@@ -103,4 +105,50 @@ fn from_outside(lab: &Lab) -> Result<()> {
             &mut ports,
         )
     })
+}
+
+/// The direct flow is idle and has no socket left, but conntrack still has it.
+fn after_a_flood_of_other_udp(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes[0];
+    let (client, backend) = (&node.pods[0], &lab.nodes[1].pods[0]);
+    let service = lab.create(Service::cluster_ip().backends(&[backend]))?;
+    let port_seen = |request, port| -> Result<u16> {
+        let answer = client.answer(from_port(client, request, port))?;
+        Ok(answer.client.port())
+    };
+    for family in lab.families() {
+        // Netfilter has the Service too.
+        eventually(|| node.answer(service.on_cluster_ip(family.udp()).impatient()))?;
+        for port in 20_000..20_004 {
+            ensure_eq!(port_seen(backend.direct(family.udp()), port)?, port);
+        }
+    }
+
+    node.sh("ip route add blackhole 198.19.7.0/24")?;
+    node.pods[1].enter(|| {
+        let socket = UdpSocket::bind("0.0.0.0:0")?;
+        for host in ["198.19.7.1", "198.19.7.2"] {
+            for port in 1..=u16::MAX {
+                socket.send_to(b"", (host, port))?;
+            }
+        }
+        Ok(())
+    })?;
+
+    for family in lab.families() {
+        let request = service.on_cluster_ip(family.udp());
+        for port in 20_000..20_004 {
+            ensure!(port_seen(request, port)? != port, "{request} from {port}");
+        }
+        // A doubt changes no port, unless netfilter cannot be asked.
+        if lab.cni() == Cni::Routed {
+            for port in 21_000..21_020 {
+                ensure_eq!(port_seen(request, port)?, port);
+            }
+            ensure!(
+                node.metric("ebpf_proxy_flow_fallbacks_total{reason=\"possible_clash\"")? >= 4.0
+            );
+        }
+    }
+    Ok(())
 }
