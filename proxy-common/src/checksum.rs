@@ -1,5 +1,7 @@
 //! Checksum arithmetic for a packet that changes in a few words.
 
+use core::hint::black_box;
+
 use crate::Address;
 
 /// A ones'-complement sum of words as they lie in memory, not yet folded.
@@ -82,9 +84,9 @@ pub const fn crc_multiply(mut left: u32, mut right: u32) -> u32 {
     let mut product = 0;
     let mut bit = 0;
     while bit < 32 {
-        // Multiplications, where branches would double the verifier's work at each step.
-        product ^= right * (left >> 31);
-        right = (right >> 1) ^ (CASTAGNOLI * (right & 1));
+        // LLVM makes a branch or a mask of a product with one bit, and either can double the verifier's work at each step.
+        product ^= right * black_box(left >> 31);
+        right = (right >> 1) ^ (CASTAGNOLI * black_box(right & 1));
         left <<= 1;
         bit += 1;
     }
