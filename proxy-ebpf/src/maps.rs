@@ -254,10 +254,10 @@ pub const OTHER_DATAGRAMS_KEPT: usize = 1 << 14;
 #[repr(C)]
 pub struct OtherDatagram {
     pub hash: u32,
-    /// The hash of its addresses alone.
-    pub hosts: u32,
     /// In jiffies.
     pub seen: u32,
+    /// The hash of its addresses alone.
+    pub hosts: u32,
 }
 
 /// What `other_datagrams` has had no room for, by the cache line.

@@ -17,6 +17,8 @@ use crate::{constants, kernel, report};
 
 /// With 1 port in 200 free, this many random tries fail once in 30,000 times.
 const TRIES: u32 = 2048;
+/// From this try on, a port will do that only the Bloom filters doubt, since a flood has them doubt all.
+const WARY_TRIES: u32 = 16;
 /// From this try on, a flow that is over or has stalled gives up its port.
 const POLITE_TRIES: u32 = 32;
 /// From this try on, any flow that is not a live connection gives up its port.
@@ -77,8 +79,7 @@ impl<A: Ip> Draft<A> {
             random_port(packet.tuple.source_port, attempt)
         };
         self.set_port(port);
-        if self.is_used_by_others(packet) || (attempt < POLITE_TRIES && self.may_be_in_conntrack())
-        {
+        if self.is_used_by_others(packet) || (attempt < WARY_TRIES && self.may_be_in_conntrack()) {
             return Continue(());
         }
         if attempt >= POLITE_TRIES {

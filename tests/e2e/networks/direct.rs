@@ -127,7 +127,7 @@ fn after_a_flood_of_other_udp(lab: &Lab) -> Result<()> {
     node.sh("ip route add blackhole 198.19.7.0/24")?;
     node.pods[1].enter(|| {
         let socket = UdpSocket::bind("0.0.0.0:0")?;
-        for host in ["198.19.7.1", "198.19.7.2"] {
+        for host in ["198.19.7.1", "198.19.7.2", "198.19.7.3", "198.19.7.4"] {
             for port in 1..=u16::MAX {
                 socket.send_to(b"", (host, port))?;
             }
@@ -139,6 +139,9 @@ fn after_a_flood_of_other_udp(lab: &Lab) -> Result<()> {
         let request = service.on_cluster_ip(family.udp());
         for port in 20_000..20_004 {
             ensure!(port_seen(request, port)? != port, "{request} from {port}");
+        }
+        for port in 700..710 {
+            ensure!(port_seen(request, port)? < 1024, "{request} from {port}");
         }
         // A doubt changes no port, unless netfilter cannot be asked.
         if lab.cni() == Cni::Routed {
