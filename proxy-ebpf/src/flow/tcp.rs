@@ -15,6 +15,7 @@ const LONGEST_SEGMENT: u32 = 1 << 16;
 
 /// What a segment does to its flow's [`State`].
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Transition {
     pub set: u32,
     pub clear: u32,

@@ -6,6 +6,7 @@ use proxy_common::{Protocol, State};
 
 use super::tcp::{self, Transition};
 use super::{cell, count, departure, index};
+use crate::global::global_fn;
 use crate::maps::Lookup;
 use crate::packet::{Headers, Ip, Kind, Packet, Signal, Skb};
 use crate::service::find_frontend;
@@ -55,11 +56,7 @@ pub fn is_superseded<A: Ip>(packet: &Headers<A>, flow: &Flow<A>) -> bool {
 #[inline(never)]
 pub fn update<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> bool {
     let is_request = packet.is_request();
-    let transition = match packet.tuple.protocol {
-        Protocol::Tcp => tcp::follow(packet, flow),
-        Protocol::Udp => Some(Transition::default()),
-        Protocol::Sctp => follow_sctp(packet, flow.directions(is_request).0),
-    };
+    let transition = follow(packet, flow);
     // Conntrack must see what follows a FIN or a reset, even a stray one, and a SYN on a tuple that is in use.
     let is_news = match packet.signal {
         Signal::None | Signal::Accept => false,
@@ -102,6 +99,22 @@ pub fn update<A: Ip>(packet: &Packet<Skb, A>, flow: &mut Flow<A>) -> bool {
     true
 }
 
+/// A global function, or the verifier would go through its caller once for each of TCP's transitions.
+#[inline(always)]
+fn follow<A: Ip>(packet: &Headers<A>, flow: &mut Flow<A>) -> Option<Transition> {
+    let mut found = Transition::default();
+    let transition = &mut found;
+    let counts = global_fn!(follow, A, fn(packet: &Headers<A>, flow: &mut Flow<A>, transition: &mut Transition) -> bool {
+        let found = match packet.tuple.protocol {
+            Protocol::Tcp => tcp::follow(packet, flow),
+            Protocol::Udp => Some(Transition::default()),
+            Protocol::Sctp => follow_sctp(packet, flow.directions(packet.is_request()).0),
+        };
+        found.map(|found| *transition = found).is_some()
+    });
+    counts.then_some(found)
+}
+
 /// For a direction whose packet has just been looked at.
 #[inline(always)]
 fn reported<A: Ip>(flow: &Flow<A>, is_request: bool) -> u32 {
@@ -136,10 +149,17 @@ fn follow_sctp<A>(packet: &Headers<A>, own: &mut Direction) -> Option<Transition
 
 #[inline(always)]
 pub fn change_state<A: Ip>(flow: &mut Flow<A>, set: u32, clear: u32) -> bool {
+    let (bits, transition) = (flow.state.bits, &Transition { set, clear });
+    (bits & !clear | set) != bits
+        && global_fn!(change_state, A, fn(flow: &mut Flow<A>, transition: &Transition) -> bool {
+            apply(flow, *transition);
+            true
+        })
+}
+
+#[inline(always)]
+fn apply<A: Ip>(flow: &mut Flow<A>, Transition { set, clear }: Transition) {
     let before = flow.state;
-    if (before.bits & !clear | set) == before.bits {
-        return false;
-    }
     if before.has(clear) {
         kernel::clear_bits(&mut flow.state.bits, clear);
     }
@@ -150,5 +170,4 @@ pub fn change_state<A: Ip>(flow: &mut Flow<A>, set: u32, clear: u32) -> bool {
         count::add(flow);
     }
     index::update(flow);
-    true
 }
