@@ -204,12 +204,8 @@ fn replies_on_another_cpu_do_not_spoil_a_flow_that_is_opening() {
         };
         let reply =
             |port| request(port).between(OTHER_POD.at(family, TARGET_PORT), POD.at(family, port));
-        // As on a busy node. Otherwise a reply that comes too early is noted as other UDP, whose tuple no flow takes.
-        let counts =
-            Table::<u32, u64>::open_family(&rig.network.pin_path, "entry_counts", family).unwrap();
-        (0..proxy_common::FILTER_BUCKETS / 2)
-            .for_each(|index| counts.put(&index, &(2 << 32 | 2)).unwrap());
         let (ports, opening) = (20_000..24_000, &AtomicU16::new(20_000));
+        let mut arrived = Vec::new();
         thread::scope(|scope| {
             scope.spawn(|| {
                 while let port @ 1.. = opening.load(Relaxed) {
@@ -219,16 +215,17 @@ fn replies_on_another_cpu_do_not_spoil_a_flow_that_is_opening() {
             });
             for port in ports.clone() {
                 opening.store(port, Relaxed);
-                rig.carry(&request(port).bytes());
-                rig.carry(&request(port).bytes());
+                arrived.push([(); 2].map(|()| rig.try_forward(&request(port))));
             }
             opening.store(0, Relaxed);
         });
-        for port in ports {
+        // A reply that comes too early is other UDP, and the flow then takes another port.
+        for (port, [first, second]) in ports.zip(arrived) {
+            let (first, second) = (first.unwrap(), second.unwrap());
+            assert_eq!(first.ends(), second.ends());
             assert_eq!(
-                rig.forward(&reply(port)).source,
-                CLUSTER_IP.at(family, PORT),
-                "port {port}"
+                rig.forward(&first.answer()).ends(),
+                request(port).answer().ends()
             );
         }
     }
