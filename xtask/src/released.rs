@@ -26,7 +26,7 @@ const MENDS: [(&str, &str, &str); 3] = [
     // Its verifier runs out of steps in SCTP's CRC.
     (CRC, "(left >> 31)", "core::hint::black_box(left >> 31)"),
     (CRC, "(right & 1)", "core::hint::black_box(right & 1)"),
-    // It refuses a timer now and then, and format 1 would drop that flow.
+    // It may refuse a timer that needs a new slab, and format 1 would drop that flow.
     (EXPIRY, "ready && wake_at(", "!ready || wake_at("),
 ];
 const CRC: &str = "proxy-common/src/checksum.rs";

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use aya::maps::MapData;
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
@@ -131,11 +131,7 @@ impl Object {
             log,
         };
 
-        let started = sys::run_program(object.program(Program::StartSweepers)?.fd, &[0; 16]);
-        ensure!(
-            matches!(started, Ok(1)),
-            "cannot start the timers that end idle flows: {started:?}"
-        );
+        object.start_sweepers()?;
         pins.stamp_format()?;
         object.caches = migration.begin(pins, &object.ebpf)?;
 
@@ -151,6 +147,19 @@ impl Object {
             )?;
         }
         Ok(object)
+    }
+
+    /// Some kernels refuse a timer that needs a new slab, until an ordinary allocation has made one. Loading a
+    /// program makes many of those.
+    fn start_sweepers(&mut self) -> Result<()> {
+        for _ in 0..5 {
+            let started = sys::run_program(self.program(Program::StartSweepers)?.fd, &[0; 16]);
+            if started.context("cannot run start_sweepers")? == 1 {
+                return Ok(());
+            }
+            self.unload(Program::StartSweepers)?;
+        }
+        bail!("cannot start the timers that end idle flows: the kernel has no memory for them")
     }
 
     pub fn program(&mut self, program: Program) -> Result<Loaded<'_>> {
