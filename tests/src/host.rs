@@ -101,10 +101,7 @@ impl Host {
 
     /// A command that will run in this host's network namespace and cgroup.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
-            command.env_remove(proxy).env_remove(proxy.to_uppercase());
-        }
+        let mut command = without_proxies(program);
         let namespace = self.namespace.clone();
         let members = File::options()
             .write(true)
@@ -121,7 +118,11 @@ impl Host {
 
     /// Runs a shell script that stops at its first failure, and returns what it printed.
     pub fn sh(&self, script: impl AsRef<str>) -> Result<String> {
-        output(self.command("sh").args(["-ec", script.as_ref()]))
+        // `command` forks, and copying this process's page tables takes longer than most scripts do.
+        let script = format!(r#"echo 0 > "$CGROUP/cgroup.procs"; {}"#, script.as_ref());
+        let mut shell = without_proxies("sh");
+        shell.env("CGROUP", &self.cgroup).args(["-ec", &script]);
+        self.enter(|| output(&mut shell))
             .with_context(|| format!("on {self}"))
     }
 
@@ -164,6 +165,14 @@ impl fmt::Display for Host {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.pad(&self.name)
     }
+}
+
+fn without_proxies(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
+        command.env_remove(proxy).env_remove(proxy.to_uppercase());
+    }
+    command
 }
 
 fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
