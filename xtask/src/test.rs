@@ -14,6 +14,9 @@ const UNPRIVILEGED: [&str; 4] = ["--lib", "--bins", "--test=model", "--test=sour
 pub struct Args {
     /// Run only the tests whose names contain one of these, such as `networks::` or `vxlan`
     filters: Vec<String>,
+    /// Leave out the packet and end-to-end tests whose names contain one of these
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["quick", "vm", "soak", "plugin_scale"])]
+    skip: Vec<String>,
     /// Run only the tests that need no root and no cluster
     #[arg(long, conflicts_with = "vm")]
     quick: bool,
@@ -90,7 +93,10 @@ impl Args {
         }
         // These unit tests write rules in a netns of their own.
         run(self.cargo_test(&["--lib", &runner]).arg("--ignored"))?;
-        run(&mut self.cargo_test(&["--test=packets", "--test=e2e", &runner]))
+        let skips = self.skip.iter().map(|name| format!("--skip={name}"));
+        run(self
+            .cargo_test(&["--test=packets", "--test=e2e", &runner])
+            .args(skips))
     }
 
     fn cargo_test(&self, targets: &[&str]) -> Command {
