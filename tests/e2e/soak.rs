@@ -47,7 +47,15 @@ fn soak(lab: &Lab, duration: Duration) -> Result<()> {
         idle.drain(..10).try_for_each(Held::finish)?;
         idle.extend(Held::open_all(&tcp_paths(lab, &steady))?);
     }
-    ensure!(releases.next().is_none() && node.metric("ebpf_proxy_flow_fallbacks_total")? == 0.0);
+    ensure!(
+        releases.next().is_none(),
+        "too short for an upgrade from each release"
+    );
+    // A burst may fill the Bloom filters, but there is room for every flow.
+    let fallbacks = node.metric("ebpf_proxy_flow_fallbacks_total")?;
+    let clashes = node.metric("ebpf_proxy_flow_fallbacks_total{reason=\"possible_clash\"");
+    println!("netfilter took {fallbacks} flows, {clashes:?} of them for a possible clash");
+    ensure_eq!(fallbacks, clashes.unwrap_or(0.0));
     idle.into_iter().try_for_each(Held::finish)?;
     await_capacity(node, 65_536)?;
     eventually(|| nothing_is_left(node))
